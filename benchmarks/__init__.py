@@ -1,0 +1,1 @@
+"""safeq beside its peers. Run `python -m benchmarks --help`."""
