@@ -1,7 +1,62 @@
 """Fast, validated LoRA on bitsandbytes-quantized weights."""
 
-from safeq.backends import use_backend
-from safeq.errors import BackendError, QuantStateError
-from safeq.weights import QuantizedWeight
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["BackendError", "QuantStateError", "QuantizedWeight", "use_backend"]
+if TYPE_CHECKING:
+    from safeq import nn
+    from safeq.backends import use_backend
+    from safeq.diagnosis import check
+    from safeq.errors import BackendError, QuantStateError
+    from safeq.functional import dequantize, lora_linear
+    from safeq.merging import merge
+    from safeq.patching import patch, unpatch
+    from safeq.report import Finding, Report
+    from safeq.weights import QuantizedWeight
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "Finding",
+    "QuantStateError",
+    "QuantizedWeight",
+    "Report",
+    "check",
+    "dequantize",
+    "lora_linear",
+    "merge",
+    "nn",
+    "patch",
+    "unpatch",
+    "use_backend",
+]
+
+# Names load on first use: importing peft takes seconds, and bitsandbytes may initialize CUDA.
+_MODULES = {
+    "BackendError": "errors",
+    "Finding": "report",
+    "QuantStateError": "errors",
+    "QuantizedWeight": "weights",
+    "Report": "report",
+    "check": "diagnosis",
+    "dequantize": "functional",
+    "lora_linear": "functional",
+    "merge": "merging",
+    "patch": "patching",
+    "unpatch": "patching",
+    "use_backend": "backends",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return import_module("safeq.nn")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'safeq' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"safeq.{_MODULES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
