@@ -1,0 +1,66 @@
+// What the launchers take: pointers, sizes and a stream. safeq/backends/cuda.py vouches for them.
+#pragma once
+
+#include <cstdint>
+
+namespace safeq {
+
+enum class Dtype { float32, float16, bfloat16 };
+enum class Layout { row, col32, col_turing, col_ampere };
+
+struct Weight {
+  const uint8_t* data;
+  const void* scales;
+  const float* tables;
+  int bits;  // 4 or 8
+  int out_features, in_features;
+  int block_shift;   // log2 of the weights per scale
+  int nested_shift;  // log2 of the scales per second-level scale, or -1
+  Layout layout;
+};
+
+// A block's share of a product.
+struct Tile {
+  int features, tokens, warps;
+  int depth = 0;
+  bool operator==(const Tile& other) const {
+    return features == other.features && tokens == other.tokens && warps == other.warps && depth == other.depth;
+  }
+};
+
+// out = x W^T + low B^T + bias, or if transposed, out = x W + low A.
+struct Product {
+  Weight weight;
+  bool transposed;
+  int rows;
+  const void* x;
+  const void* bias;  // may be null
+  void* out;
+  Dtype x_dtype, bias_dtype, out_dtype;
+
+  int rank;  // 0 without an adapter
+  const void *A, *B;
+  Dtype adapter_dtype;
+  float* low;  // [low_parts, rows, rank], to be summed over the parts
+  int low_parts;
+  bool projects;  // low = scaling * x A^T is still to be computed
+  float scaling;
+
+  Tile tile;
+  int splits;      // blocks that share the sum over one tile's inputs
+  float* partial;  // [splits, rows, features] if there are several
+  int prefetch;
+};
+
+using Stream = void*;
+
+// Each throws std::runtime_error if it cannot launch.
+void dequantize(const Weight& weight, void* out, Dtype dtype, Stream stream);
+void project(const Product& product, Stream stream);
+void multiply_few_rows(const Product& product, Stream stream);
+void multiply_tiled(const Product& product, Stream stream);
+
+// The architecture that the current device's code was compiled for (80, 90), or an exception.
+int compiled_architecture();
+
+}  // namespace safeq

@@ -1,0 +1,266 @@
+// The product for generation, bound by memory: packed bytes go from global memory to registers
+// and on to the tensor cores.
+//
+// The weights are mma's left operand. The order of a sum is free, so a lane takes 16 consecutive
+// bytes of a row and the matching run of activations, and nothing is repacked. A block owns a few
+// output features, and its warps share out the inputs.
+#include "launch.cuh"
+#include "product.cuh"
+
+namespace safeq {
+namespace {
+
+// A row's scales often span a multiple of 128 bytes; the gaps keep eight rows on eight banks.
+__host__ __device__ constexpr uint32_t padded(uint32_t scale) { return scale + scale / 64 * 4; }
+
+// The scales of a block's features, each as a pair for a lane's row `8 * i + g`.
+template <class T, int kBits, int kRows, int kThreads>
+struct Scales;
+
+// Decoded once, into shared memory.
+template <class T, int kRows, int kThreads>
+struct Scales<T, 4, kRows, kThreads> {
+  static constexpr int kRuns = 4;
+  const Weight& w;
+  T* shared;
+  uint32_t first, count;  // whole runs of four
+  uint32_t lane_start;    // in weights from the first scale's block: blocks may straddle rows
+  ScaleLoads<4, kRuns, 4> loads;
+
+  __host__ static size_t shared_bytes(const Weight& w) {
+    return padded((8 * kRows * w.in_features >> w.block_shift) + 12) * sizeof(T);
+  }
+
+  __device__ Scales(const Weight& w, void* shared, int first_feature, int features) : w(w), shared(static_cast<T*>(shared)) {
+    const int64_t start = int64_t(first_feature) * w.in_features;
+    const uint32_t lead = uint32_t(start) & ((4 << w.block_shift) - 1);
+    first = (start - lead) >> w.block_shift;
+    count = (((lead + features * w.in_features - 1) >> w.block_shift) | 3) + 1;
+    lane_start = lead + threadIdx.x % 32 / 4 * w.in_features;
+    const int shift = w.nested_shift < 0 ? 2 : 0;
+    if (threadIdx.x * 128 < count << shift)
+      prefetch_to_l2(static_cast<const char*>(w.scales) + (uint64_t(first) << shift) + threadIdx.x * 128);
+  }
+
+  __device__ void request(uint32_t at = 4 * threadIdx.x) {
+    loads.request(w, [&](int i) { return first + min(at + 4 * i * kThreads, count - 4); });
+  }
+
+  __device__ void finish(const float* tables) {
+    __syncthreads();
+    for (uint32_t at = 4 * threadIdx.x; at < count;) {
+      loads.decode(w, tables);
+#pragma unroll
+      for (int i = 0; i < kRuns; ++i, at += 4 * kThreads)
+        if (at < count) store_as<T, 4>(shared, padded(at), loads.values[i].at);
+      if (at < count) request(at);
+    }
+    __syncthreads();
+  }
+
+  __device__ uint32_t pair(int i, int input) const {
+    return bits_as<uint16_t>(shared[padded((lane_start + 8 * i * w.in_features + input) >> w.block_shift)]) * 0x10001u;
+  }
+};
+
+// One a row, so they stay in registers.
+template <class T, int kRows, int kThreads>
+struct Scales<T, 8, kRows, kThreads> {
+  const Weight& w;
+  int lane_feature;
+  ScaleLoads<8, kRows> loads;
+  uint32_t pairs[kRows];
+
+  __host__ static size_t shared_bytes(const Weight&) { return 0; }
+
+  __device__ Scales(const Weight& w, void*, int first_feature, int) : w(w), lane_feature(first_feature + threadIdx.x % 32 / 4) {}
+
+  __device__ void request() {
+    loads.request(w, [&](int i) { return min(lane_feature + 8 * i, w.out_features - 1); });
+  }
+
+  __device__ void finish(const float*) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const float scale = loads.values[i].at[0] * Decoder<T, 8, kThreads>::kScaleFactor;
+      pairs[i] = pack<T>(scale, scale);
+    }
+  }
+
+  __device__ uint32_t pair(int i, int) const { return pairs[i]; }
+};
+
+template <class T, int kBits, int kTiles, int kGroups, int kWarps, int kDepth>
+struct FewRows {
+  static constexpr int kFeatures = 16 * kTiles, kTokens = 8 * kGroups, kThreads = 32 * kWarps;
+  static constexpr int kRun = 128 / kBits;  // weights in a lane's 16 bytes
+  static constexpr int kChunk = 4 * kRun;   // inputs that a warp takes at once
+  static constexpr int kPairsInWord = 16 / kBits;
+  using Decode = Decoder<T, kBits, kThreads>;
+  using BlockScales = Scales<T, kBits, 2 * kTiles, kThreads>;
+  using Partial = float[kWarps][kTokens][kFeatures + 4];
+
+  union alignas(16) Shared {  // the scales follow
+    typename Decode::Shared decoder;
+    Partial partial;
+  };
+
+  struct Chunk {
+    Vector<uint32_t, 4> weights[kTiles][2];
+    Vector<uint32_t, 4> x[kGroups][kRun / 8];
+  };
+};
+
+template <class T, int kBits, int kTiles, int kGroups, int kWarps, int kDepth>
+__global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) few_rows_kernel(Product p) {
+  using S = FewRows<T, kBits, kTiles, kGroups, kWarps, kDepth>;
+  extern __shared__ uint4 memory[];
+  auto& shared = *reinterpret_cast<typename S::Shared*>(memory);
+  typename S::Decode decoder(shared.decoder);
+
+  const Weight& w = p.weight;
+  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
+  const int first_feature = blockIdx.x * S::kFeatures, first_token = blockIdx.y * S::kTokens;
+  const int features = min(S::kFeatures, w.out_features - first_feature);
+  const int k = w.in_features, row_bytes = k / 8 * kBits;
+  const uint8_t* weights = w.data + int64_t(first_feature) * row_bytes;
+  const T* x = static_cast<const T*>(p.x) + int64_t(first_token + g) * k;
+
+  // `input` is the lane's first; past the last one, it multiplies by a scale of zero.
+  auto fetch_weights = [&](typename S::Chunk& chunk, int tile, uint32_t input) {
+    if (input < k)
+#pragma unroll
+      for (int h = 0; h < 2; ++h)
+        chunk.weights[tile][h] = bits_as<Vector<uint32_t, 4>>(
+            load_streaming(weights + (min(16 * tile + 8 * h + g, features - 1) * row_bytes + input / (8 / kBits))));
+  };
+  auto fetch_x = [&](typename S::Chunk& chunk, int input) {
+#pragma unroll
+    for (int n = 0; n < kGroups; ++n)
+      if (input < k && first_token + 8 * n + g < p.rows)
+#pragma unroll
+        for (int i = 0; i < S::kRun / 8; ++i) chunk.x[n][i] = reinterpret_cast<const Vector<uint32_t, 4>*>(x + 8 * n * k + input)[i];
+  };
+
+  typename S::BlockScales scales(w, &shared + 1, first_feature, features);
+  const int b_row_bytes = p.rank * (p.adapter_dtype == Dtype::float32 ? 4 : 2);
+  if (threadIdx.x * 128 < features * b_row_bytes)
+    prefetch_to_l2(static_cast<const char*>(p.B) + int64_t(first_feature) * b_row_bytes + threadIdx.x * 128);
+  if (!p.projects && p.prefetch) prefetch_weights(p, blockIdx.x, gridDim.x);
+  await_inputs(p);
+
+  // The small loads go first, or they would queue behind the weights.
+  decoder.request(w);
+  scales.request();
+
+  constexpr int kStride = kWarps * S::kChunk;
+  const int first_input = warp * S::kChunk + q * S::kRun;
+  typename S::Chunk ring[kDepth] = {};
+#pragma unroll
+  for (int d = 0; d < kDepth; ++d) {
+    fetch_x(ring[d], first_input + d * kStride);
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) fetch_weights(ring[d], tile, first_input + d * kStride);
+  }
+
+  const float bias = load_bias(p, first_feature + threadIdx.x % S::kFeatures);
+  decoder.prepare();
+  scales.finish(decoder.tables());
+  decoder.start();
+
+  float sums[kTiles][kGroups][4] = {};
+  for (int base = warp * S::kChunk; base < k; base += kDepth * kStride) {
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      if (base + d * kStride >= k) break;
+      const int input = base + d * kStride + q * S::kRun;
+      auto& chunk = ring[d];
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        uint32_t scale[2] = {};
+        if (input < k) scale[0] = scales.pair(2 * tile, input), scale[1] = scales.pair(2 * tile + 1, input);
+#pragma unroll
+        for (int pair = 0; pair < S::kRun / 2; pair += 2) {
+          uint32_t operand[4];
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const int at = pair + i / 2;
+            const uint32_t word = chunk.weights[tile][i % 2].at[at / S::kPairsInWord];
+            operand[i] = multiply_pairs<T>(decoder.pair(word, at % S::kPairsInWord), scale[i % 2]);
+          }
+#pragma unroll
+          for (int n = 0; n < kGroups; ++n)
+            mma<T>(sums[tile][n], operand, chunk.x[n][pair / 4].at[pair % 4], chunk.x[n][pair / 4].at[pair % 4 + 1]);
+        }
+        fetch_weights(chunk, tile, input + kDepth * kStride);
+      }
+      fetch_x(chunk, input + kDepth * kStride);
+    }
+  }
+
+  // The adapter's ranks are more inputs to share out; the last warps had the fewest so far.
+  for (int rank = (kWarps - 1 - warp) * 8; rank < p.rank; rank += kWarps * 8) {
+    uint32_t up[kTiles][4], low[kGroups][2];
+    await_low(p);
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups; ++i) low[i / 2][i % 2] = load_low(p, first_token + i / 2 * 8 + g, rank + q + i % 2 * 4);
+    with_type(p.B, p.adapter_dtype, [&](auto B) {
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile)
+        load_up<false>(up[tile], p, B, first_feature + 16 * tile + g, first_feature + 16 * tile + 8 + g, rank + q);
+    });
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile)
+#pragma unroll
+      for (int n = 0; n < kGroups; ++n) mma<float>(sums[tile][n], up[tile], low[n][0], low[n][1]);
+  }
+
+  __syncthreads();
+#pragma unroll
+  for (int tile = 0; tile < kTiles; ++tile)
+#pragma unroll
+    for (int n = 0; n < kGroups; ++n)
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        shared.partial[warp][8 * n + 2 * q + i % 2][16 * tile + i / 2 * 8 + g] = sums[tile][n][i];
+  __syncthreads();
+  static_assert(S::kThreads % S::kFeatures == 0, "a thread keeps one feature's bias");
+  const int feature = threadIdx.x % S::kFeatures, tokens = min(S::kTokens, p.rows - first_token);
+  if (feature >= features) return;
+  for (int token = threadIdx.x / S::kFeatures; token < tokens; token += S::kThreads / S::kFeatures) {
+    float sum = bias;
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) sum += shared.partial[i][token][feature];
+    store<1>(p.out, p.out_dtype, int64_t(first_token + token) * w.out_features + first_feature + feature, &sum);
+  }
+}
+
+template <class T, int kBits, int kTiles, int kGroups, int kWarps, int kDepth>
+bool try_launch(const Product& p, Stream stream) {
+  using S = FewRows<T, kBits, kTiles, kGroups, kWarps, kDepth>;
+  if (!(p.tile == Tile{S::kFeatures, S::kTokens, kWarps, kDepth})) return false;
+  const Weight& w = p.weight;
+  const dim3 grid(ceil_div(w.out_features, S::kFeatures), ceil_div(p.rows, S::kTokens));
+  launch<few_rows_kernel<T, kBits, kTiles, kGroups, kWarps, kDepth>>(
+      grid, S::kThreads, sizeof(typename S::Shared) + S::BlockScales::shared_bytes(w), stream, p);
+  return true;
+}
+
+}  // namespace
+
+void multiply_few_rows(const Product& p, Stream stream) {
+  for_16_bit_dtype(p.x_dtype, [&](auto zero) {
+    for_bits(p.weight, [&](auto bits) {
+      using T = decltype(zero);
+      constexpr int kBits = decltype(bits)::value;
+      const bool launched = try_launch<T, kBits, 1, 1, 8, 2>(p, stream) || try_launch<T, kBits, 1, 1, 16, 2>(p, stream) ||
+                            try_launch<T, kBits, 2, 1, 8, 2>(p, stream) || try_launch<T, kBits, 2, 1, 16, 2>(p, stream) ||
+                            try_launch<T, kBits, 2, 1, 8, 1>(p, stream) || try_launch<T, kBits, 2, 1, 16, 1>(p, stream) ||
+                            try_launch<T, kBits, 2, 1, 4, 2>(p, stream) || try_launch<T, kBits, 4, 1, 8, 1>(p, stream) ||
+                            try_launch<T, kBits, 2, 2, 16, 1>(p, stream) || try_launch<T, kBits, 4, 2, 8, 1>(p, stream);
+      if (!launched) throw std::runtime_error("the few-rows kernel has no such tile");
+    });
+  });
+}
+
+}  // namespace safeq

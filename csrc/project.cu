@@ -1,0 +1,89 @@
+// low = scaling * x A^T. From Hopper on it runs beside the product that needs it at its end.
+#include "launch.cuh"
+#include "product.cuh"
+
+namespace safeq {
+namespace {
+
+constexpr int kWarps = 8, kRanks = 16;
+constexpr int kChunk = 32;  // inputs that a warp takes at once, eight to a lane
+
+// A block sums one part of the inputs for 16 ranks and 8 * kGroups tokens.
+template <class T, class AdapterT, int kGroups>
+__global__ void __launch_bounds__(32 * kWarps) project_kernel(Product p) {
+  __shared__ float partial[kWarps][kGroups * 8][kRanks + 4];
+  const int k = p.weight.in_features, warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
+  const int first_token = blockIdx.x * kGroups * 8, first_rank = blockIdx.y * kRanks, part = blockIdx.z;
+  if (part >= p.low_parts) {
+    prefetch_weights(p, (part - p.low_parts) * gridDim.x * gridDim.y + blockIdx.y * gridDim.x + blockIdx.x, (gridDim.z - p.low_parts) * gridDim.x * gridDim.y);
+    await_previous_kernel();
+    return;
+  }
+
+  const AdapterT* a[2];
+  const T* x[kGroups];
+#pragma unroll
+  for (int h = 0; h < 2; ++h)
+    a[h] = static_cast<const AdapterT*>(p.A) + int64_t(min(first_rank + 8 * h + g, p.rank - 1)) * k + 8 * q;
+#pragma unroll
+  for (int n = 0; n < kGroups; ++n)
+    x[n] = static_cast<const T*>(p.x) + int64_t(min(first_token + 8 * n + g, p.rows - 1)) * k + 8 * q;
+  const int first = (part * kWarps + warp) * kChunk, stride = p.low_parts * kWarps * kChunk;
+  for (int at = first; at < k; at += stride) prefetch_to_l2(a[0] + at), prefetch_to_l2(a[1] + at);
+
+  // In this order, so that the product may read x as soon as it starts.
+  await_previous_kernel();
+  admit_next_kernel();
+
+  float sums[kGroups][4] = {};
+#pragma unroll 2
+  for (int at = first; at < k; at += stride) {
+    const auto upper = *reinterpret_cast<const Vector<AdapterT, 8>*>(a[0] + at);
+    const auto lower = *reinterpret_cast<const Vector<AdapterT, 8>*>(a[1] + at);
+#pragma unroll
+    for (int n = 0; n < kGroups; ++n) {
+      const auto inputs = *reinterpret_cast<const Vector<T, 8>*>(x[n] + at);
+#pragma unroll
+      for (int j = 0; j < 8; j += 2) {
+        const uint32_t operand[4] = {to_tf32(upper.at[j]), to_tf32(lower.at[j]), to_tf32(upper.at[j + 1]),
+                                     to_tf32(lower.at[j + 1])};
+        mma<float>(sums[n], operand, __float_as_uint(inputs.at[j]), __float_as_uint(inputs.at[j + 1]));
+      }
+    }
+  }
+
+#pragma unroll
+  for (int n = 0; n < kGroups; ++n)
+#pragma unroll
+    for (int i = 0; i < 4; ++i) partial[warp][8 * n + 2 * q + i % 2][g + i / 2 * 8] = sums[n][i];
+  __syncthreads();
+  for (int i = threadIdx.x; i < kGroups * 8 * kRanks; i += 32 * kWarps) {
+    const int token = first_token + i / kRanks, rank = first_rank + i % kRanks;
+    float sum = 0;
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) sum += partial[w][i / kRanks][i % kRanks];
+    if (token < p.rows && rank < p.rank) p.low[(int64_t(part) * p.rows + token) * p.rank + rank] = sum * p.scaling;
+  }
+}
+
+template <class T, class AdapterT, int kGroups>
+void launch_project(const Product& p, Stream stream) {
+  dim3 grid(ceil_div(p.rows, 8 * kGroups), ceil_div(p.rank, kRanks), p.low_parts);
+  if (p.prefetch > 0) grid.z += ceil_div(120, grid.x * grid.y);
+  launch<project_kernel<T, AdapterT, kGroups>>(grid, 32 * kWarps, 0, stream, p);
+}
+
+}  // namespace
+
+void project(const Product& p, Stream stream) {
+  for_16_bit_dtype(p.x_dtype, [&](auto x_zero) {
+    for_dtype(p.adapter_dtype, [&](auto adapter_zero) {
+      using T = decltype(x_zero);
+      using AdapterT = decltype(adapter_zero);
+      if (p.rows <= 8) launch_project<T, AdapterT, 1>(p, stream);
+      else launch_project<T, AdapterT, 4>(p, stream);
+    });
+  });
+}
+
+}  // namespace safeq

@@ -1,0 +1,252 @@
+// The product for tens to hundreds of rows, forward and backward. Activations and packed bytes
+// stream through shared memory; weights are decoded in registers, as the tensor cores' left
+// operand, and never exist in memory. Hopper multiplies with wgmma, older devices with mma.
+#include "tiled_stage.cuh"
+#include "wgmma.cuh"
+
+namespace safeq {
+namespace {
+
+template <class T, int kBits, bool kTransposed, int kTokens, int kWarps, int kStages>
+struct Tiled {
+  static constexpr int kFeatures = 32 * kWarps, kThreads = 32 * kWarps;
+  static constexpr int kRanks = 32;  // of the adapter, at once
+  using Decode = Decoder<T, kBits, kThreads>;
+  using Stage = WeightStage<T, kBits, kTransposed, kFeatures>;
+  using Sums = float[2][kTokens / 2];
+
+  struct Shared {
+    union {
+      uint8_t x[kStages][kTokens * kStep * sizeof(T)];
+      uint32_t low[kTokens][kRanks + 4];
+    };
+    uint8_t weights[kStages][kFeatures * kStep * kBits / 8];
+    T scales[2][kPanelSteps][kFeatures + 8];
+    typename Decode::Shared decoder;
+  };
+
+  __device__ static void multiply(Sums& sums, const Operands& operands, uint32_t x, int half_step) {
+    if constexpr (wgmma::kAvailable) {
+      wgmma::begin();
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        wgmma::multiply<T, kTokens>(sums[i % 2], operands[i / 2][i % 2], wgmma::describe(x) + 4 * half_step + i / 2 * 2);
+      wgmma::commit();
+      wgmma::await<1>();  // the other half's operands are free again
+    } else {
+      const int lane = threadIdx.x % 32;
+#pragma unroll
+      for (int n = 0; n < kTokens / 8; ++n) {
+        uint32_t b[4];
+        load_matrices<false>(b, x + n * 1024 + swizzled<128>(lane % 8, 4 * half_step + lane / 8));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) mma<T>(sums[i % 2] + 4 * n, operands[i / 2][i % 2], b[i / 2 * 2], b[i / 2 * 2 + 1]);
+      }
+    }
+  }
+
+  __device__ static void accumulate(Sums& sums, Shared& shared, const Product& p, int first_feature, int first_token) {
+    const Weight& w = p.weight;
+    const int inputs = kTransposed ? w.out_features : w.in_features, features = feature_count(p);
+    const int first_step = inputs / kStep * blockIdx.z / p.splits;
+    const int steps = inputs / kStep * (blockIdx.z + 1) / p.splits - first_step;
+
+    Window<kTokens, kStep * sizeof(T), kThreads> x(
+        static_cast<const T*>(p.x) + int64_t(first_token) * inputs + first_step * kStep, inputs * sizeof(T),
+        threadIdx.x / 8, p.rows - first_token, kStep * sizeof(T));
+    auto weights = Stage::copier(w, first_feature, first_step * kStep);
+    auto fetch = [&](int step, int stage) {
+      if (step < steps) {
+        x.copy_and_slide(shared_address(shared.x[stage]), kStep * sizeof(T));
+        weights.copy_and_slide(shared_address(shared.weights[stage]), Stage::slide(weights));
+      }
+      commit_copies();
+    };
+
+    // Neighbouring lanes take successive steps, whose scales lie together going forward.
+    Decode decoder(shared.decoder);
+    ScaleLoads<kBits, kPanelSteps> scales;
+    auto scale_item = [](int i) { return int(threadIdx.x + i * kThreads) / kPanelSteps; };
+    auto request_scales = [&](int panel_start) {
+      const int step = first_step + min(panel_start + int(threadIdx.x) % kPanelSteps, steps - 1);
+      scales.request(w, [&](int i) {
+        const int2 at = Stage::scale_source(scale_item(i));
+        const int feature = min(first_feature + at.x, features - 1), input = step * kStep + at.y;
+        return kTransposed ? decoder.scale_index(w, input, feature) : decoder.scale_index(w, feature, input);
+      });
+    };
+    auto store_scales = [&](int panel) {
+      scales.decode(w, decoder.tables());
+#pragma unroll
+      for (int i = 0; i < kPanelSteps; ++i)
+        shared.scales[panel][threadIdx.x % kPanelSteps][Stage::scale_slot(scale_item(i))] =
+            T(scales.values[i].at[0] * Decode::kScaleFactor);
+    };
+
+    // wgmma may still be reading the last step's stage.
+    constexpr int kAhead = kStages - (wgmma::kAvailable ? 2 : 1);
+    decoder.request(w);
+    request_scales(0);
+#pragma unroll
+    for (int step = 0; step < kAhead; ++step) fetch(step, step);
+    decoder.prepare();
+    __syncthreads();
+    decoder.start();
+    store_scales(0);
+
+    Operands operands[2];
+    int stage = 0, next_stage = kAhead;
+    for (int start = 0, panel = 0; start < steps; start += kPanelSteps, panel ^= 1) {
+      request_scales(start + kPanelSteps);
+#pragma unroll 1
+      for (int step = start; step < min(start + kPanelSteps, steps); ++step) {
+        await_copies<kAhead - 1>();
+        if constexpr (wgmma::kAvailable) if (p.prefetch == -1) wgmma::publish_shared();
+        __syncthreads();
+#pragma unroll
+        for (int half_step = 0; half_step < 2; ++half_step) {
+          Stage::read(operands[half_step], decoder, shared.weights[stage], shared.scales[panel][step - start], half_step);
+          multiply(sums, operands[half_step], shared_address(shared.x[stage]), half_step);
+          if (half_step == 0) fetch(step + kAhead, next_stage);
+        }
+        stage = stage + 1 == kStages ? 0 : stage + 1;
+        next_stage = next_stage + 1 == kStages ? 0 : next_stage + 1;
+      }
+      store_scales(panel ^ 1);
+    }
+    if constexpr (wgmma::kAvailable) {
+      wgmma::await<0>();
+      wgmma::pin(sums[0]);
+      wgmma::pin(sums[1]);
+    }
+  }
+
+  // The blocks that split a tile's inputs share out the ranks too.
+  __device__ static void add_adapter(Sums& sums, Shared& shared, const Product& p, int warp_feature, int first_token) {
+    const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
+    for (int first = blockIdx.z * kRanks; first < p.rank; first += p.splits * kRanks) {
+      uint32_t up[kRanks / 8][2][4];
+      with_type(kTransposed ? p.A : p.B, p.adapter_dtype, [&](auto matrix) {
+#pragma unroll
+        for (int i = 0; i < kRanks / 4; ++i)
+          load_up<kTransposed>(up[i / 2][i % 2], p, matrix, warp_feature + Stage::feature(g, i % 2, 0),
+                  warp_feature + Stage::feature(g, i % 2, 1), first + i / 2 * 8 + q);
+      });
+      __syncthreads();
+#pragma unroll 4
+      for (int i = threadIdx.x; i < kTokens * kRanks; i += kThreads)
+        shared.low[i / kRanks][i % kRanks] = load_low(p, first_token + i / kRanks, first + i % kRanks);
+      __syncthreads();
+#pragma unroll
+      for (int j = 0; j < kRanks / 8; ++j) {
+        if (first + 8 * j >= p.rank) break;
+#pragma unroll
+        for (int n = 0; n < kTokens / 8; ++n) {
+          const uint32_t* low = &shared.low[8 * n + g][8 * j + q];
+          mma<float>(sums[0] + 4 * n, up[j][0], low[0], low[4]);
+          mma<float>(sums[1] + 4 * n, up[j][1], low[0], low[4]);
+        }
+      }
+    }
+  }
+
+  template <class Out, int kWidth>
+  __device__ static void write(const Sums& sums, void* out, const Product& p, int warp_feature, int first_token) {
+    const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4, features = feature_count(p);
+#pragma unroll
+    for (int first = 0; first < 4; first += kWidth) {
+      const int feature = warp_feature + Stage::feature(g, first / 2, first % 2);
+      if (feature >= features) break;
+      float bias[kWidth];
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) bias[i] = kTransposed || blockIdx.z ? 0.f : load_bias(p, feature + i);
+      Out* column = static_cast<Out*>(out) + int64_t(first_token + 2 * q) * features + feature;
+#pragma unroll
+      for (int t = 0; t < kTokens / 4; ++t) {
+        const int token = t / 2 * 8 + t % 2;
+        float values[kWidth];
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) values[i] = sums[(first + i) / 2][t / 2 * 4 + (first + i) % 2 * 2 + t % 2] + bias[i];
+        if (first_token + 2 * q + token < p.rows) store_as<Out, kWidth>(column, token * features, values);
+      }
+    }
+  }
+
+  template <class Out>
+  __device__ static void write(const Sums& sums, void* out, const Product& p, int warp_feature, int first_token) {
+    if (kTransposed || feature_count(p) % Stage::kAdjacent == 0) write<Out, Stage::kAdjacent>(sums, out, p, warp_feature, first_token);
+    else write<Out, 1>(sums, out, p, warp_feature, first_token);
+  }
+};
+
+template <class T, int kBits, bool kTransposed, int kTokens, int kWarps, int kStages>
+__global__ void __launch_bounds__(32 * kWarps) tiled_kernel(Product p) {
+  using S = Tiled<T, kBits, kTransposed, kTokens, kWarps, kStages>;
+  extern __shared__ __align__(1024) uint8_t memory[];
+  auto& shared = *reinterpret_cast<typename S::Shared*>(memory);
+  const int first_token = blockIdx.x * kTokens, first_feature = blockIdx.y * S::kFeatures;
+  const int warp_feature = first_feature + threadIdx.x / 32 * 32;
+
+  typename S::Sums sums = {};
+  await_inputs(p);
+  S::accumulate(sums, shared, p, first_feature, first_token);
+  await_low(p);
+  S::add_adapter(sums, shared, p, warp_feature, first_token);
+
+  void* out = p.splits > 1 ? p.partial + int64_t(blockIdx.z) * p.rows * feature_count(p) : p.out;
+  if (p.splits > 1 || p.out_dtype == Dtype::float32) S::template write<float>(sums, out, p, warp_feature, first_token);
+  else S::template write<T>(sums, out, p, warp_feature, first_token);
+}
+
+constexpr int kSumThreads = 256;
+
+// In a fixed order, so that results repeat.
+template <int kWidth>
+__global__ void __launch_bounds__(kSumThreads) sum_splits_kernel(Product p, int64_t count) {
+  await_previous_kernel();
+  admit_next_kernel();
+  const int64_t at = (int64_t(blockIdx.x) * kSumThreads + threadIdx.x) * kWidth;
+  if (at >= count) return;
+  float sums[kWidth] = {};
+#pragma unroll 8
+  for (int split = 0; split < p.splits; ++split) {
+    const auto part = *reinterpret_cast<const Vector<float, kWidth>*>(p.partial + split * count + at);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) sums[i] += part.at[i];
+  }
+  store<kWidth>(p.out, p.out_dtype, at, sums);
+}
+
+template <class T, int kBits, bool kTransposed, int kTokens, int kWarps, int kStages>
+bool try_launch(const Product& p, Stream stream) {
+  using S = Tiled<T, kBits, kTransposed, kTokens, kWarps, kStages>;
+  if (p.transposed != kTransposed || !(p.tile == Tile{S::kFeatures, kTokens, kWarps, kStages})) return false;
+  const int features = kTransposed ? p.weight.in_features : p.weight.out_features;
+  // Tokens first: blocks that run together then share weights in the L2.
+  const dim3 grid(ceil_div(p.rows, kTokens), ceil_div(features, S::kFeatures), p.splits);
+  launch<tiled_kernel<T, kBits, kTransposed, kTokens, kWarps, kStages>>(grid, S::kThreads, sizeof(typename S::Shared), stream, p);
+  if (p.splits > 1) {
+    const int64_t count = int64_t(p.rows) * features;
+    if (count % 4 == 0) launch<sum_splits_kernel<4>>(ceil_div(count, 4 * kSumThreads), kSumThreads, 0, stream, p, count);
+    else launch<sum_splits_kernel<1>>(ceil_div(count, kSumThreads), kSumThreads, 0, stream, p, count);
+  }
+  return true;
+}
+
+}  // namespace
+
+void multiply_tiled(const Product& p, Stream stream) {
+  for_16_bit_dtype(p.x_dtype, [&](auto zero) {
+    for_bits(p.weight, [&](auto bits) {
+      using T = bfloat16;
+      constexpr int kBits = decltype(bits)::value;
+      const bool launched = try_launch<T, kBits, false, 32, 4, 6>(p, stream) || try_launch<T, kBits, false, 32, 4, 4>(p, stream) || try_launch<T, kBits, false, 32, 8, 6>(p, stream) ||
+                            try_launch<T, kBits, false, 64, 4, 5>(p, stream) || try_launch<T, kBits, false, 64, 8, 6>(p, stream) ||
+                            try_launch<T, kBits, false, 128, 4, 5>(p, stream) || try_launch<T, kBits, false, 128, 8, 5>(p, stream) ||
+                            try_launch<T, kBits, true, 64, 4, 5>(p, stream) || try_launch<T, kBits, true, 128, 8, 5>(p, stream);
+      if (!launched) throw std::runtime_error("the tiled kernel has no such tile");
+    });
+  });
+}
+
+}  // namespace safeq

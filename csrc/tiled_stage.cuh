@@ -1,0 +1,155 @@
+// One step of the tiled product in shared memory: 64 inputs of the activations and of the packed
+// weights. How it gets there, and how a warp reads its 32 features' operands from it.
+#pragma once
+
+#include "launch.cuh"
+#include "product.cuh"
+
+namespace safeq {
+
+constexpr int kStep = 64;
+constexpr int kPanelSteps = 8;  // steps whose scales are loaded together
+
+// Rows of 16-byte chunks, permuted so that one chunk of eight successive rows covers all banks.
+// With 128-byte rows this is the swizzle that wgmma expects.
+template <int kRowBytes>
+__device__ inline int swizzled(int row, int chunk) {
+  constexpr int kChunks = kRowBytes / 16 < 8 ? kRowBytes / 16 : 8;
+  return row * kRowBytes + (chunk ^ (row / (8 / kChunks) % kChunks)) * 16;
+}
+
+// Copies a window of kRows x kRowBytes that slides over a matrix. What lies outside the matrix is
+// left as it was: it only reaches sums that are never stored.
+template <int kRows, int kRowBytes, int kThreads>
+struct Window {
+  static constexpr int kChunks = kRowBytes / 16, kRowsAtOnce = kThreads / kChunks;
+  static_assert(kRows % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0);
+  const uint8_t* source;
+  int pitch, target, rows_left;
+
+  // `row` is the matrix row for this thread's first row of the window.
+  __device__ Window(const void* corner, int pitch, int row, int rows, int bytes) : pitch(pitch) {
+    const int chunk = threadIdx.x % kChunks;
+    source = static_cast<const uint8_t*>(corner) + int64_t(row) * pitch + 16 * chunk;
+    target = swizzled<kRowBytes>(threadIdx.x / kChunks, chunk);
+    rows_left = 16 * chunk < bytes ? rows - row : 0;
+  }
+
+  __device__ void copy_and_slide(uint32_t stage, int distance) {
+#pragma unroll
+    for (int row = 0; row < kRows; row += kRowsAtOnce)
+      copy_async(stage + target + row * kRowBytes, source + row * pitch, row < rows_left);
+    source += distance;
+  }
+};
+
+// A warp's operands for half a step: [16 inputs][16 features][mma's four registers].
+using Operands = uint32_t[2][2][4];
+
+template <class T, int kBits, bool kTransposed, int kFeatures>
+struct WeightStage;
+
+// y = x W^T: a row of the window is a feature.
+template <class T, int kBits, int kFeatures>
+struct WeightStage<T, kBits, false, kFeatures> {
+  static constexpr int kRowBytes = kStep * kBits / 8;
+  static constexpr int kAdjacent = 4;  // a lane's features that lie side by side
+  using Copier = Window<kFeatures, kRowBytes, kFeatures>;
+
+  // The warp's feature in operand tile `tile`, row g + 8 * h.
+  __device__ static int feature(int g, int tile, int h) { return 4 * g + 2 * tile + h; }
+
+  __device__ static Copier copier(const Weight& w, int first_feature, int first_input) {
+    const int pitch = w.in_features / 8 * kBits, slot = threadIdx.x / Copier::kChunks;
+    const int row = slot / 32 * 32 + feature(slot % 8, slot % 32 / 16, slot % 16 / 8);
+    return {w.data + int64_t(first_feature) * pitch + first_input / 8 * kBits, pitch, row,
+            w.out_features - first_feature, kRowBytes};
+  }
+
+  __device__ static int slide(const Copier&) { return kRowBytes; }
+
+  // A step has kFeatures scales. Where the i-th comes from, as (feature, input), and goes.
+  __device__ static int2 scale_source(int i) { return {i, 0}; }
+  __device__ static int scale_slot(int i) { return i; }
+
+  template <class Decode>
+  __device__ static void read(Operands& operands, const Decode& decoder, const uint8_t* stage,
+                              const T* scales, int half_step) {
+    const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
+    const uint2 four = reinterpret_cast<const uint2*>(scales)[8 * warp + g];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t scale = __byte_perm(four.x, four.y, 0x1010 + 0x2222 * i);
+      const int row = 32 * warp + 8 * i + g;
+      Vector<uint32_t, 4> words;  // one for each eight inputs
+      if constexpr (kBits == 4) {
+        words = *reinterpret_cast<const Vector<uint32_t, 4>*>(stage + swizzled<kRowBytes>(row, half_step));
+      } else {
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          words.at[j] = reinterpret_cast<const uint32_t*>(stage + swizzled<kRowBytes>(row, 2 * half_step + j / 2))[j % 2 * 2 + q / 2];
+      }
+#pragma unroll
+      for (int j = 0; j < 4; ++j)
+        operands[j / 2][i / 2][i % 2 + j % 2 * 2] = multiply_pairs<T>(decoder.pair(words.at[j], q % (16 / kBits)), scale);
+    }
+  }
+};
+
+// dx = dy W: a row of the window is an input, so an operand's pair comes from two rows.
+template <class T, int kBits, int kFeatures>
+struct WeightStage<T, kBits, true, kFeatures> {
+  static constexpr int kRowBytes = kFeatures * kBits / 8;
+  static constexpr int kAdjacent = 16 / kBits;
+  static constexpr int kBlocks = kFeatures / 64;
+  using Copier = Window<kStep, kRowBytes, kFeatures>;
+
+  __device__ static int feature(int g, int tile, int h) {
+    return kBits == 4 ? 4 * g + 2 * tile + h : 16 * tile + 2 * g + h;
+  }
+
+  __device__ static Copier copier(const Weight& w, int first_feature, int first_input) {
+    const int pitch = w.in_features / 8 * kBits, skipped = first_feature / 8 * kBits;
+    return {w.data + int64_t(first_input) * pitch + skipped, pitch, int(threadIdx.x) / Copier::kChunks, kStep,
+            pitch - skipped};
+  }
+
+  __device__ static int slide(const Copier& copier) { return kStep * copier.pitch; }
+
+  __device__ static int2 scale_source(int i) { return {i % kBlocks * 64, i / kBlocks}; }
+
+  // In the order that lets a lane load its four pairs at once.
+  __device__ static int scale_slot(int i) {
+    const int input = i / kBlocks;
+    return i % kBlocks * 64 + (input & 33) + (input & 6) * 4 + (input & 24) / 4;
+  }
+
+  template <class Decode>
+  __device__ static void read(Operands& operands, const Decode& decoder, const uint8_t* stage,
+                              const T* scales, int half_step) {
+    const int warp = threadIdx.x / 32, row = 32 * half_step + threadIdx.x % 32;
+    const auto scale = reinterpret_cast<const Vector<uint32_t, 4>*>(scales)[warp / 2 * 8 + 4 * half_step + threadIdx.x % 4];
+    constexpr int kChunks = kBits / 4;
+    uint32_t words[kChunks][4];  // two bytes of one row, then the same two of the next
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c)
+      load_matrices<true>(words[c], shared_address(stage) + swizzled<kRowBytes>(row, kChunks * warp + c));
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      if constexpr (kBits == 4) {
+        // Swap nibbles between the rows, so that each byte holds one feature of both.
+        const uint32_t difference = (words[0][j] ^ words[0][j] >> 20) & 0x0F0F;
+        words[0][j] ^= difference * 0x100001;
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        uint32_t pair;
+        if constexpr (kBits == 4) pair = decoder.pair(words[0][j], i / 2 + i % 2 * 2);
+        else pair = decoder.alternate_bytes(words[i / 2][j] >> i % 2 * 8);
+        operands[j / 2][i / 2][i % 2 + j % 2 * 2] = multiply_pairs<T>(pair, scale.at[j]);
+      }
+    }
+  }
+};
+
+}  // namespace safeq

@@ -1,0 +1,46 @@
+import pytest
+import torch
+
+from safeq import dropout
+from tests.builders import relative_error
+from tests.kernels.oracle import Case
+
+
+def mask_for(device, probability, rows, columns):
+    return dropout.kept(dropout.mask_of(dropout.draw_seed(device), probability), rows, columns)
+
+
+@pytest.mark.parametrize("rows", [1, 20, 1100])
+@pytest.mark.parametrize(("kind", "shape", "rank"), [("nf4_nested", (192, 128), 16), ("int8", (128, 192), 128)], ids=str)
+def test_against_its_own_mask(backend, kind, shape, rank, rows):
+    case = Case(kind, backend.device, shape=shape, rank=rank, bias=True)
+    x = case.input(rows)
+    torch.manual_seed(5)
+    *ours, dy = case.results(lambda x: case.ours(x, 0.3), x)
+    torch.manual_seed(5)
+    keep = mask_for(backend.device, 0.3, *x.shape) / 0.7
+    for got, exact in zip(ours, case.exact(x, dy, keep), strict=True):
+        assert relative_error(got, exact) <= torch.finfo(torch.float16).eps
+    assert ("project", "torch" if backend.name == "torch" else "triton") in backend.launched
+    backend.assert_ran()
+
+
+def test_dropping_everything_leaves_the_base(backend):
+    case = Case("nf4", backend.device)
+    x = case.input(10)
+    y, _, dA, dB, dy = case.results(lambda x: case.ours(x, 1.0), x)
+    assert relative_error(y, case.exact(x, dy, 0.0)[0]) <= torch.finfo(torch.float16).eps
+    assert not dA.any() and not dB.any()
+
+
+@pytest.mark.parametrize("probability", [0.05, 0.5, 0.9])
+def test_the_mask_looks_random(device, probability):
+    size = 1024
+    first, second = (mask_for(device, probability, size, size).double() for _ in range(2))
+    deviation = (probability * (1 - probability)) ** 0.5
+    first, second = ((mask - (1 - probability)) / deviation for mask in (first, second))
+    # Each mean below is of a million terms with unit variance; five deviations allow for chance.
+    for terms in (first, first * second, first * first.roll(1, 0), first * first.roll(1, 1), first * first.T.roll(1, 0)):
+        assert terms.mean().abs() < 5 / size
+    for sums in (first.sum(0), first.sum(1)):
+        assert sums.var().item() == pytest.approx(size, rel=0.25)

@@ -1,0 +1,164 @@
+import os
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+
+import safeq
+from safeq import backends, ops
+from safeq.backends import hardware, ladder, reference
+from tests.builders import relative_error
+from tests.kernels.oracle import Case
+
+
+class Planted:
+    """A backend of reference kernels, each passed through `tamper`."""
+
+    KERNELS = ("dequantize",)
+
+    def __init__(self, tamper=lambda launch, spec: launch):
+        self.tamper = tamper
+
+    def unavailable(self, device, forced):
+        return None
+
+    def choose(self, spec):
+        return 0
+
+    def bind(self, spec, variant):
+        return self.tamper(reference.bind(spec), spec)
+
+
+def wrong(launch, spec):
+    return lambda weight: launch(weight).roll(1, 0)
+
+
+def does_not_compile(launch, spec):
+    raise RuntimeError("ptxas fatal: planted")
+
+
+def raising_on_real_sizes(error):
+    def fail(weight):
+        raise error
+
+    return lambda launch, spec: launch if spec.format.kind == "custom" else fail
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Replaces the two upper backends, on a ladder that has seen nothing yet."""
+    for name, empty in (("_chosen", {}), ("_verdicts", {}), ("_failures", []), ("_forced", None)):
+        monkeypatch.setattr(ladder, name, empty)
+
+    def install(cuda, triton=lambda launch, spec: launch):
+        monkeypatch.setattr(ladder, "BACKENDS", {"cuda": Planted(cuda), "triton": Planted(triton)})
+
+    return install
+
+
+def assert_right(case):
+    x = case.input(10)
+    *ours, dy = case.results(case.ours, x)
+    for got, exact in zip(ours, case.exact(x, dy), strict=True):
+        assert relative_error(got, exact) <= torch.finfo(torch.float16).eps
+
+
+@pytest.mark.parametrize(
+    ("tamper", "reason"),
+    [
+        (wrong, "relative error against the reference"),
+        (does_not_compile, "ptxas fatal: planted"),
+        (raising_on_real_sizes(RuntimeError("invalid configuration")), "invalid configuration"),
+    ],
+    ids=["wrong", "does-not-compile", "fails-at-launch"],
+)
+def test_a_bad_kernel_is_set_aside_with_one_warning(plant, device, tamper, reason):
+    plant(tamper)
+    case, before = Case("nf4", device), backends.epoch()
+    with warnings.catch_warnings(record=True) as caught, backends.record() as launched:
+        warnings.simplefilter("always")
+        assert_right(case)
+        assert_right(Case("nf4_nested", device))
+    [warning] = [str(w.message) for w in caught if "safeq" in str(w.message)]
+    assert "cuda dequantize" in warning and reason in warning
+    assert {backend for kernel, backend in launched if kernel == "dequantize"} == {"triton"}
+    assert reason in backends.set_aside()[0]
+    assert backends.epoch() != before
+
+
+def test_torch_serves_when_both_are_bad(plant, device):
+    plant(wrong, does_not_compile)
+    with pytest.warns(RuntimeWarning, match="set aside"), backends.record() as launched:
+        assert_right(Case("nf4", device))
+    assert {backend for _, backend in launched} == {"torch"}
+
+
+def test_running_out_of_memory_passes_through(plant, device):
+    plant(raising_on_real_sizes(torch.OutOfMemoryError("planted")))
+    with pytest.raises(torch.OutOfMemoryError):
+        assert_right(Case("nf4", device))
+    assert backends.set_aside() == []
+
+
+@pytest.mark.parametrize("tamper", [wrong, does_not_compile])
+def test_a_forced_backend_that_fails_raises(plant, device, tamper):
+    plant(tamper)
+    case = Case("nf4", device)
+    with safeq.use_backend("cuda"), pytest.raises(safeq.BackendError, match=r"forced.*set aside"):
+        assert_right(case)
+
+
+def test_the_check_leaves_the_random_state_alone(plant, device):
+    plant(lambda launch, spec: launch)
+    weight = Case("nf4", device).weight
+    draws = []
+    for _ in range(2):
+        torch.manual_seed(1)
+        ops.decode(weight, torch.float16)
+        draws.append((torch.rand(1).item(), torch.rand(1, device=device).item()))
+    assert ladder._verdicts and draws[0] == draws[1]
+
+
+def test_an_unchecked_kernel_is_not_captured(plant, device, monkeypatch):
+    plant(wrong)
+    monkeypatch.setattr(ladder, "_capturing", lambda device: True)
+    with backends.record() as launched:
+        assert_right(Case("nf4", device))
+    assert {backend for _, backend in launched} == {"torch"}
+    assert not ladder._verdicts and not any(spec.kernel == "dequantize" for spec in ladder._chosen)
+
+
+def test_cuda_cannot_be_forced_on_a_cpu():
+    case = Case("nf4", torch.device("cpu"))
+    with safeq.use_backend("cuda"), pytest.raises(safeq.BackendError, match="not a CUDA device"):
+        case.ours(case.input(1))
+
+
+def test_an_unknown_backend_is_refused():
+    with pytest.raises(ValueError, match="cuda, triton, torch"), safeq.use_backend("cublas"):
+        pass
+
+
+def test_the_environment_forces_a_backend():
+    program = (
+        "import torch, safeq; from safeq.weights import Format;"
+        "safeq.dequantize(safeq.QuantizedWeight(Format('int8', 1, 1, torch.float32),"
+        "torch.ones(1, dtype=torch.int8), torch.ones(1)))"
+    )
+    run = subprocess.run([sys.executable, "-c", program], env=os.environ | {"SAFEQ_BACKEND": "cuda"}, capture_output=True, text=True)
+    assert "BackendError: the cuda backend was forced" in run.stderr
+
+
+def test_older_and_other_gpus_are_passed_over(monkeypatch):
+    gpu = torch.device("cuda", 0)
+    monkeypatch.setattr(hardware, "hardware", lambda device: hardware.Hardware(75, 40, 64 << 10, 4 << 20))
+    assert hardware.unsupported_gpu(gpu) == "compute capability 7.5 is below 8.0"
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    assert "ROCm" in hardware.unsupported_gpu(gpu)
+
+
+def test_routes_say_what_runs_and_why(device):
+    routes = ops.routes(Case("nf4", device).weight, torch.float16)
+    assert "cuda fused up to" in routes if device.type == "cuda" else routes.startswith("torch") and "not a CUDA" in routes

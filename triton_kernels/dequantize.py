@@ -1,0 +1,50 @@
+"""The dense weight in one launch, with an adapter folded in if there is one."""
+
+import triton
+import triton.language as tl
+
+from safeq.triton_kernels.decode import decode_tile
+from safeq.triton_kernels.tiles import load_tile, store_tile
+
+
+@triton.jit
+def dequantize_kernel(
+    data: tl.tensor,
+    scales: tl.tensor,
+    tables: tl.tensor,
+    A: tl.tensor,
+    B: tl.tensor,
+    out: tl.tensor,
+    scaling: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    BLOCK_SHIFT: tl.constexpr,
+    NESTED_SHIFT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    RUN: tl.constexpr,
+    RANK: tl.constexpr,
+    MATH: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    RANKS: tl.constexpr,
+) -> None:
+    """out = W + scaling B A, summed in float32 and rounded once."""
+    across = tl.cdiv(K, COLUMNS)
+    first_row = tl.program_id(0) // across * ROWS
+    first_column = tl.program_id(0) % across * COLUMNS
+    rows = first_row + tl.arange(0, ROWS)
+    columns = first_column + tl.arange(0, COLUMNS)
+    tile = decode_tile(
+        data, scales, tables, first_row, first_column, N, K,
+        BLOCK_SHIFT, NESTED_SHIFT, LAYOUT, RUN, ROWS, COLUMNS,
+    )  # fmt: skip
+    if RANK > 0:
+        update = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for first_rank in range(0, RANK, RANKS):
+            ranks = first_rank + tl.arange(0, RANKS)
+            b = load_tile(B, rows, ranks, N, RANK).to(MATH)
+            a = load_tile(A, ranks, columns, RANK, K).to(MATH)
+            update = tl.dot(b, a, update, input_precision=PRECISION)
+        tile = tl.fma(update, scaling, tile)
+    store_tile(out, rows, columns, N, K, tile)
