@@ -1,0 +1,42 @@
+"""Who runs in the layer benchmarks, and in which cases."""
+
+import torch
+
+from benchmarks import peers
+from benchmarks.cases import Case
+
+SAFEQ, TRITON, TORCH, PEFT, UNSLOTH = "safeq", "safeq-triton", "safeq-torch", "peft", "unsloth"
+FLOOR = "dense"  # an unquantized weight with no adapter, or a plain copy
+FORCED_BACKEND = {TRITON: "triton", TORCH: "torch"}
+
+
+def is_ours(contender: str) -> bool:
+    return contender.startswith(SAFEQ)
+
+
+def available(device: torch.device) -> list[str]:
+    if device.type == "cpu":
+        return [SAFEQ, PEFT, FLOOR]  # safeq's default is torch there
+    optional = [UNSLOTH] if peers.installed("unsloth") else []
+    return [SAFEQ, TRITON, TORCH, PEFT, *optional, FLOOR]
+
+
+def takes_part(contender: str, case: Case) -> bool:
+    if case.group == "copy":
+        return contender == FLOOR
+    if case.group == "merge":
+        return contender in (SAFEQ, PEFT)
+    if contender == FLOOR:
+        return case.group != "dequantize"
+    if contender == TORCH:
+        return case.model == "8B"  # the last resort is slow, and these shapes show by how much
+    if contender == UNSLOTH:
+        # It has no kernels for these cases, and hands them to peft.
+        unfused = case.group == "training" and (case.bias or not case.rank)
+        return not (unfused or case.format == "int8" or case.dtypes.inputs == torch.float32)
+    return True
+
+
+def waits_for_host(contender: str, case: Case) -> bool:
+    """LLM.int8 reads its outlier columns back in every call, which no CUDA graph can hold."""
+    return contender == PEFT and case.format == "int8" and case.group in ("forward", "training")
