@@ -15,7 +15,7 @@ from benchmarks import catalog, contenders, machine, runner, tables
 from benchmarks.cases import LAYER_GROUPS, Case
 from benchmarks.outcomes import collect
 from benchmarks.records import RESULTS, Record, Run
-from benchmarks.workers import Failure, Worker
+from benchmarks.workers import START_SECONDS, Failure, Worker
 
 WORST_SHOWN = 30
 
@@ -30,7 +30,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         choices=["layers", *LAYER_GROUPS, "startup", "model"],
         help="layers: the five groups after it (default: all, with --quick only the layers)",
     )
-    add("--cases", type=re.compile, default="", metavar="REGEX", help="as in '8B.*nf4.* x1$'")
+    add("--cases", default="", metavar="REGEX", help="as in '8B.*nf4.* x1$'")
     add(
         "--case",
         nargs=2,
@@ -47,7 +47,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if "layers" in options.groups:
         options.groups += LAYER_GROUPS
     try:
+        options.cases = re.compile(options.cases)
         options.case = [Case.parse(group, label) for group, label in options.case or []]
+    except re.error as error:
+        parser.error(f"{options.cases!r} is not a regular expression: {error}")
     except ValueError as error:
         parser.error(str(error))
     for case in options.case:
@@ -66,18 +69,19 @@ def measure(
         return case.startswith("ceiling") or (named and bool(options.cases.search(case)))
 
     cases = options.case or catalog.cases(device.type == "cuda", options.quick)
-    ceiling = ["copy"] if {"forward", "dequantize"} & {*options.groups} else []
-    cases = [case for case in cases if case.group in options.groups + ceiling]
+    chosen = [c for c in cases if c.group in options.groups and options.cases.search(c.label)]
+    if any(case.group in ("forward", "dequantize") for case in chosen):
+        chosen = [case for case in cases if case.group == "copy"] + chosen
     with contextlib.ExitStack() as cleanup:
         startup = None
         if "startup" in options.groups and wanted("patch", contenders.SAFEQ):
             # Started now, so that its imports overlap those of the others.
-            startup = Worker(contenders.SAFEQ, device, "benchmarks.startup:Startup")
+            startup = Worker(contenders.SAFEQ, "benchmarks.startup:Startup", device)
             cleanup.callback(startup.close)
-        yield from runner.run(cases, device, wanted, deadline)
+        yield from runner.run(chosen, device, wanted, deadline)
         if startup and time.monotonic() < deadline:
             try:
-                yield startup.call("measure")
+                yield startup.call("measure", timeout=START_SECONDS)
             except Failure as failure:
                 yield [Record("startup", "patch", contenders.SAFEQ, failure=str(failure))]
     if "model" in options.groups:
@@ -93,7 +97,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     run = Run(machine.describe(device))
     slug = re.sub(r"\W+", "-", run.machine["name"].lower())
     output = options.output or RESULTS / f"{slug}-{time.strftime('%Y%m%d-%H%M%S')}.json"
-    # Closed on an error too, or Python would wait for the workers for ever.
     with contextlib.closing(measure(options, device, start + options.budget)) as batches:
         for records in batches:
             run.records += records

@@ -1,7 +1,5 @@
 """The hardware and the versions that a run's figures belong to."""
 
-import contextlib
-import importlib.metadata
 import os
 import platform
 import re
@@ -10,20 +8,17 @@ from typing import Any
 
 import torch
 
-PACKAGES = ["torch", "triton", "bitsandbytes", "peft", "transformers", "unsloth", "liger_kernel"]
+from safeq import info
 
 
 def describe(device: torch.device) -> dict[str, Any]:
-    versions = {"python": platform.python_version()}
-    for package in PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
+    versions = info.versions([*info.PACKAGES, "unsloth", "liger_kernel"])
     host = f"{_processor()}, {os.cpu_count()} cores"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else host
     return {"device": device.type, "name": name, "host": host, "versions": versions}
 
 
 def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    cpuinfo = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
     return named[1] if named else platform.machine()

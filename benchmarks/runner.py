@@ -14,7 +14,7 @@ import torch
 from benchmarks import contenders
 from benchmarks.cases import Case
 from benchmarks.records import Record
-from benchmarks.workers import Failure, Worker
+from benchmarks.workers import Failure, RestartingWorker, Worker
 
 ROUNDS = 5
 # The share of the cores that compiles each contender's Triton kernels before the timing starts.
@@ -34,12 +34,12 @@ def run(
     }
     with contextlib.ExitStack() as cleanup:
         threads = cleanup.enter_context(ThreadPoolExecutor(64))
-        workers: dict[tuple[str, bool], Worker] = {}
+        workers: dict[tuple[str, bool], RestartingWorker] = {}
 
-        def worker(name: str, case: Case) -> Worker:
+        def worker(name: str, case: Case) -> RestartingWorker:
             key = name, contenders.waits_for_host(name, case)  # the profiler gets its own process
             if key not in workers:
-                workers[key] = cleanup.enter_context(contextlib.closing(Worker(name, device)))
+                workers[key] = cleanup.enter_context(contextlib.closing(_start(name, device)))
             return workers[key]
 
         teams = {case: {name: worker(name, case) for name in entries[case]} for case in cases}
@@ -53,7 +53,13 @@ def run(
                 yield _contest(case, team, threads)
 
 
-def _contest(case: Case, team: dict[str, Worker], threads: ThreadPoolExecutor) -> list[Record]:
+def _start(contender: str, device: torch.device) -> RestartingWorker:
+    return RestartingWorker(lambda: Worker(contender, "benchmarks.bench:Bench", device))
+
+
+def _contest(
+    case: Case, team: dict[str, RestartingWorker], threads: ThreadPoolExecutor
+) -> list[Record]:
     preparing = {name: threads.submit(team[name].call, "prepare", case) for name in team}
     failures = {name: error for name, job in preparing.items() if (error := job.exception())}
     samples: dict[str, list[float]] = {name: [] for name in team}
@@ -78,14 +84,14 @@ def _contest(case: Case, team: dict[str, Worker], threads: ThreadPoolExecutor) -
 
 
 def _compile_in_parallel(
-    teams: dict[Case, dict[str, Worker]],
+    teams: dict[Case, dict[str, RestartingWorker]],
     device: torch.device,
     threads: ThreadPoolExecutor,
     deadline: float,
 ) -> None:
     """Fill Triton's cache on disk from many processes, each taking one layer's cases at a time."""
 
-    def drain(worker: Worker, queue: collections.deque[list[Case]]) -> None:
+    def drain(worker: RestartingWorker, queue: collections.deque[list[Case]]) -> None:
         with contextlib.suppress(IndexError):
             while time.monotonic() < deadline:
                 for case in queue.popleft():
@@ -101,7 +107,7 @@ def _compile_in_parallel(
             if not queue:
                 continue
             count = min(int(share * (os.cpu_count() or 1)), len(queue) - 1)
-            extras = [contextlib.closing(Worker(name, device)) for _ in range(count)]
+            extras = [contextlib.closing(_start(name, device)) for _ in range(count)]
             for worker in [teams[own[0]][name], *map(cleanup.enter_context, extras)]:
                 jobs.append(threads.submit(drain, worker, queue))
         for job in jobs:

@@ -1,0 +1,58 @@
+"""Right results are timed, and wrong ones never."""
+
+import pytest
+import torch
+
+from benchmarks import calls
+from benchmarks.bench import Bench
+from benchmarks.cases import Case
+from benchmarks.checks import WrongResult
+
+TRAINING = Case.parse("training", "test 256>192 bias nf4 autocast r16 x256")
+
+
+@pytest.mark.parametrize("contender", ["safeq", "peft"])
+@pytest.mark.parametrize(
+    ("group", "label"),
+    [
+        ("forward", "test 256>192 bias nf4 bf16 r8 x3"),
+        ("forward", "test 256>192 int8 fp16 x3"),
+        ("host", "test 256>192 fp4 fp32 r8 lora_linear x1"),
+        ("training", "test 256>192 nf4-single prepared r16 p0.1 x256"),
+        ("training", "test 256>192 int8 bf16 r16 x33"),
+        ("dequantize", "test 256>192 nf4 bf16"),
+        ("merge", "test 256>192 nf4 mixed r8"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Merge lora module")
+def test_a_right_result_is_timed(contender, group, label, device):
+    bench = Bench(contender, device)
+    _, facts = bench.prepare(Case.parse(group, label))
+    assert bench.sample() > 0
+    assert ("kernels" in facts) == (contender == "safeq")
+
+
+@pytest.mark.parametrize(
+    ("fault", "culprit"),
+    [
+        (lambda layer, x: layer(x) - layer.base_layer.bias, "output"),
+        (lambda layer, x: layer(x) * torch.nan, "output"),
+        (lambda layer, x: layer(1.1 * x - 0.1 * x.detach()), "dX"),
+    ],
+)
+def test_a_wrong_result_is_refused(fault, culprit, device, monkeypatch):
+    monkeypatch.setattr(calls, "forward", lambda _, __, layer, ___: lambda x: fault(layer, x))
+    with pytest.raises(WrongResult, match=culprit):
+        Bench("safeq", device).prepare(TRAINING)
+
+
+def test_leaving_out_the_adapter_is_refused(device, monkeypatch):
+    monkeypatch.setattr(calls, "forward", lambda _, __, layer, ___: layer.base_layer)
+    with pytest.raises(WrongResult, match="output"):
+        Bench("peft", device).prepare(TRAINING._replace(group="forward"))
+
+
+def test_leaving_out_the_dropout_is_refused(device, monkeypatch):
+    monkeypatch.setattr(calls, "forward", lambda _, __, layer, ___: layer.eval())
+    with pytest.raises(WrongResult, match="output"):
+        Bench("peft", device).prepare(TRAINING._replace(dropout=0.05))
