@@ -1,0 +1,71 @@
+"""What else runs when a module is called: torch's hooks, accelerate's, or a replaced forward."""
+
+from functools import partial
+from types import MethodType
+from typing import Any
+
+from accelerate.hooks import AlignDevicesHook
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+# Where an instance can keep a bound `forward` that hides its class's; the second is accelerate's.
+FORWARD_SLOTS = ("forward", "_old_forward")
+
+
+def intercepted(module: nn.Module) -> bool:
+    """Whether calling `module` does more than move its input and run its class's forward."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or ("forward" in module.__dict__ and not _only_places(module))
+    )
+
+
+def globally_intercepted() -> bool:
+    """Whether a hook is registered for every module, as profilers and FLOP counters do."""
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def forward_replaced(module: nn.Module) -> bool:
+    """Whether a function of someone's own stands in for the forward of `module`'s class."""
+    state = module.__dict__
+    if "forward" not in state:
+        return False
+    if "_old_forward" in state:
+        return type(state["forward"]) is not partial or not _is_own(state["_old_forward"], module)
+    return not _is_own(state["forward"], module)
+
+
+def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    """Change the class in place, along with any bound forward that would bypass the new one."""
+    state = module.__dict__
+    bound = [slot for slot in FORWARD_SLOTS if _is_own(state.get(slot), module)]
+    module.__class__ = cls
+    for slot in bound:
+        state[slot] = MethodType(cls.forward, module)
+
+
+def share_hooks(source: nn.Module, target: nn.Module) -> None:
+    """Give `target` the call hooks of `source`; their handles go on working."""
+    for name, hooks in vars(source).items():
+        if name.startswith(("_forward_", "_backward_", "_is_full_backward_hook")):
+            setattr(target, name, hooks)
+
+
+def _is_own(forward: Any, module: nn.Module) -> bool:
+    return type(forward) is MethodType and forward.__func__ is type(module).forward
+
+
+def _only_places(module: nn.Module) -> bool:
+    hook = module.__dict__.get("_hf_hook")
+    plain = hook is None or (
+        type(hook) is AlignDevicesHook and not (hook.offload or hook.io_same_device or hook.no_grad)
+    )
+    return plain and not forward_replaced(module)

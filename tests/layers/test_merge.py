@@ -1,0 +1,240 @@
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+
+import safeq
+from safeq import merging
+from tests.builders import (
+    FORMATS,
+    exact_output,
+    exact_weight,
+    lora_model,
+    tiny_llama,
+    token_batch,
+    with_lora,
+)
+from tests.layers.paths import assert_exact, inputs, projection, randomize, run
+from tests.layers.test_state import packed_bytes
+
+
+@pytest.fixture(params=["nf4_nested", "int8"])
+def kind(request):
+    return request.param
+
+
+def merged(kind, device, **options):
+    model, x = lora_model(kind, device, **options), inputs(device)
+    exact = exact_output(projection(model), x)
+    safeq.patch(model)
+    model.merge_adapter()
+    return model, x, exact
+
+
+def stock_projection(model):
+    safeq.unpatch(model)
+    with pytest.warns(UserWarning, match="rounding"):
+        return exact_weight(model.merge_and_unload().proj)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_merge_cycles_keep_outputs_and_bytes(device, kind):
+    before = packed_bytes(lora_model(kind, device))
+    model, x, exact = merged(kind, device, lora=dict(lora_dropout=0.5))
+    for _ in range(20):
+        y = run(model.train(), x, ["fused"])
+        assert not y.requires_grad
+        assert_exact(y, exact)
+        assert torch.equal(packed_bytes(model), before)
+        model.unmerge_adapter()
+        assert_exact(run(model.eval(), x, ["fused"]), exact)
+        model.merge_adapter()
+
+
+@pytest.mark.parametrize("kind", ["nf4", "nf4_nested", "fp4", "int8"])
+def test_an_adapter_a_hundredth_of_the_weight_survives(device, kind):
+    model = lora_model(kind, device, shape=(256, 256))
+    layer = projection(model)
+    weight, up = exact_weight(layer.base_layer), layer.lora_B["default"].weight
+    up.data *= 0.01 * weight.norm() / layer.get_delta_weight("default").norm().detach()
+    delta = layer.get_delta_weight("default").detach().double()
+
+    def surviving(result):
+        return ((result.double() - weight) * delta).sum() / delta.square().sum()
+
+    safeq.patch(model)
+    if kind != "int8":
+        assert surviving(stock_projection(copy.deepcopy(model))) < 0.5
+    dense = safeq.merge(model, dtype=torch.bfloat16).proj
+    assert 0.99 <= surviving(dense.weight) <= 1.01
+    # Rounded once: only a float32 sum that falls on a tie may differ from float64's.
+    assert (dense.weight != (weight + delta).bfloat16()).float().mean() < 1e-3
+
+
+def test_disabling_or_switching_a_merged_adapter_unmerges_as_in_peft(device, kind):
+    model, x, exact = merged(kind, device)
+    layer = projection(model)
+    with model.disable_adapter():
+        assert_exact(run(model, x, ["base"]), exact_output(layer.base_layer, x))
+    assert not layer.merged
+    assert_exact(run(model, x, ["fused"]), exact)
+
+
+@pytest.mark.filterwarnings("ignore:Already following adapters")
+@pytest.mark.parametrize("config", [dict(use_dora=True), dict(lora_bias=True), dict(r=3)])
+def test_merging_two_adapters(device, kind, config):
+    model = lora_model(kind, device, bias=True, dtype=torch.float32)
+    model.add_adapter("other", peft.LoraConfig(target_modules=["proj"], **config))
+    randomize(model, "other", 0.05)
+    model.base_model.set_adapter(["default", "other"])
+    safeq.patch(model.eval())
+    x = inputs(device, torch.float32)
+    before = model(x)
+    model.merge_adapter(["default"])
+    model.merge_adapter()
+    torch.testing.assert_close(model(x), before)
+    model.unmerge_adapter()
+    assert torch.equal(model(x), before)
+    torch.testing.assert_close(safeq.merge(model)(x), before)
+
+
+def test_a_merged_model_can_be_cast_copied_and_hooked(device, kind):
+    model, x, exact = merged(kind, device)
+    model = copy.deepcopy(model).half()
+    projection(model).base_layer.register_forward_hook(lambda _, __, y: -y)
+    assert_exact(run(model, x.half(), ["fused"]), -exact)
+    assert_exact(safeq.merge(model, dtype=torch.half)(x.half()), -exact)
+
+
+def test_unload_while_merged_keeps_the_effect(device, kind):
+    model, x, exact = merged(kind, device)
+    bare = model.unload()
+    assert_exact(run(bare, x, ["fused"]), exact)
+    for loses_it in bare.state_dict, lambda: safeq.unpatch(bare):
+        with pytest.raises(RuntimeError, match=r"safeq\.merge"):
+            loses_it()
+    second = with_lora(bare, target_modules=["proj"])
+    exact += exact_output(projection(second), x) - exact_output(projection(second).base_layer, x)
+    assert_exact(second(x), exact)
+    second.merge_adapter()
+    second.unmerge_adapter()
+    assert_exact(safeq.merge(second, dtype=x.dtype)(x), exact)
+
+
+def test_deleting_a_merged_adapter(device, kind):
+    model, x, exact = merged(kind, device)
+    with pytest.raises(ValueError, match=r"safeq\.merge"):
+        model.delete_adapter("default")
+    layer = projection(model)
+    layer.delete_adapter("default")  # what transformers' own delete_adapter comes down to
+    layer.unmerge()
+    assert_exact(run(layer, x, ["fused"]), exact)
+
+
+def test_while_merged_the_adapter_saves_but_the_base_model_does_not(device, tmp_path):
+    model = with_lora(tiny_llama("nf4", device))
+    safeq.patch(model)
+    model.merge_adapter()
+    model.save_pretrained(tmp_path / "adapter")
+    assert len(peft.load_peft_weights(str(tmp_path / "adapter"))) == 8
+    with pytest.raises(RuntimeError, match=r"safeq\.merge"):
+        model.get_base_model().save_pretrained(tmp_path / "base")
+    assert not list((tmp_path / "base").glob("*.safetensors"))
+    with pytest.raises(RuntimeError, match="unmerge_adapter"):
+        model.load_state_dict(model.state_dict())
+
+
+def test_unpatching_a_merged_model_keeps_the_adapter(device, kind):
+    model, x, exact = merged(kind, device)
+    safeq.unpatch(model)
+    assert not projection(model).merged
+    assert_exact(exact_output(projection(model), x), exact, torch.float64)
+
+
+def test_unpatch_refuses_when_an_inactive_adapter_is_merged(device):
+    model = lora_model("nf4", device)
+    model.add_adapter("other", peft.LoraConfig(target_modules=["proj"]))
+    safeq.patch(model)
+    model.merge_adapter(["other"])
+    with pytest.raises(RuntimeError, match=r"safeq\.merge"):
+        safeq.unpatch(model)
+    assert projection(model).merged_adapters == ["other"]
+
+
+@pytest.mark.filterwarnings("ignore:.*rounding errors")
+def test_a_model_that_peft_merged_before_patch(device, kind):
+    stock, x = lora_model(kind, device), inputs(device)
+    stock.merge_adapter()
+    model = copy.deepcopy(stock)
+    safeq.patch(model)
+    assert_exact(run(model, x, ["base"]), exact_output(projection(stock).base_layer, x))
+    model.unmerge_adapter()
+    stock.unmerge_adapter()
+    assert_exact(run(model, x, ["fused"]), exact_output(projection(stock), x))
+
+
+def test_safe_merge_refuses_nan_and_changes_nothing(device):
+    model = lora_model("nf4", device)
+    safeq.patch(model)
+    layer = projection(model)
+    layer.lora_A["default"].weight.data[0, 0] = torch.nan
+    for method in model.merge_adapter, model.merge_and_unload:
+        with pytest.raises(ValueError, match="NaN"):
+            method(safe_merge=True)
+    assert projection(model) is layer and not layer.merged
+
+
+@pytest.mark.parametrize("how", ["merge", "merge_and_unload", "patched first", "not patched"])
+def test_the_dense_model_survives_saving(device, kind, how, tmp_path):
+    base, batch = tiny_llama(kind, device, dtype=torch.float32), token_batch(device)
+    if how == "patched first":
+        safeq.patch(base)
+    model = with_lora(base, target_modules=["q_proj", "up_proj", "lm_head"]).eval()
+    if how != "patched first":
+        safeq.patch(model)
+    before = model(**batch).logits
+    if how == "not patched":
+        safeq.unpatch(model)
+    dense = safeq.merge(model) if how in ("merge", "not patched") else model.merge_and_unload()
+    assert all(type(m).__module__.startswith(("torch", "transformers")) for m in dense.modules())
+    torch.testing.assert_close(dense(**batch).logits, before)
+    dense.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(device)
+    assert not hasattr(loaded.config, "quantization_config")
+    assert torch.equal(loaded(**batch).logits, dense(**batch).logits)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+def test_the_dense_model_has_one_dtype_and_device(device, dtype):
+    model = with_lora(tiny_llama("nf4", device), modules_to_save=["lm_head"])
+    model.base_model.model.model.norm.float()
+    dense = safeq.merge(model, dtype=dtype, device="cpu")
+    assert {(p.dtype, p.device.type) for p in dense.parameters()} == {(dense.config.dtype, "cpu")}
+    assert dense.config.dtype == (dtype or torch.bfloat16)
+    assert dense.model.rotary_emb.inv_freq.dtype == torch.float32
+    assert dense.float()(**token_batch()).loss.isfinite()
+
+
+def test_a_merge_that_will_not_fit_changes_nothing(device, monkeypatch):
+    model = with_lora(tiny_llama("nf4", device))
+    safeq.patch(model)
+    modules = list(model.modules())
+    monkeypatch.setattr(merging, "free_bytes", lambda device: 100_000)
+    for method in model.merge_and_unload, lambda: safeq.merge(model):
+        with pytest.raises(torch.OutOfMemoryError, match='device="cpu"'):
+            method()
+    assert list(model.modules()) == modules
+
+
+@pytest.mark.parametrize(
+    "config",
+    [peft.IA3Config(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)],
+)
+def test_other_methods_are_refused_untouched(device, config):
+    model = peft.get_peft_model(tiny_llama("nf4", device), config)
+    modules = list(model.modules())
+    with pytest.raises(TypeError, match=r"LoRA layers|prompt"):
+        safeq.merge(model)
+    assert list(model.modules()) == modules
