@@ -1,16 +1,5 @@
 """Replay checkpointed blocks and generate()'s decode step as CUDA graphs."""
 
-import torch
+from safeq.graphs.installation import Graphs, install, remove
 
-
-class Graphs:
-    def describe(self) -> list[str]:
-        return []
-
-
-def install(model: torch.nn.Module) -> Graphs:
-    return Graphs()
-
-
-def remove(model: torch.nn.Module) -> None:
-    """Harmless when nothing is installed."""
+__all__ = ["Graphs", "install", "remove"]

@@ -1,0 +1,148 @@
+"""A checkpoint function that replays its block, and falls back on the one that it replaced."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from safeq.graphs.arguments import Arguments
+from safeq.graphs.block import BlockGraphs
+from safeq.graphs.ledger import Ledger, NotReplayable
+from safeq.graphs.library import Library
+from safeq.graphs.watch import surroundings
+from safeq.graphs.workspace import Workspace
+
+# From this many values in the hidden states (4,096 tokens of an 8B model) the GPU is the
+# bottleneck, and a graph would only add padding and hold memory.
+GPU_BOUND = 2**24
+_ORDINARY_OPTIONS = {"use_reentrant", "preserve_rng_state", "determinism_check", "early_stop"}
+
+
+class Training:
+    """What the blocks of one model share."""
+
+    def __init__(self) -> None:
+        self.ledger = Ledger("training", "block calls", "block calls")
+        self.workspaces: dict[torch.device, Workspace] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Training, ()  # a copy of the model captures its own graphs
+
+    def workspace(self, device: torch.device) -> Workspace:
+        if device not in self.workspaces:
+            self.workspaces[device] = Workspace(device)
+        return self.workspaces[device]
+
+
+class ReplayedCheckpoint:
+    """Stands in a block's `_gradient_checkpointing_func`."""
+
+    def __init__(self, block: nn.Module, training: Training) -> None:
+        self.block, self.training = block, training
+        self.original: Callable[..., Any] = checkpoint
+        self._cache: _BlockCache | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_cache": None}
+
+    def attach(self) -> None:
+        """Take the place again after `gradient_checkpointing_enable`, which Trainer calls."""
+        attributes = vars(self.block)
+        current = attributes.get("_gradient_checkpointing_func", self)
+        if current is not self:
+            self.original = current
+            attributes["_gradient_checkpointing_func"] = self
+
+    def free(self) -> None:
+        self._cache = None
+
+    def detach(self) -> None:
+        self.free()
+        if vars(self.block).get("_gradient_checkpointing_func") is self:
+            vars(self.block)["_gradient_checkpointing_func"] = self.original
+
+    def __call__(self, call: Any, *args: Any, **options: Any) -> Any:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return self.original(call, *args, **options)
+        ledger = self.training.ledger
+        try:
+            self._require_ordinary(call, options)
+            if self._cache is None:
+                self._cache = _BlockCache(self.block, self.training)
+            output = self._cache.replay(call, args)
+        except NotReplayable as reason:
+            ledger.eager[str(reason)] += 1
+        else:
+            ledger.replayed += 1
+            return output
+        return self.original(call, *args, **options)
+
+    def _require_ordinary(self, call: Any, options: dict[str, Any]) -> None:
+        function = getattr(self.original, "func", self.original)
+        chosen = getattr(self.original, "keywords", {}).keys() | options.keys()
+        if function is not checkpoint or not chosen <= _ORDINARY_OPTIONS:
+            raise NotReplayable("checkpointing is selective, offloaded or a custom function")
+        # transformers binds the block to `__call__`, or later passes it first to `forward`.
+        if not isinstance(call, functools.partial) or self.block is not (
+            call.args[0] if call.args else getattr(call.func, "__self__", None)
+        ):
+            raise NotReplayable("the block is a DataParallel replica, or checkpoints only a part")
+
+
+class _BlockCache:
+    def __init__(self, block: nn.Module, training: Training) -> None:
+        self.training = training
+        self.library: Library[BlockGraphs] = Library(block, training.ledger)
+        self.names = [
+            parameter.name
+            for parameter in inspect.signature(block.forward).parameters.values()
+            if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+        ]
+        self.pads = True
+
+    def replay(self, call: functools.partial[Any], args: tuple[Any, ...]) -> Any:
+        arguments = Arguments(call, args, self.names, self.pads)
+        x, watch = arguments.x, self.library.watch
+        if x.numel() >= GPU_BOUND:
+            raise NotReplayable("the batch is large enough to keep the GPU busy without graphs")
+        workspace = self.training.workspace(x.device)
+        with workspace.lock:
+            state = watch.state()
+            key = state, surroundings(x.device), arguments.key
+            graphs = self.library.fetch(
+                key, lambda guarded: BlockGraphs(watch, arguments, workspace, guarded)
+            )
+            if arguments.length != x.shape[1] and not graphs.hides_padding(x, arguments.extras):
+                self.pads = False  # not causal, so every length gets its own graphs
+                return self.replay(call, args)
+            parameters = map(watch.parameters.__getitem__, graphs.trained)
+            plan = graphs, arguments.extras, watch, state.weights
+            return graphs.output(_Replay.apply(plan, x, *parameters))
+
+
+class _Replay(torch.autograd.Function):
+    """Saves the block's input alone, as a checkpoint does."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: tuple[Any, ...], x: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+        graphs, extras = plan[:2]
+        ctx.plan, ctx.random_state = plan, graphs.random_state()
+        ctx.save_for_backward(x)
+        return graphs.forward(x, extras)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        graphs, extras, watch, weights = ctx.plan
+        if watch.weights() != weights:
+            raise RuntimeError(
+                f"A {type(watch.root).__name__}'s weights were moved, or its adapters or dropout "
+                "switched, between the forward and the backward pass. A checkpointed block is "
+                "computed again for its gradients, so call backward() before making the change."
+            )
+        dx, gradients = graphs.backward(*ctx.saved_tensors, extras, dy, ctx.random_state)
+        return None, dx, *gradients

@@ -1,0 +1,142 @@
+"""Tiny quantized models in pairs, one eager and one replayed, and ways to compare them."""
+
+import copy
+import functools
+import tempfile
+
+import torch
+import transformers
+
+import safeq
+from safeq import graphs
+from tests.builders import VOCABULARY, quantization_config, relative_error, with_lora
+
+SIZES = dict(
+    vocab_size=VOCABULARY,
+    hidden_size=64,
+    intermediate_size=128,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=16,
+    max_position_embeddings=1024,
+    initializer_range=0.1,
+    pad_token_id=0,
+    bos_token_id=1,
+    eos_token_id=None,
+)
+MIXED = dict(sliding_window=8, layer_types=["sliding_attention", "full_attention"])
+FAMILIES = {
+    "llama": {},
+    "mistral": dict(sliding_window=8),
+    "qwen2": dict(use_sliding_window=True, **MIXED),
+    "qwen3": {},
+    "gemma": {},
+    "gemma2": dict(attn_implementation="eager", **MIXED),
+    "gemma3_text": MIXED,
+    "phi3": {},
+    "gpt2": dict(attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0),
+}
+# float32 results that differ only in the order of their sums.
+ROUNDING = 1e-4
+
+
+@functools.cache
+def _quantized(family, device, kind, dtype, options):
+    settings = SIZES | FAMILIES.get(family, {}) | dict(options)
+    attention = settings.pop("attn_implementation", "sdpa")
+    with torch.random.fork_rng(devices=[]), tempfile.TemporaryDirectory() as folder:
+        torch.default_generator.manual_seed(0)
+        config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings))
+        dense = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        dense.save_pretrained(folder)
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=dtype,
+            device_map={"": device},
+            attn_implementation=attention,
+            quantization_config=quantization_config(kind, dtype),
+        )
+
+
+def pair(device, family="llama", *, kind="nf4_nested", dtype=torch.float32, lora=None, **config):
+    """Two equal patched models in training mode. The second has graphs."""
+    models = []
+    for replayed in (False, True):
+        base = copy.deepcopy(_quantized(family, device, kind, dtype, tuple(config.items())))
+        torch.manual_seed(0)
+        options = dict(target_modules="all-linear", task_type="CAUSAL_LM") | (lora or {})
+        model = with_lora(base, **options)
+        safeq.patch(model, graphs=replayed)
+        model.gradient_checkpointing_enable({"use_reentrant": False})  # afterwards, as Trainer does
+        models.append(model.train())
+    return models
+
+
+def padded_batch(device, lengths, *, left=False, seed=0):
+    shape = len(lengths), max(lengths)
+    ids = torch.randint(3, VOCABULARY, shape, generator=torch.Generator().manual_seed(seed))
+    mask = torch.arange(shape[1]) < torch.tensor(lengths)[:, None]
+    mask = mask.flip(1) if left else mask
+    batch = dict(input_ids=ids * mask, attention_mask=mask.long(), labels=ids.where(mask, -100))
+    return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def prompt(device, lengths=(5, 9), seed=0):
+    batch = padded_batch(device, lengths, left=True, seed=seed)
+    del batch["labels"]
+    return batch
+
+
+def gradients(model):
+    return torch.cat([p.grad.flatten().float() for p in model.parameters() if p.grad is not None])
+
+
+def step(model, batch, autocast=None, **options):
+    """The logits and the gradients of one pass."""
+    model.zero_grad()
+    torch.manual_seed(1)
+    with torch.autocast(batch["input_ids"].device.type, autocast, enabled=autocast is not None):
+        output = model(**batch, **options)
+    output.loss.backward()
+    return output.logits.detach(), gradients(model)
+
+
+def assert_same_step(eager, replayed, batch, tolerance=ROUNDING, **options):
+    results = zip(step(replayed, batch, **options), step(eager, batch, **options), strict=True)
+    for ours, theirs in results:
+        assert relative_error(ours, theirs) <= tolerance
+
+
+def assert_same_text(eager, replayed, inputs, **options):
+    options = dict(max_new_tokens=6, output_logits=True, return_dict_in_generate=True) | options
+    results = []
+    for model in (replayed, eager):
+        torch.manual_seed(1)
+        results.append(model.generate(**inputs, **options))
+    ours, theirs = results
+    assert torch.equal(ours.sequences, theirs.sequences)
+    assert relative_error(torch.stack(ours.logits), torch.stack(theirs.logits)) <= ROUNDING
+    return ours, theirs
+
+
+def training_of(model):
+    return graphs.install(model).training.ledger
+
+
+def generation_of(model):
+    return graphs.install(model).generations[0].ledger
+
+
+def assert_replayed(ledger, replayed, captured=None):
+    assert not ledger.eager, ledger.describe()
+    assert ledger.replayed == replayed
+    assert captured is None or ledger.captured == captured
+
+
+def assert_eager(ledger, reason):
+    assert ledger.eager and all(reason in given for given in ledger.eager), ledger.describe()
+
+
+def blocks(model):
+    return model.base_model.model.model.layers

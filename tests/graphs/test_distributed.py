@@ -1,0 +1,75 @@
+"""DDP replays; FSDP runs eagerly."""
+
+import pytest
+import torch
+from torch import distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from safeq.graphs import capture
+from tests.builders import relative_error
+from tests.graphs.models import (
+    ROUNDING,
+    assert_eager,
+    assert_replayed,
+    blocks,
+    gradients,
+    padded_batch,
+    pair,
+    training_of,
+)
+from tests.graphs.stand_in import TapeRecorder
+
+
+def accumulate_under_ddp(device, rank):
+    results = []
+    for model in pair(device):
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+        for seed in range(2):
+            model.zero_grad()
+            # The ranks meet new buckets at different steps.
+            with wrapped.no_sync():
+                wrapped(**padded_batch(device, (20, 9), seed=rank)).loss.backward()
+            lengths = (70, 9) if seed == rank else (30, 11)
+            wrapped(**padded_batch(device, lengths, seed=rank)).loss.backward()
+            results.append(gradients(model))
+    assert relative_error(torch.cat(results[2:]), torch.cat(results[:2])) <= ROUNDING
+    assert_replayed(training_of(model), replayed=8, captured=4)
+    return results[-1]
+
+
+def run_rank(rank, rendezvous):
+    capture.recorder_for = TapeRecorder
+    distributed.init_process_group("gloo", rendezvous, rank=rank, world_size=2)
+    ours = accumulate_under_ddp(torch.device("cpu"), rank)
+    first = ours.clone()
+    distributed.broadcast(first, 0)
+    assert torch.equal(ours, first)
+    distributed.destroy_process_group()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the one-rank test covers real graphs")
+def test_ddp_over_two_processes(tmp_path):
+    torch.multiprocessing.spawn(run_rank, (f"file://{tmp_path}/rendezvous",), nprocs=2)
+
+
+@pytest.fixture
+def one_rank(device, tmp_path):
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    distributed.init_process_group(backend, f"file://{tmp_path}/rendezvous", rank=0, world_size=1)
+    yield
+    distributed.destroy_process_group()
+
+
+def test_ddp(device, one_rank):
+    accumulate_under_ddp(device, rank=0)
+
+
+def test_fsdp_runs_eagerly(device, one_rank):
+    models, mesh = pair(device), init_device_mesh(device.type, (1,))
+    for block in blocks(models[1]):
+        frozen = {p for p in block.parameters() if not p.requires_grad}
+        fully_shard(block, mesh=mesh, ignored_params=frozen)
+    batch = padded_batch(device, (20, 9))
+    assert torch.equal(*(model(**batch).loss for model in models))
+    assert_eager(training_of(models[1]), "sharded by FSDP")

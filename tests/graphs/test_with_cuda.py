@@ -1,0 +1,55 @@
+"""What only real streams and graphs can show."""
+
+import pytest
+import torch
+
+from tests.graphs.models import (
+    assert_eager,
+    assert_replayed,
+    assert_same_step,
+    assert_same_text,
+    blocks,
+    padded_batch,
+    pair,
+    prompt,
+    training_of,
+)
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_the_callers_stream_may_change(device):
+    models, batch = pair(device), padded_batch(device, (20, 9))
+    for stream in (torch.cuda.Stream(), torch.cuda.default_stream()):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            assert_same_step(*(model.train() for model in models), batch)
+            assert_same_text(*(model.eval() for model in models), prompt(device))
+    assert_replayed(training_of(models[1]), replayed=4, captured=2)
+
+
+def test_dropout_masks_survive_a_capture_while_the_gpu_lags(device, repeatable):
+    models = pair(device, lora=dict(lora_dropout=0.5))
+    for model in models:
+        stack = model.base_model.model.model
+        stack.rotary_emb.register_forward_hook(lambda *_: torch.cuda._sleep(10**8))
+    for lengths in ((64, 9), (128, 9), (64, 30)):
+        assert_same_step(*models, padded_batch(device, lengths), tolerance=0)
+    assert_replayed(training_of(model), replayed=6, captured=4)
+
+
+def test_the_process_recovers_from_a_capture_that_cuda_refuses(device):
+    models, batch = pair(device, lora=dict(lora_dropout=0.1)), padded_batch(device, (64, 9))
+
+    def waiting(x):
+        torch.cuda.current_stream().synchronize()
+        return x
+
+    for model in models:
+        blocks(model)[0].mlp.act_fn.forward = waiting
+    for _ in range(2):
+        assert_same_step(*models, batch)
+    assert_eager(training_of(model), "CUDA refused the capture")
+    assert training_of(model).replayed == 2
+    assert torch.rand(4, device=device).isfinite().all()
+    torch.cuda.empty_cache()
