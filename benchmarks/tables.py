@@ -99,7 +99,7 @@ def layers(outcomes: Sequence[Outcome]) -> str:
 
 def progress(outcome: Outcome) -> str:
     times = "  ".join(f"{name} {_time(outcome, name)}" for name in outcome.records)
-    return f"{outcome.group:10} {outcome.label:52} {_ratio(outcome.speedup()):>6}  {times}"
+    return f"{outcome.group:10} {outcome.label:52} {_ratio(outcome.speedup()):>6}  {times} (µs)"
 
 
 def _rank(outcome: Outcome) -> float:

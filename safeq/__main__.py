@@ -1,0 +1,5 @@
+import sys
+
+from safeq.cli import main
+
+sys.exit(main())

@@ -1,0 +1,113 @@
+"""The `safeq` command. Each subcommand imports what it needs, so that `--help` is instant."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+
+from safeq import __version__
+from safeq.errors import BackendError, CheckpointError, QuantStateError
+
+SOUND, FAULTY, REFUSED, INTERRUPTED = 0, 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    # It warns about optional CPU kernels on import, and about a cast in every int8 call.
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+    try:
+        return int(options.run(options))
+    except (QuantStateError, CheckpointError, BackendError) as error:
+        print(f"safeq {options.command}: {error}", file=sys.stderr)
+        return FAULTY if isinstance(error, QuantStateError) else REFUSED
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def _demo(options: argparse.Namespace) -> int:
+    from safeq.demo import run
+
+    run(options.model, options.quant, options.steps)
+    return SOUND
+
+
+def _info(options: argparse.Namespace) -> int:
+    from safeq.info import describe
+
+    for line in describe():
+        print(line, flush=True)
+    return SOUND
+
+
+def _check(options: argparse.Namespace) -> int:
+    from safeq.checkpoints import check_checkpoint
+
+    report = check_checkpoint(options.path)
+    print(report.to_json() if options.json else report)
+    return SOUND if report.ok else FAULTY
+
+
+def _convert(options: argparse.Namespace) -> int:
+    from safeq.checkpoints import convert
+
+    print(convert(options.source, options.destination, layout=options.layout))
+    print(f"Wrote {options.destination}")
+    return SOUND
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="safeq", description="Fast, validated LoRA on bitsandbytes-quantized weights."
+    )
+    parser.add_argument("--version", action="version", version=f"safeq {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, run: object, purpose: str, epilog: str = "") -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=purpose, description=purpose, epilog=epilog)
+        subparser.set_defaults(run=run)
+        return subparser
+
+    checkpoint = "a folder, a .safetensors or .bin file, or a name on the Hugging Face hub"
+
+    demo = command("demo", _demo, "Fine-tune a small model on a short text, and generate.")
+    demo.add_argument(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="a causal language model: a hub name or a folder (default: %(default)s)",
+    )
+    demo.add_argument(
+        "--quant", choices=["nf4", "fp4", "int8"], default="nf4", help="default: %(default)s"
+    )
+    demo.add_argument("--steps", type=_positive, default=60, help="default: %(default)s")
+
+    command("info", _info, "Show which backend runs on each device, and why.")
+
+    check = command(
+        "check",
+        _check,
+        "Validate a quantized checkpoint.",
+        "Exit code: 0 sound, 1 faults found, 2 unreadable.",
+    )
+    check.add_argument("path", metavar="PATH", help=checkpoint)
+    check.add_argument("--json", action="store_true", help="print the report as JSON")
+
+    convert = command(
+        "convert",
+        _convert,
+        "Write a copy of a checkpoint that stock transformers loads correctly.",
+        "Exit code: 0 written, 1 damaged beyond repair, 2 unreadable or not writable.",
+    )
+    convert.add_argument("source", metavar="SRC", help=checkpoint)
+    convert.add_argument("destination", metavar="DST", help="where to write; it must not exist")
+    convert.add_argument(
+        "--layout",
+        choices=["col32", "col_turing", "col_ampere"],
+        help="the layout of tiled int8 weights whose label was lost, where the data cannot tell",
+    )
+    return parser
