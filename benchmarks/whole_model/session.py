@@ -53,7 +53,9 @@ class Session:
             result["peak_gib"] = (torch.cuda.max_memory_allocated() + _idle_in_pools()) / 2**30
             result["facts"]["reserved_gib"] = round(torch.cuda.max_memory_reserved() / 2**30, 2)
         if "graphs" in self.contender:
-            result["facts"]["graphs"] = self.report.notes
+            idle = "training:" if case.activity == "tokens" else "generation:"
+            notes = self.report.notes
+            result["facts"]["graphs"] = [note for note in notes if not note.startswith(idle)]
         self._release()
         return result
 
