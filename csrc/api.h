@@ -22,10 +22,7 @@ struct Weight {
 // A block's share of a product.
 struct Tile {
   int features, tokens, warps;
-  int depth = 0;
-  bool operator==(const Tile& other) const {
-    return features == other.features && tokens == other.tokens && warps == other.warps && depth == other.depth;
-  }
+  bool is(int f, int t, int w) const { return features == f && tokens == t && warps == w; }
 };
 
 // out = x W^T + low B^T + bias, or if transposed, out = x W + low A.
@@ -49,13 +46,14 @@ struct Product {
   Tile tile;
   int splits;      // blocks that share the sum over one tile's inputs
   float* partial;  // [splits, rows, features] if there are several
-  int prefetch;
 };
 
 using Stream = void*;
 
 // Each throws std::runtime_error if it cannot launch.
 void dequantize(const Weight& weight, void* out, Dtype dtype, Stream stream);
+// out = W + scaling B A, of which `product` gives the weight, the adapter and the output.
+void fold(const Product& product, Stream stream);
 void project(const Product& product, Stream stream);
 void multiply_few_rows(const Product& product, Stream stream);
 void multiply_tiled(const Product& product, Stream stream);

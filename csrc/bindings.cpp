@@ -27,6 +27,16 @@ void run_dequantize(const Weight& format, Address data, Address scales, Address 
   dequantize(located(format, data, scales, tables), at(out), Dtype(dtype), at(stream));
 }
 
+void run_fold(Product p, Address data, Address scales, Address tables, Address out, Address A, Address B,
+              float scaling, Address stream) {
+  p.weight = located(p.weight, data, scales, tables);
+  p.out = at(out);
+  p.A = at(A);
+  p.B = at(B);
+  p.scaling = scaling;
+  fold(p, at(stream));
+}
+
 // One call launches the projection, the product and the sum of its splits.
 void run_product(Product p, int rows, Address data, Address scales, Address tables, Address x, Address bias,
                  Address out, Address A, Address B, float scaling, Address low, Address partial, Address stream) {
@@ -57,8 +67,8 @@ PYBIND11_MODULE(_C, module) {
 
   py::class_<Product>(module, "Product")
       .def(py::init([](const Weight& format, bool transposed, int x_dtype, int bias_dtype, int out_dtype,
-                       int adapter_dtype, int rank, int low_parts, bool projects, int features, int tokens, int warps, int depth,
-                       int splits, int prefetch) {
+                       int adapter_dtype, int rank, int low_parts, bool projects, int features, int tokens, int warps,
+                       int splits) {
         Product p{};
         p.weight = format;
         p.transposed = transposed;
@@ -69,10 +79,10 @@ PYBIND11_MODULE(_C, module) {
         p.rank = rank;
         p.low_parts = low_parts;
         p.projects = projects;
-        p.tile = {features, tokens, warps, depth};
+        p.tile = {features, tokens, warps};
         p.splits = splits;
-        p.prefetch = prefetch;
         return p;
       }))
-      .def("run", &run_product);
+      .def("fold", &run_fold)
+      .def("multiply", &run_product);
 }

@@ -43,9 +43,8 @@ __global__ void __launch_bounds__(kThreads) dequantize_4bit_kernel(Weight w, T* 
   for (int i = 0; i < kGroups; ++i) {
     const float scale = scales.values[i].at[0];
     float values[kGroup];
-    // The warp holds the codebook twice, so a shuffle looks a nibble up without masking it.
 #pragma unroll
-    for (int j = 0; j < kGroup; ++j) values[j] = __shfl_sync(~0u, code, words[i] >> 4 * (j ^ 1)) * scale;
+    for (int j = 0; j < kGroup; ++j) values[j] = exact_4bit(code, words[i], j, scale);
     store_group(out, group_start(i), count, values);
   }
 }
@@ -62,12 +61,8 @@ __device__ inline int64_t int8_offset(const Weight& w, int64_t r, int c) {
   }
 }
 
-__device__ inline float scale_int8(int8_t value, float scale) {
-  return __fmul_rn(__fmul_rn(value, scale), 1.f / 127);
-}
-
 // For rows of whole groups. Four weights lie together in every layout.
-template <class T>
+template <class T, bool kTiled>
 __global__ void __launch_bounds__(kThreads) dequantize_int8_kernel(Weight w, T* out) {
   await_previous_kernel();
   const int64_t count = int64_t(w.out_features) * w.in_features;
@@ -75,18 +70,21 @@ __global__ void __launch_bounds__(kThreads) dequantize_int8_kernel(Weight w, T* 
   float scales[kGroups];
 #pragma unroll
   for (int i = 0; i < kGroups; ++i) {
-    const uint64_t start = min(group_start(i), count - kGroup);
-    const int row = start / uint32_t(w.in_features), column = start - int64_t(row) * w.in_features;
+    // 32-bit division is several times faster, and a count of groups fits.
+    const uint32_t group = min(group_start(i), count - kGroup) / kGroup, groups_in_row = w.in_features / kGroup;
+    const int row = group / groups_in_row, column = group % groups_in_row * kGroup;
     scales[i] = static_cast<const float*>(w.scales)[row];
 #pragma unroll
-    for (int h = 0; h < 2; ++h)
-      bytes[i][h] = *reinterpret_cast<const Vector<int8_t, 4>*>(w.data + int8_offset(w, row, column + 4 * h));
+    for (int h = 0; h < 2; ++h) {
+      const int64_t at = kTiled ? int8_offset(w, row, column + 4 * h) : int64_t(group) * kGroup + 4 * h;
+      bytes[i][h] = *reinterpret_cast<const Vector<int8_t, 4>*>(w.data + at);
+    }
   }
 #pragma unroll
   for (int i = 0; i < kGroups; ++i) {
     float values[kGroup];
 #pragma unroll
-    for (int j = 0; j < kGroup; ++j) values[j] = scale_int8(bytes[i][j / 4].at[j % 4], scales[i]);
+    for (int j = 0; j < kGroup; ++j) values[j] = exact_int8(bytes[i][j / 4].at[j % 4], scales[i]);
     store_group(out, group_start(i), count, values);
   }
 }
@@ -97,7 +95,7 @@ __global__ void __launch_bounds__(kThreads) dequantize_ragged_int8_kernel(Weight
   const int row = blockIdx.x;
   const float scale = static_cast<const float*>(w.scales)[row];
   for (int column = threadIdx.x; column < w.in_features; column += kThreads)
-    out[int64_t(row) * w.in_features + column] = T(scale_int8(w.data[int8_offset(w, row, column)], scale));
+    out[int64_t(row) * w.in_features + column] = T(exact_int8(w.data[int8_offset(w, row, column)], scale));
 }
 
 }  // namespace
@@ -108,8 +106,9 @@ void dequantize(const Weight& w, void* out, Dtype dtype, Stream stream) {
     using T = decltype(zero);
     T* typed = static_cast<T*>(out);
     if (w.bits == 4) launch<dequantize_4bit_kernel<T>>(blocks, kThreads, 0, stream, w, typed);
-    else if (w.in_features % kGroup == 0) launch<dequantize_int8_kernel<T>>(blocks, kThreads, 0, stream, w, typed);
-    else launch<dequantize_ragged_int8_kernel<T>>(w.out_features, kThreads, 0, stream, w, typed);
+    else if (w.in_features % kGroup) launch<dequantize_ragged_int8_kernel<T>>(w.out_features, kThreads, 0, stream, w, typed);
+    else if (w.layout == Layout::row) launch<dequantize_int8_kernel<T, false>>(blocks, kThreads, 0, stream, w, typed);
+    else launch<dequantize_int8_kernel<T, true>>(blocks, kThreads, 0, stream, w, typed);
   });
 }
 

@@ -4,91 +4,34 @@
 // The weights are mma's left operand. The order of a sum is free, so a lane takes 16 consecutive
 // bytes of a row and the matching run of activations, and nothing is repacked. A block owns a few
 // output features, and its warps share out the inputs.
+#include "few_rows_scales.cuh"
 #include "launch.cuh"
 #include "product.cuh"
 
 namespace safeq {
 namespace {
 
-// A row's scales often span a multiple of 128 bytes; the gaps keep eight rows on eight banks.
-__host__ __device__ constexpr uint32_t padded(uint32_t scale) { return scale + scale / 64 * 4; }
+constexpr int kMostLowParts = 4;
 
-// The scales of a block's features, each as a pair for a lane's row `8 * i + g`.
-template <class T, int kBits, int kRows, int kThreads>
-struct Scales;
-
-// Decoded once, into shared memory.
-template <class T, int kRows, int kThreads>
-struct Scales<T, 4, kRows, kThreads> {
-  static constexpr int kRuns = 4;
-  const Weight& w;
-  T* shared;
-  uint32_t first, count;  // whole runs of four
-  uint32_t lane_start;    // in weights from the first scale's block: blocks may straddle rows
-  ScaleLoads<4, kRuns, 4> loads;
-
-  __host__ static size_t shared_bytes(const Weight& w) {
-    return padded((8 * kRows * w.in_features >> w.block_shift) + 12) * sizeof(T);
-  }
-
-  __device__ Scales(const Weight& w, void* shared, int first_feature, int features) : w(w), shared(static_cast<T*>(shared)) {
-    const int64_t start = int64_t(first_feature) * w.in_features;
-    const uint32_t lead = uint32_t(start) & ((4 << w.block_shift) - 1);
-    first = (start - lead) >> w.block_shift;
-    count = (((lead + features * w.in_features - 1) >> w.block_shift) | 3) + 1;
-    lane_start = lead + threadIdx.x % 32 / 4 * w.in_features;
-    const int shift = w.nested_shift < 0 ? 2 : 0;
-    if (threadIdx.x * 128 < count << shift)
-      prefetch_to_l2(static_cast<const char*>(w.scales) + (uint64_t(first) << shift) + threadIdx.x * 128);
-  }
-
-  __device__ void request(uint32_t at = 4 * threadIdx.x) {
-    loads.request(w, [&](int i) { return first + min(at + 4 * i * kThreads, count - 4); });
-  }
-
-  __device__ void finish(const float* tables) {
-    __syncthreads();
-    for (uint32_t at = 4 * threadIdx.x; at < count;) {
-      loads.decode(w, tables);
+// Zero past the last token or rank.
+__device__ inline uint32_t load_low(const Product& p, int token, int rank) {
+  const uint32_t first = token * p.rank + rank, stride = p.rows * p.rank;
+  const int parts = token < p.rows && rank < p.rank ? p.low_parts : 0;
+  float sum = 0;
 #pragma unroll
-      for (int i = 0; i < kRuns; ++i, at += 4 * kThreads)
-        if (at < count) store_as<T, 4>(shared, padded(at), loads.values[i].at);
-      if (at < count) request(at);
-    }
-    __syncthreads();
-  }
+  for (int i = 0; i < kMostLowParts; ++i) sum += i < parts ? __ldcg(p.low + (first + i * stride)) : 0.f;
+  return to_tf32(sum);
+}
 
-  __device__ uint32_t pair(int i, int input) const {
-    return bits_as<uint16_t>(shared[padded((lane_start + 8 * i * w.in_features + input) >> w.block_shift)]) * 0x10001u;
-  }
-};
-
-// One a row, so they stay in registers.
-template <class T, int kRows, int kThreads>
-struct Scales<T, 8, kRows, kThreads> {
-  const Weight& w;
-  int lane_feature;
-  ScaleLoads<8, kRows> loads;
-  uint32_t pairs[kRows];
-
-  __host__ static size_t shared_bytes(const Weight&) { return 0; }
-
-  __device__ Scales(const Weight& w, void*, int first_feature, int) : w(w), lane_feature(first_feature + threadIdx.x % 32 / 4) {}
-
-  __device__ void request() {
-    loads.request(w, [&](int i) { return min(lane_feature + 8 * i, w.out_features - 1); });
-  }
-
-  __device__ void finish(const float*) {
+// The lane's share of mma's left operand from B. Past the matrix's edge it repeats the edge.
+template <class AdapterT>
+__device__ inline void load_b(uint32_t (&operand)[4], const Product& p, const AdapterT* B, int feature, int rank) {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const float scale = loads.values[i].at[0] * Decoder<T, 8, kThreads>::kScaleFactor;
-      pairs[i] = pack<T>(scale, scale);
-    }
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t row = min(feature + i % 2 * 8, p.weight.out_features - 1);
+    operand[i] = to_tf32(B[row * p.rank + min(rank + i / 2 * 4, p.rank - 1)]);
   }
-
-  __device__ uint32_t pair(int i, int) const { return pairs[i]; }
-};
+}
 
 template <class T, int kBits, int kTiles, int kGroups, int kWarps, int kDepth>
 struct FewRows {
@@ -143,10 +86,8 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) few_rows_kernel(Prod
   };
 
   typename S::BlockScales scales(w, &shared + 1, first_feature, features);
-  const int b_row_bytes = p.rank * (p.adapter_dtype == Dtype::float32 ? 4 : 2);
-  if (threadIdx.x * 128 < features * b_row_bytes)
-    prefetch_to_l2(static_cast<const char*>(p.B) + int64_t(first_feature) * b_row_bytes + threadIdx.x * 128);
-  if (!p.projects && p.prefetch) prefetch_weights(p, blockIdx.x, gridDim.x);
+  prefetch_b(p, first_feature, features);
+  if (!p.projects && !blockIdx.y) prefetch_weights(w, blockIdx.x, gridDim.x);
   await_inputs(p);
 
   // The small loads go first, or they would queue behind the weights.
@@ -206,8 +147,7 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) few_rows_kernel(Prod
     for (int i = 0; i < 2 * kGroups; ++i) low[i / 2][i % 2] = load_low(p, first_token + i / 2 * 8 + g, rank + q + i % 2 * 4);
     with_type(p.B, p.adapter_dtype, [&](auto B) {
 #pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile)
-        load_up<false>(up[tile], p, B, first_feature + 16 * tile + g, first_feature + 16 * tile + 8 + g, rank + q);
+      for (int tile = 0; tile < kTiles; ++tile) load_b(up[tile], p, B, first_feature + 16 * tile + g, rank + q);
     });
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile)
@@ -238,7 +178,7 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) few_rows_kernel(Prod
 template <class T, int kBits, int kTiles, int kGroups, int kWarps, int kDepth>
 bool try_launch(const Product& p, Stream stream) {
   using S = FewRows<T, kBits, kTiles, kGroups, kWarps, kDepth>;
-  if (!(p.tile == Tile{S::kFeatures, S::kTokens, kWarps, kDepth})) return false;
+  if (!p.tile.is(S::kFeatures, S::kTokens, kWarps)) return false;
   const Weight& w = p.weight;
   const dim3 grid(ceil_div(w.out_features, S::kFeatures), ceil_div(p.rows, S::kTokens));
   launch<few_rows_kernel<T, kBits, kTiles, kGroups, kWarps, kDepth>>(
@@ -249,14 +189,13 @@ bool try_launch(const Product& p, Stream stream) {
 }  // namespace
 
 void multiply_few_rows(const Product& p, Stream stream) {
+  if (p.low_parts > kMostLowParts) throw std::runtime_error("too many parts of the projection");
   for_16_bit_dtype(p.x_dtype, [&](auto zero) {
     for_bits(p.weight, [&](auto bits) {
       using T = decltype(zero);
       constexpr int kBits = decltype(bits)::value;
-      const bool launched = try_launch<T, kBits, 1, 1, 8, 2>(p, stream) || try_launch<T, kBits, 1, 1, 16, 2>(p, stream) ||
-                            try_launch<T, kBits, 2, 1, 8, 2>(p, stream) || try_launch<T, kBits, 2, 1, 16, 2>(p, stream) ||
-                            try_launch<T, kBits, 2, 1, 8, 1>(p, stream) || try_launch<T, kBits, 2, 1, 16, 1>(p, stream) ||
-                            try_launch<T, kBits, 2, 1, 4, 2>(p, stream) || try_launch<T, kBits, 4, 1, 8, 1>(p, stream) ||
+      const bool launched = try_launch<T, kBits, 1, 1, 8, 2>(p, stream) || try_launch<T, kBits, 2, 1, 4, 2>(p, stream) ||
+                            try_launch<T, kBits, 2, 1, 16, 1>(p, stream) || try_launch<T, kBits, 4, 1, 8, 1>(p, stream) ||
                             try_launch<T, kBits, 2, 2, 16, 1>(p, stream) || try_launch<T, kBits, 4, 2, 8, 1>(p, stream);
       if (!launched) throw std::runtime_error("the few-rows kernel has no such tile");
     });

@@ -53,6 +53,16 @@ struct ScaleLoads {
   }
 };
 
+// bitsandbytes' float32 value of a word's i-th weight. Every lane calls this, with code value
+// lane % 16: the warp holds the codebook twice, so a shuffle looks a nibble up without masking it.
+__device__ inline float exact_4bit(float code, uint32_t word, int i, float scale) {
+  return __fmul_rn(__shfl_sync(~0u, code, word >> 4 * (i ^ 1)), scale);
+}
+
+__device__ inline float exact_int8(int8_t value, float scale) {
+  return __fmul_rn(__fmul_rn(value, scale), 1.f / 127);
+}
+
 // A decoder turns bytes into pairs of unscaled weights, with the help of some shared memory.
 // Setting that up takes `request`, then `prepare`, then a barrier.
 template <class T, int kBits, int kThreads>

@@ -6,6 +6,7 @@ namespace safeq {
 namespace {
 
 constexpr int kWarps = 8, kRanks = 16;
+constexpr int kPrefetchBlocks = 96;  // that only prefetch, as a few rows leave the device idle
 constexpr int kChunk = 32;  // inputs that a warp takes at once, eight to a lane
 
 // A block sums one part of the inputs for 16 ranks and 8 * kGroups tokens.
@@ -15,9 +16,9 @@ __global__ void __launch_bounds__(32 * kWarps) project_kernel(Product p) {
   const int k = p.weight.in_features, warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
   const int first_token = blockIdx.x * kGroups * 8, first_rank = blockIdx.y * kRanks, part = blockIdx.z;
   if (part >= p.low_parts) {
-    prefetch_weights(p, (part - p.low_parts) * gridDim.x * gridDim.y + blockIdx.y * gridDim.x + blockIdx.x, (gridDim.z - p.low_parts) * gridDim.x * gridDim.y);
-    await_previous_kernel();
-    return;
+    const int layer = gridDim.x * gridDim.y;
+    return prefetch_weights(p.weight, (part - p.low_parts) * layer + blockIdx.y * gridDim.x + blockIdx.x,
+                            (gridDim.z - p.low_parts) * layer);
   }
 
   const AdapterT* a[2];
@@ -29,14 +30,16 @@ __global__ void __launch_bounds__(32 * kWarps) project_kernel(Product p) {
   for (int n = 0; n < kGroups; ++n)
     x[n] = static_cast<const T*>(p.x) + int64_t(min(first_token + 8 * n + g, p.rows - 1)) * k + 8 * q;
   const int first = (part * kWarps + warp) * kChunk, stride = p.low_parts * kWarps * kChunk;
-  for (int at = first; at < k; at += stride) prefetch_to_l2(a[0] + at), prefetch_to_l2(a[1] + at);
+  if (!blockIdx.x)
+#pragma unroll 1
+    for (int at = first; at < k; at += stride) prefetch_to_l2(a[0] + at), prefetch_to_l2(a[1] + at);
 
   // In this order, so that the product may read x as soon as it starts.
   await_previous_kernel();
   admit_next_kernel();
 
   float sums[kGroups][4] = {};
-#pragma unroll 2
+#pragma unroll 4
   for (int at = first; at < k; at += stride) {
     const auto upper = *reinterpret_cast<const Vector<AdapterT, 8>*>(a[0] + at);
     const auto lower = *reinterpret_cast<const Vector<AdapterT, 8>*>(a[1] + at);
@@ -69,7 +72,7 @@ __global__ void __launch_bounds__(32 * kWarps) project_kernel(Product p) {
 template <class T, class AdapterT, int kGroups>
 void launch_project(const Product& p, Stream stream) {
   dim3 grid(ceil_div(p.rows, 8 * kGroups), ceil_div(p.rank, kRanks), p.low_parts);
-  if (p.prefetch > 0) grid.z += ceil_div(120, grid.x * grid.y);
+  if (p.rows <= 16) grid.z += ceil_div(kPrefetchBlocks, grid.x * grid.y);
   launch<project_kernel<T, AdapterT, kGroups>>(grid, 32 * kWarps, 0, stream, p);
 }
 
@@ -80,7 +83,7 @@ void project(const Product& p, Stream stream) {
     for_dtype(p.adapter_dtype, [&](auto adapter_zero) {
       using T = decltype(x_zero);
       using AdapterT = decltype(adapter_zero);
-      if (p.rows <= 8) launch_project<T, AdapterT, 1>(p, stream);
+      if (p.rows <= 64) launch_project<T, AdapterT, 1>(p, stream);
       else launch_project<T, AdapterT, 4>(p, stream);
     });
   });

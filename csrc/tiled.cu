@@ -1,8 +1,8 @@
 // The product for tens to hundreds of rows, forward and backward. Activations and packed bytes
 // stream through shared memory; weights are decoded in registers, as the tensor cores' left
 // operand, and never exist in memory. Hopper multiplies with wgmma, older devices with mma.
+#include "tiled_adapter.cuh"
 #include "tiled_stage.cuh"
-#include "wgmma.cuh"
 
 namespace safeq {
 namespace {
@@ -10,40 +10,16 @@ namespace {
 template <class T, int kBits, bool kTransposed, int kTokens, int kWarps, int kStages>
 struct Tiled {
   static constexpr int kFeatures = 32 * kWarps, kThreads = 32 * kWarps;
-  static constexpr int kRanks = 32;  // of the adapter, at once
   using Decode = Decoder<T, kBits, kThreads>;
   using Stage = WeightStage<T, kBits, kTransposed, kFeatures>;
-  using Sums = float[2][kTokens / 2];
+  using Sums = TileSums<kTokens>;
 
   struct Shared {
-    union {
-      uint8_t x[kStages][kTokens * kStep * sizeof(T)];
-      uint32_t low[kTokens][kRanks + 4];
-    };
+    uint8_t x[kStages][kTokens * kStep * sizeof(T)];
     uint8_t weights[kStages][kFeatures * kStep * kBits / 8];
     T scales[2][kPanelSteps][kFeatures + 8];
     typename Decode::Shared decoder;
   };
-
-  __device__ static void multiply(Sums& sums, const Operands& operands, uint32_t x, int half_step) {
-    if constexpr (wgmma::kAvailable) {
-      wgmma::begin();
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        wgmma::multiply<T, kTokens>(sums[i % 2], operands[i / 2][i % 2], wgmma::describe(x) + 4 * half_step + i / 2 * 2);
-      wgmma::commit();
-      wgmma::await<1>();  // the other half's operands are free again
-    } else {
-      const int lane = threadIdx.x % 32;
-#pragma unroll
-      for (int n = 0; n < kTokens / 8; ++n) {
-        uint32_t b[4];
-        load_matrices<false>(b, x + n * 1024 + swizzled<128>(lane % 8, 4 * half_step + lane / 8));
-#pragma unroll
-        for (int i = 0; i < 4; ++i) mma<T>(sums[i % 2] + 4 * n, operands[i / 2][i % 2], b[i / 2 * 2], b[i / 2 * 2 + 1]);
-      }
-    }
-  }
 
   __device__ static void accumulate(Sums& sums, Shared& shared, const Product& p, int first_feature, int first_token) {
     const Weight& w = p.weight;
@@ -101,12 +77,11 @@ struct Tiled {
 #pragma unroll 1
       for (int step = start; step < min(start + kPanelSteps, steps); ++step) {
         await_copies<kAhead - 1>();
-        if constexpr (wgmma::kAvailable) if (p.prefetch == -1) wgmma::publish_shared();
-        __syncthreads();
+        publish_inputs();
 #pragma unroll
         for (int half_step = 0; half_step < 2; ++half_step) {
           Stage::read(operands[half_step], decoder, shared.weights[stage], shared.scales[panel][step - start], half_step);
-          multiply(sums, operands[half_step], shared_address(shared.x[stage]), half_step);
+          multiply<T, kTokens>(sums, operands[half_step], shared_address(shared.x[stage]), half_step);
           if (half_step == 0) fetch(step + kAhead, next_stage);
         }
         stage = stage + 1 == kStages ? 0 : stage + 1;
@@ -114,40 +89,7 @@ struct Tiled {
       }
       store_scales(panel ^ 1);
     }
-    if constexpr (wgmma::kAvailable) {
-      wgmma::await<0>();
-      wgmma::pin(sums[0]);
-      wgmma::pin(sums[1]);
-    }
-  }
-
-  // The blocks that split a tile's inputs share out the ranks too.
-  __device__ static void add_adapter(Sums& sums, Shared& shared, const Product& p, int warp_feature, int first_token) {
-    const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
-    for (int first = blockIdx.z * kRanks; first < p.rank; first += p.splits * kRanks) {
-      uint32_t up[kRanks / 8][2][4];
-      with_type(kTransposed ? p.A : p.B, p.adapter_dtype, [&](auto matrix) {
-#pragma unroll
-        for (int i = 0; i < kRanks / 4; ++i)
-          load_up<kTransposed>(up[i / 2][i % 2], p, matrix, warp_feature + Stage::feature(g, i % 2, 0),
-                  warp_feature + Stage::feature(g, i % 2, 1), first + i / 2 * 8 + q);
-      });
-      __syncthreads();
-#pragma unroll 4
-      for (int i = threadIdx.x; i < kTokens * kRanks; i += kThreads)
-        shared.low[i / kRanks][i % kRanks] = load_low(p, first_token + i / kRanks, first + i % kRanks);
-      __syncthreads();
-#pragma unroll
-      for (int j = 0; j < kRanks / 8; ++j) {
-        if (first + 8 * j >= p.rank) break;
-#pragma unroll
-        for (int n = 0; n < kTokens / 8; ++n) {
-          const uint32_t* low = &shared.low[8 * n + g][8 * j + q];
-          mma<float>(sums[0] + 4 * n, up[j][0], low[0], low[4]);
-          mma<float>(sums[1] + 4 * n, up[j][1], low[0], low[4]);
-        }
-      }
-    }
+    finish_products<kTokens>(sums);
   }
 
   template <class Out, int kWidth>
@@ -188,10 +130,11 @@ __global__ void __launch_bounds__(32 * kWarps) tiled_kernel(Product p) {
   const int warp_feature = first_feature + threadIdx.x / 32 * 32;
 
   typename S::Sums sums = {};
+  if (p.rank) S::Stage::prefetch_up(p, first_feature);
   await_inputs(p);
   S::accumulate(sums, shared, p, first_feature, first_token);
   await_low(p);
-  S::add_adapter(sums, shared, p, warp_feature, first_token);
+  add_adapter<T, typename S::Stage, kTokens, S::kThreads>(sums, shared.x[0], p, warp_feature, first_token);
 
   void* out = p.splits > 1 ? p.partial + int64_t(blockIdx.z) * p.rows * feature_count(p) : p.out;
   if (p.splits > 1 || p.out_dtype == Dtype::float32) S::template write<float>(sums, out, p, warp_feature, first_token);
@@ -220,7 +163,7 @@ __global__ void __launch_bounds__(kSumThreads) sum_splits_kernel(Product p, int6
 template <class T, int kBits, bool kTransposed, int kTokens, int kWarps, int kStages>
 bool try_launch(const Product& p, Stream stream) {
   using S = Tiled<T, kBits, kTransposed, kTokens, kWarps, kStages>;
-  if (p.transposed != kTransposed || !(p.tile == Tile{S::kFeatures, kTokens, kWarps, kStages})) return false;
+  if (p.transposed != kTransposed || !p.tile.is(S::kFeatures, kTokens, kWarps)) return false;
   const int features = kTransposed ? p.weight.in_features : p.weight.out_features;
   // Tokens first: blocks that run together then share weights in the L2.
   const dim3 grid(ceil_div(p.rows, kTokens), ceil_div(features, S::kFeatures), p.splits);
@@ -238,12 +181,13 @@ bool try_launch(const Product& p, Stream stream) {
 void multiply_tiled(const Product& p, Stream stream) {
   for_16_bit_dtype(p.x_dtype, [&](auto zero) {
     for_bits(p.weight, [&](auto bits) {
-      using T = bfloat16;
+      using T = decltype(zero);
       constexpr int kBits = decltype(bits)::value;
-      const bool launched = try_launch<T, kBits, false, 32, 4, 6>(p, stream) || try_launch<T, kBits, false, 32, 4, 4>(p, stream) || try_launch<T, kBits, false, 32, 8, 6>(p, stream) ||
-                            try_launch<T, kBits, false, 64, 4, 5>(p, stream) || try_launch<T, kBits, false, 64, 8, 6>(p, stream) ||
-                            try_launch<T, kBits, false, 128, 4, 5>(p, stream) || try_launch<T, kBits, false, 128, 8, 5>(p, stream) ||
-                            try_launch<T, kBits, true, 64, 4, 5>(p, stream) || try_launch<T, kBits, true, 128, 8, 5>(p, stream);
+      constexpr int kWideStages = kBits == 4 ? 5 : 4;  // what fits an A100
+      const bool launched =
+          try_launch<T, kBits, false, 32, 4, 4>(p, stream) || try_launch<T, kBits, false, 64, 4, 5>(p, stream) ||
+          try_launch<T, kBits, false, 128, 4, 5>(p, stream) || try_launch<T, kBits, false, 128, 8, kWideStages>(p, stream) ||
+          try_launch<T, kBits, true, 64, 4, 5>(p, stream) || try_launch<T, kBits, true, 128, 8, kWideStages>(p, stream);
       if (!launched) throw std::runtime_error("the tiled kernel has no such tile");
     });
   });

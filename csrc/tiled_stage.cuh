@@ -4,19 +4,12 @@
 
 #include "launch.cuh"
 #include "product.cuh"
+#include "tiled_multiply.cuh"
 
 namespace safeq {
 
 constexpr int kStep = 64;
 constexpr int kPanelSteps = 8;  // steps whose scales are loaded together
-
-// Rows of 16-byte chunks, permuted so that one chunk of eight successive rows covers all banks.
-// With 128-byte rows this is the swizzle that wgmma expects.
-template <int kRowBytes>
-__device__ inline int swizzled(int row, int chunk) {
-  constexpr int kChunks = kRowBytes / 16 < 8 ? kRowBytes / 16 : 8;
-  return row * kRowBytes + (chunk ^ (row / (8 / kChunks) % kChunks)) * 16;
-}
 
 // Copies a window of kRows x kRowBytes that slides over a matrix. What lies outside the matrix is
 // left as it was: it only reaches sums that are never stored.
@@ -42,9 +35,6 @@ struct Window {
     source += distance;
   }
 };
-
-// A warp's operands for half a step: [16 inputs][16 features][mma's four registers].
-using Operands = uint32_t[2][2][4];
 
 template <class T, int kBits, bool kTransposed, int kFeatures>
 struct WeightStage;
@@ -72,6 +62,21 @@ struct WeightStage<T, kBits, false, kFeatures> {
   __device__ static int2 scale_source(int i) { return {i, 0}; }
   __device__ static int scale_slot(int i) { return i; }
 
+  __device__ static void prefetch_up(const Product& p, int first_feature) {
+    prefetch_b(p, first_feature, min(kFeatures, p.weight.out_features - first_feature));
+  }
+
+  // Eight ranks of B for each of the lane's four features.
+  __device__ static void load_up(float (&up)[4][8], const Product& p, int warp_feature, int rank) {
+    with_type(p.B, p.adapter_dtype, [&](auto B) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int row = min(warp_feature + feature(threadIdx.x % 32 / 4, i / 2, i % 2), p.weight.out_features - 1);
+        load_as_floats<8>(up[i], B, int64_t(row) * p.rank + rank);
+      }
+    });
+  }
+
   template <class Decode>
   __device__ static void read(Operands& operands, const Decode& decoder, const uint8_t* stage,
                               const T* scales, int half_step) {
@@ -91,7 +96,7 @@ struct WeightStage<T, kBits, false, kFeatures> {
       }
 #pragma unroll
       for (int j = 0; j < 4; ++j)
-        operands[j / 2][i / 2][i % 2 + j % 2 * 2] = multiply_pairs<T>(decoder.pair(words.at[j], q % (16 / kBits)), scale);
+        operand(operands, i, j) = multiply_pairs<T>(decoder.pair(words.at[j], q % (16 / kBits)), scale);
     }
   }
 };
@@ -124,6 +129,29 @@ struct WeightStage<T, kBits, true, kFeatures> {
     return i % kBlocks * 64 + (input & 33) + (input & 6) * 4 + (input & 24) / 4;
   }
 
+  __device__ static void prefetch_up(const Product& p, int first_feature) {
+    const int rank = threadIdx.x % 32, column = first_feature + threadIdx.x / 32 * 32, k = p.weight.in_features;
+    if (rank < p.rank && column < k) prefetch_to_l2(static_cast<const char*>(p.A) + (int64_t(rank) * k + column) * adapter_bytes(p));
+  }
+
+  // Eight ranks of A for each of the lane's four features.
+  __device__ static void load_up(float (&up)[4][8], const Product& p, int warp_feature, int rank) {
+    const int k = p.weight.in_features;
+    with_type(p.A, p.adapter_dtype, [&](auto A) {
+#pragma unroll
+      for (int first = 0; first < 4; first += kAdjacent) {
+        const int column = min(warp_feature + feature(threadIdx.x % 32 / 4, first / 2, 0), k - kAdjacent);
+#pragma unroll
+        for (int j = 0; j < 8; ++j) {
+          float run[kAdjacent];
+          load_as_floats<kAdjacent>(run, A, int64_t(rank + j) * k + column);
+#pragma unroll
+          for (int i = 0; i < kAdjacent; ++i) up[first + i][j] = run[i];
+        }
+      }
+    });
+  }
+
   template <class Decode>
   __device__ static void read(Operands& operands, const Decode& decoder, const uint8_t* stage,
                               const T* scales, int half_step) {
@@ -146,7 +174,7 @@ struct WeightStage<T, kBits, true, kFeatures> {
         uint32_t pair;
         if constexpr (kBits == 4) pair = decoder.pair(words[0][j], i / 2 + i % 2 * 2);
         else pair = decoder.alternate_bytes(words[i / 2][j] >> i % 2 * 8);
-        operands[j / 2][i / 2][i % 2 + j % 2 * 2] = multiply_pairs<T>(pair, scale.at[j]);
+        operand(operands, i, j) = multiply_pairs<T>(pair, scale.at[j]);
       }
     }
   }

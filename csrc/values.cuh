@@ -57,6 +57,14 @@ __device__ inline void store(void* base, Dtype dtype, int64_t index, const float
   else store_as<float, kCount>(base, index, values);
 }
 
+// `index` is a multiple of kCount.
+template <int kCount, class T>
+__device__ inline void load_as_floats(float* values, const T* base, int64_t index) {
+  const auto loaded = *reinterpret_cast<const Vector<T, kCount>*>(base + index);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = loaded.at[i];
+}
+
 // Calls `body` with `base` as a typed pointer, so that a run of loads shares one branch.
 template <class Body>
 __device__ inline void with_type(const void* base, Dtype dtype, Body body) {

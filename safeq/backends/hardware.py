@@ -30,6 +30,11 @@ def unsupported_gpu(device: torch.device) -> str | None:
     return f"compute capability {capability / 10} is below 8.0" if capability < 80 else None
 
 
+def current_stream(index: int | None) -> int:
+    """The stream's handle, as torch's own compiled code gets it: the public way takes 3 µs."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

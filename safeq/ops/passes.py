@@ -118,9 +118,10 @@ def product(
     A, B, scaling, mask = update or (None, None, 0.0, None)
     # Going back, the mask falls on the adapter's term after its product, so that cannot be fused.
     rank, factor_dtype = (0, None) if A is None or (transposed and mask) else (A.shape[0], A.dtype)
+    rows = row_bucket(x.numel() // x.shape[-1])
     fused = kernel_for(
         WeightSpec(
-            "multiply", device, weight.format, math, rank, factor_dtype, row_bucket(x.numel() // x.shape[-1]), out_dtype,
+            "multiply", device, weight.format, math, rank, factor_dtype, rows, out_dtype,
             None if bias is None else bias.dtype, transposed, rank > 0 and (transposed or mask is not None),
         )
     )  # fmt: skip
@@ -138,7 +139,7 @@ def product(
     if update is not None:
         # A float32 result keeps more of a small adapter than a 16-bit weight would.
         if mask is None and out_dtype != torch.float32:
-            fold = kernel_for(WeightSpec("fold", device, weight.format, math, rank, factor_dtype))
+            fold = kernel_for(WeightSpec("fold", device, weight.format, math, rank, factor_dtype, rows))
             dense = fold(weight, A, B, scaling) if fold.backend != "torch" else None
         if dense is None:
             low = _project(x, update, True, math) if low is None else low

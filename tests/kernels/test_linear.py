@@ -17,7 +17,7 @@ def assert_path(backend, fused):
     elif fused:
         backend.assert_ran("multiply")
     else:
-        assert ("fold", "triton") in backend.launched
+        assert "fold" in dict(backend.launched)
         backend.assert_ran()
 
 

@@ -3,20 +3,21 @@
 import functools
 import importlib
 from types import ModuleType
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from safeq.backends.cuda.tuning import Variant, choose
-from safeq.backends.hardware import log2_or_minus_one, unsupported_gpu
+from safeq.backends.cuda.tuning import FEW_ROWS_TILES, STEP, Variant, choose
+from safeq.backends.hardware import current_stream, log2_or_minus_one, unsupported_gpu
 from safeq.backends.specs import Launch, WeightSpec
 from safeq.weights import QuantizedWeight
 from safeq.weights.format import Layout
 
 __all__ = ["KERNELS", "bind", "choose", "unavailable"]
 
-KERNELS: tuple[str, ...] = ("dequantize", "multiply")
+KERNELS: tuple[str, ...] = ("dequantize", "fold", "multiply")
 # In the order of the enums in csrc/api.h.
 _DTYPES = {None: 0, torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _LAYOUTS = get_args(Layout)
@@ -40,48 +41,89 @@ def unavailable(device: torch.device, forced: bool) -> str | None:
     return None
 
 
-def bind(spec: WeightSpec, variant: Variant) -> Launch:
+def _native_format(spec: WeightSpec) -> Any:
     kind, n, k, _, blocksize, nested_blocksize, layout = spec.format
-    native = _extension()
-    form = native.Format(
-        8 if kind == "int8" else 4, n, k, log2_or_minus_one(blocksize), log2_or_minus_one(nested_blocksize), _LAYOUTS.index(layout)
-    )
-    device, index, compute = spec.device, spec.device.index, spec.math.compute
-    current_stream = torch._C._cuda_getCurrentRawStream
+    shifts = log2_or_minus_one(blocksize), log2_or_minus_one(nested_blocksize)
+    return _extension().Format(8 if kind == "int8" else 4, n, k, *shifts, _LAYOUTS.index(layout))
 
-    def dequantize(weight: QuantizedWeight) -> Tensor:
-        out, tables = torch.empty(n, k, dtype=compute, device=device), weight.tables
-        form.dequantize(
-            weight.data.data_ptr(), weight.scales.data_ptr(), 0 if tables is None else tables.data_ptr(),
-            out.data_ptr(), _DTYPES[compute], current_stream(index),
-        )  # fmt: skip
+
+def _native_product(spec: WeightSpec, variant: Variant, projects: bool = False) -> Any:
+    dtypes = (_DTYPES[d] for d in (spec.math.compute, spec.bias_dtype, spec.out_dtype, spec.factor_dtype))
+    return _extension().Product(
+        _native_format(spec), spec.transposed, *dtypes, spec.rank, variant.low_parts, projects, *variant.tile, variant.splits
+    )
+
+
+def _addresses(weight: QuantizedWeight) -> tuple[int, int, int]:
+    tables = weight.tables
+    return weight.data.data_ptr(), weight.scales.data_ptr(), 0 if tables is None else tables.data_ptr()
+
+
+def _dequantize(spec: WeightSpec, variant: Variant) -> Launch:
+    (_, n, k, *_), device, dtype = spec.format, spec.device, spec.math.compute
+    run = _native_format(spec).dequantize
+
+    def launch(weight: QuantizedWeight) -> Tensor:
+        out = torch.empty(n, k, dtype=dtype, device=device)
+        run(*_addresses(weight), out.data_ptr(), _DTYPES[dtype], current_stream(device.index))
         return out
 
-    if spec.kernel == "dequantize":
-        return dequantize
+    return launch
 
+
+def _fold(spec: WeightSpec, variant: Variant) -> Launch:
+    (_, n, k, *_), device = spec.format, spec.device
+    run = _native_product(spec, variant).fold
+
+    def launch(weight: QuantizedWeight, A: Tensor, B: Tensor, scaling: float) -> Tensor:
+        out = torch.empty(n, k, dtype=spec.math.compute, device=device)
+        run(*_addresses(weight), out.data_ptr(), A.data_ptr(), B.data_ptr(), scaling, current_stream(device.index))
+        return out
+
+    return launch
+
+
+def _multiply(spec: WeightSpec, variant: Variant) -> Launch:
+    (_, n, k, *_), device, index = spec.format, spec.device, spec.device.index
     depth, width = (n, k) if spec.transposed else (k, n)
-    projects = bool(spec.rank) and not spec.given_low
-    low_parts, splits = variant.low_parts if projects else 1, min(variant.splits, max(depth // 64, 1))
-    dtypes = (_DTYPES[d] for d in (compute, spec.bias_dtype, spec.out_dtype, spec.factor_dtype))
-    run = native.Product(form, spec.transposed, *dtypes, spec.rank, low_parts, projects, *variant.tile, splits, variant.prefetch).run
-    # One allocation holds the splits' sums and then the projection's parts.
-    partial_size = splits * width if splits > 1 else 0
-    scratch_size = partial_size + (low_parts * spec.rank if projects else 0)
+    projects, splits = bool(spec.rank) and not spec.given_low, min(variant.splits, max(depth // STEP, 1))
+    run = _native_product(spec, variant._replace(splits=splits), projects).multiply
+    # For each row, one allocation holds the projection's parts and then the splits' sums.
+    low_size = variant.low_parts * spec.rank if projects else 0
+    scratch_size = low_size + (splits * width if splits > 1 else 0)
 
-    def multiply(
+    def launch(
         out: Tensor, x: Tensor, weight: QuantizedWeight, bias: Tensor | None,
         A: Tensor | None, B: Tensor | None, scaling: float, low: Tensor | None,
     ) -> None:  # fmt: skip
-        rows, tables, partial = x.numel() // depth, weight.tables, 0
+        rows, start = x.numel() // depth, 0
         if scratch_size:
             scratch = torch.empty(rows * scratch_size, dtype=torch.float32, device=device)
-            partial = scratch.data_ptr()
+            start = scratch.data_ptr()
         run(
-            rows, weight.data.data_ptr(), weight.scales.data_ptr(), 0 if tables is None else tables.data_ptr(),
-            x.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr(),
+            rows, *_addresses(weight), x.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr(),
             0 if A is None else A.data_ptr(), 0 if B is None else B.data_ptr(), scaling,
-            partial + 4 * rows * partial_size if low is None else low.data_ptr(), partial, current_stream(index),
+            start if low is None else low.data_ptr(), start + 4 * rows * low_size, current_stream(index),
         )  # fmt: skip
 
-    return multiply
+    return launch
+
+
+def _with_rank_padded(launch: Launch, extra: int) -> Launch:
+    """For the kernels that load eight ranks at once. Zeros change no sum."""
+
+    def padded(*arguments: Any) -> Any:
+        # Both `fold` and `multiply` take A, B and the scaling; `multiply` then takes `low`.
+        at = 1 if isinstance(arguments[0], QuantizedWeight) else 4
+        A, B, scaling, *low = arguments[at:]
+        A, B = pad(A.detach(), (0, 0, 0, extra)), pad(B.detach(), (0, extra))
+        return launch(*arguments[:at], A, B, scaling, *(t if t is None else pad(t, (0, extra)) for t in low))
+
+    return padded
+
+
+def bind(spec: WeightSpec, variant: Variant) -> Launch:
+    launcher = {"dequantize": _dequantize, "fold": _fold, "multiply": _multiply}[spec.kernel]
+    extra = 0 if variant.tile in FEW_ROWS_TILES else -spec.rank % 8
+    launch = launcher(spec._replace(rank=spec.rank + extra), variant)
+    return _with_rank_padded(launch, extra) if extra else launch

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from safeq.backends.hardware import current_stream
+
 
 class Compiled:
     """One specialization of a kernel, whose trailing arguments are fixed.
@@ -22,5 +24,4 @@ class Compiled:
         if self.binary is None:  # the interpreter never has one
             self.binary = self.kernel[grid](*arguments, *self.fixed, **self.options)
         else:
-            stream = torch._C._cuda_getCurrentRawStream(self.device.index)
-            self.binary[grid](*arguments, *self.fixed, stream=stream)
+            self.binary[grid](*arguments, *self.fixed, stream=current_stream(self.device.index))

@@ -43,6 +43,12 @@ def _floats(device: torch.device, *shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float32, device=device)
 
 
+def _narrower(spec: AdapterSpec) -> Callable[[Tensor], Tensor]:
+    """Casts a thin operand beforehand where every program converting it would take longer."""
+    dtype = spec.math.adapter
+    return (lambda t: t.detach().to(dtype)) if spec.rank > 32 else (lambda t: t)
+
+
 def _summer(device: torch.device, parts: int) -> Callable[[Tensor, Tensor], Tensor]:
     at_once = 4 if parts <= 4 else 16
     size = 1024 // at_once
@@ -72,12 +78,12 @@ def dequantize(spec: WeightSpec, tile: Tile) -> Launch:
 
 def _project_in_parts(spec: AdapterSpec, tile: Tile) -> Launch:
     kernel = _compile_adapter_kernel(project_kernel, spec, tile)
-    rank_tiles = ceil_div(spec.rank, tile.ranks)
+    rank_tiles, narrow = ceil_div(spec.rank, tile.ranks), _narrower(spec)
 
     def launch(t: Tensor, factor: Tensor, scaling: float, mask: Mask | None) -> Tensor:
         rows, (seed, threshold) = t.numel() // spec.width, mask or _NO_MASK
         low = _floats(spec.device, tile.parts * rows, spec.rank)
-        kernel((ceil_div(rows, tile.rows), rank_tiles, tile.parts), t, factor, seed, low, rows, threshold, scaling, tile.parts)
+        kernel((ceil_div(rows, tile.rows), rank_tiles, tile.parts), t, narrow(factor), seed, low, rows, threshold, scaling, tile.parts)
         return low
 
     return launch
@@ -94,7 +100,7 @@ def project(spec: AdapterSpec, tile: Tile) -> Launch:
 
 
 def outer(spec: AdapterSpec, variant: Outer) -> Launch:
-    tile, device = variant.tile, spec.device
+    tile, device, narrow = variant.tile, spec.device, _narrower(spec)
     kernel = _compile_adapter_kernel(outer_kernel, spec, tile)
     grid = strips, _, parts = ceil_div(spec.width, tile.columns), ceil_div(spec.rank, tile.ranks), tile.parts
     add_parts, add_strips = _summer(device, parts), _summer(device, strips)
@@ -105,7 +111,7 @@ def outer(spec: AdapterSpec, variant: Outer) -> Launch:
         gradient = torch.empty_like(factor)
         shares = _floats(device, parts, spec.width, spec.rank) if parts > 1 else gradient
         projected = _floats(device, strips, rows, spec.rank) if spec.projects and not project_apart else None
-        kernel(grid, t, low, factor, seed, shares, projected, rows, threshold, scaling, parts)
+        kernel(grid, t, narrow(low), factor, seed, shares, projected, rows, threshold, scaling, parts)
         if parts > 1:
             add_parts(shares, gradient)
         if projected is not None:
@@ -117,11 +123,11 @@ def outer(spec: AdapterSpec, variant: Outer) -> Launch:
 
 def expand(spec: AdapterSpec, tile: Tile) -> Launch:
     kernel = _compile_adapter_kernel(expand_kernel, spec, tile, spec.accumulates)
-    across = ceil_div(spec.width, tile.columns)
+    across, narrow = ceil_div(spec.width, tile.columns), _narrower(spec)
 
     def launch(out: Tensor, low: Tensor, factor: Tensor, bias: Tensor | None, mask: Mask | None) -> None:
         rows, (seed, threshold) = out.numel() // spec.width, mask or _NO_MASK
-        kernel((ceil_div(rows, tile.rows) * across, 1, 1), out, low, factor, bias, seed, rows, threshold)
+        kernel((ceil_div(rows, tile.rows) * across, 1, 1), out, narrow(low), narrow(factor), bias, seed, rows, threshold)
 
     return launch
 

@@ -1,4 +1,8 @@
-"""Tile sizes for the Triton kernels, from the problem's shape and the device's properties."""
+"""Tile sizes for the Triton kernels, from the problem's shape and the device's properties.
+
+They were measured on an H100. Only `parts` depends on the number of rows, and kernels take it at
+run time, so a new length compiles nothing once its side of each threshold has been seen.
+"""
 
 from typing import NamedTuple
 
@@ -28,43 +32,77 @@ class Multiply(NamedTuple):
     projection: Tile | None
 
 
-def _ranks(rank: int, most: int) -> int:
-    return min(max(1 << (rank - 1).bit_length(), 16), most)
+def _power_of_two(size: int, most: int) -> int:
+    return min(max(1 << (size - 1).bit_length(), 16), most)
 
 
-def _parts(spec: Spec, programs: int, steps: int, per_processor: int) -> int:
+def _parts(spec: Spec, programs: int, most: int, per_processor: int) -> int:
     """Splits a sum until the device is full."""
-    return max(min(per_processor * hardware(spec.device).processors // programs, steps), 1)
+    return max(min(per_processor * hardware(spec.device).processors // programs, most), 1)
+
+
+def _rank_tile(spec: AdapterSpec) -> int:
+    return _power_of_two(spec.rank, 32 if spec.math.adapter == torch.float32 else 128)
+
+
+def _is_wide(spec: AdapterSpec) -> bool:
+    """Float32 tiles take twice the shared memory."""
+    return torch.float32 in (spec.dtype, spec.math.adapter)
 
 
 def _project(spec: AdapterSpec) -> Tile:
-    ranks = _ranks(spec.rank, 64)
+    ranks = _rank_tile(spec)
+    columns = 64 if _is_wide(spec) or ranks > 32 else 128
     programs = ceil_div(spec.rows, 64) * ceil_div(spec.rank, ranks)
-    return Tile(64, 64, ranks, stages=3, parts=_parts(spec, programs, min(spec.width // 128, 16), 2))
+    return Tile(64, columns, ranks, 4, 3, _parts(spec, programs, min(spec.width // 128, 16), 2))
 
 
 def _outer(spec: AdapterSpec) -> Outer:
-    ranks = _ranks(spec.rank, 64)
-    programs = ceil_div(spec.width, 64) * ceil_div(spec.rank, ranks)
-    tile = Tile(64, 64, ranks, stages=3, parts=_parts(spec, programs, spec.rows // 64, 2))
-    return Outer(tile, _project(spec) if spec.projects and spec.rank > 16 else None)
+    ranks = _rank_tile(spec)
+    # Reading t once costs a quarter of it in partial sums, which pays if it overflows the L2.
+    beyond_l2 = spec.rows * spec.width * spec.dtype.itemsize > hardware(spec.device).l2_bytes
+    at_once = spec.projects and spec.rank <= 16 and beyond_l2 and not _is_wide(spec)
+    rows, columns = (32, 256) if at_once else (64, 128) if ranks > 32 and not _is_wide(spec) else (64, 64)
+    programs = ceil_div(spec.width, columns) * ceil_div(spec.rank, ranks)
+    parts = _parts(spec, programs, spec.rows // (256 if ranks > 32 else 512), 1 if ranks > 32 else 2)
+    tile = Tile(rows, columns, ranks, 8 if ranks > 64 else 4, 3, parts)
+    return Outer(tile, _project(spec) if spec.projects and not at_once else None)
 
 
 def _multiply(spec: WeightSpec) -> Multiply | str:
-    kind, n, k, *_ = spec.format
-    if spec.rows > 64:
+    _, n, k, *_ = spec.format
+    exact = spec.math.compute == torch.float32
+    if spec.rows > (8 if exact else 64):
         return "dequantizing for cuBLAS is faster"
     depth, width = (n, k) if spec.transposed else (k, n)
-    tokens = 1 if spec.rows == 1 else _ranks(spec.rows, 64)
-    programs = ceil_div(spec.rows, tokens) * ceil_div(width, 64)
-    tile = Tile(tokens, 64, _ranks(spec.rank, 32), stages=3, parts=_parts(spec, programs, depth // 128, 4))
+    ranks = _power_of_two(spec.rank, 32)
+    if spec.transposed and exact:
+        tokens, features, step, stages, per_processor = 16, 64, 32, 2, 8
+    elif not spec.transposed and (exact or spec.rows == 1):
+        many = width >= 64 * hardware(spec.device).processors
+        tokens, features, step, stages, per_processor = (1, 16, 256, 3, 4) if many else (1, 8, 512, 1, 4)
+    else:
+        tokens, features, step, stages, per_processor = (16, 64, 128, 3, 8) if spec.rows <= 16 else (64, 64, 64, 4, 4)
+    programs = ceil_div(spec.rows, tokens) * ceil_div(width, features)
+    tile = Tile(tokens, features, ranks, 4, stages, _parts(spec, programs, min(depth // step, 8), per_processor))
     projection = _project(spec.projection()) if spec.rank and not spec.given_low else None
-    return Multiply(tile, 128, projection)
+    return Multiply(tile, step, projection)
+
+
+def _fold(spec: WeightSpec) -> Tile | str:
+    _, n, k, *_ = spec.format
+    if 32 * spec.rows * (n + k) < max(spec.rank, 16) * n * k:
+        return "applying the adapter to the rows is faster"
+    return Tile(32 if spec.rank <= 16 else 64, 128, _power_of_two(spec.rank, 32))
 
 
 def choose(spec: Spec) -> Tile | Outer | Multiply | str:
+    if spec.device.type == "cpu" and torch.bfloat16 in spec.math:
+        return "Triton's interpreter has no bfloat16 arithmetic"
     if isinstance(spec, WeightSpec):
-        return _multiply(spec) if spec.kernel == "multiply" else Tile(32, 128, _ranks(spec.rank, 32))
+        if spec.kernel == "dequantize":
+            return Tile(16, 256, 16)
+        return _fold(spec) if spec.kernel == "fold" else _multiply(spec)
     if spec.kernel == "expand":
-        return Tile(64, 128, _ranks(spec.rank, 32))
+        return Tile(64, 128, 16) if spec.rank <= 16 else Tile(128, 128, 32, 4, 3)
     return _project(spec) if spec.kernel == "project" else _outer(spec)
