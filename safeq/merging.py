@@ -8,14 +8,14 @@ import peft
 import psutil
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_from_module
-from accelerate.utils import align_module_device, has_offloaded_params
+from accelerate.utils import has_offloaded_params
 from torch import nn
 
 from safeq import graphs
 from safeq.nn import adoption, lora
 from safeq.nn.base import saving_with_adapters
 from safeq.nn.dense import dense_layer
-from safeq.nn.hooks import share_hooks
+from safeq.nn.hooks import loaded, share_hooks
 from safeq.weights import quantized_layers
 
 _GIB = 2**30
@@ -165,7 +165,7 @@ def _check_fit(
 def _gather(model: nn.Module, device: torch.device) -> None:
     """Put the whole model on `device`, ending accelerate's dispatch and offloading."""
     for module in model.modules():
-        with align_module_device(module, device if has_offloaded_params(module) else None):
+        with loaded(module):
             tensors = dict(module._parameters), dict(module._buffers)
         remove_hook_from_module(module)
         module._parameters.update(tensors[0])

@@ -64,7 +64,7 @@ class QuantizedLinear(GuardedLayer, torch.nn.Linear):
         if self.merged_terms:
             if any(step.gain is not None for step in self.merged_terms):
                 return self._stepwise(x, weight)
-            terms = [step.term for step in self._merged_on(x.device)]
+            terms = [step.term() for step in self._merged_on(x.device)]
         bias = parameter(self, "bias")
         if not terms:
             return ops.linear(x, weight, bias, None, compute_dtype(self, x))
@@ -99,7 +99,7 @@ class QuantizedLinear(GuardedLayer, torch.nn.Linear):
         for step in merged:
             y = y + F.linear(F.linear(x.to(step.A.dtype), step.A), step.B) * step.scaling
             y = y if step.gain is None else y * step.gain
-        bias = with_biases(self.bias, [step.term for step in merged])
+        bias = with_biases(self.bias, [step.term() for step in merged])
         return (y if bias is None else y + bias).to(x.dtype)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:

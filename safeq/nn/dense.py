@@ -4,25 +4,24 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from accelerate.utils import align_module_device
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from safeq import ops
+from safeq.nn.hooks import loaded
 from safeq.nn.terms import Merged, with_biases
 from safeq.weights import QuantizedWeight, current_weight
 
 
 def float32_weight(layer: Any, device: torch.device | None = None) -> torch.Tensor:
     """A new, unrounded [out_features, in_features] copy of a bitsandbytes layer's weight."""
-    weight = current_weight(layer)
-    if weight is None:
-        return layer.weight.detach().to(device, torch.float32, copy=True)
+    with loaded(layer):
+        weight = current_weight(layer)
+        if weight is None:
+            return layer.weight.detach().to(device, torch.float32, copy=True)
+    data, scales = weight.data.to(device), weight.scales.to(device)
     tables = None if weight.tables is None else weight.tables.to(device)
-    weight = QuantizedWeight(
-        weight.format, weight.data.to(device), weight.scales.to(device), tables
-    )
-    return ops.decode(weight, torch.float32)
+    return ops.decode(QuantizedWeight(weight.format, data, scales, tables), torch.float32)
 
 
 @torch.no_grad()
@@ -30,12 +29,12 @@ def dense_layer(
     layer: Any, steps: Sequence[Merged], dtype: torch.dtype, device: torch.device
 ) -> nn.Module:
     """The layer that transformers quantized, with `steps` summed in float32 and rounded once."""
-    with align_module_device(layer):
+    with loaded(layer):
         weight = float32_weight(layer, device)
         bias = None if layer.bias is None else layer.bias.to(weight, copy=True)
     for step in steps:
         step.add_to(weight)
-    bias = with_biases(bias, [step.map(lambda t: t.to(weight.device)).term for step in steps])
+    bias = with_biases(bias, [step.map(lambda t: t.to(weight.device)).term() for step in steps])
 
     outputs, inputs = weight.shape
     weight = weight.to(dtype)

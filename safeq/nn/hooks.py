@@ -1,10 +1,12 @@
 """What else runs when a module is called: torch's hooks, accelerate's, or a replaced forward."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import MethodType
 from typing import Any
 
 from accelerate.hooks import AlignDevicesHook
+from accelerate.utils import align_module_device
 from torch import nn
 from torch.nn.modules import module as torch_module
 
@@ -57,6 +59,12 @@ def share_hooks(source: nn.Module, target: nn.Module) -> None:
     for name, hooks in vars(source).items():
         if name.startswith(("_forward_", "_backward_", "_is_full_backward_hook")):
             setattr(target, name, hooks)
+
+
+def loaded(module: nn.Module) -> AbstractContextManager[None]:
+    """Bring in the parameters that accelerate has offloaded, unless a caller already has."""
+    away = any(parameter.is_meta for parameter in module.parameters(recurse=False))
+    return align_module_device(module) if away else nullcontext()
 
 
 def _is_own(forward: Any, module: nn.Module) -> bool:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from safeq.nn.base import QuantizedLinear, parameter
 from safeq.nn.dense import float32_weight
-from safeq.nn.hooks import globally_intercepted, intercepted
+from safeq.nn.hooks import globally_intercepted, intercepted, loaded
 from safeq.nn.terms import Merged, Term
 
 MERGEABLE = (stock.Linear4bit, stock.Linear8bitLt, lora.Linear)
@@ -163,20 +163,25 @@ def merge_steps(layer: Any, names: list[str], safe: bool) -> tuple[Merged, ...]:
 
 def _merge_step(layer: Any, name: str) -> Merged:
     down, up, variant = layer.lora_A[name], layer.lora_B[name], layer.lora_variant.get(name)
-    step = Merged(name, down.weight, up.weight, float(layer.scaling[name]), up.bias, None)
-    step = step.map(_whole_copy)
+    A, B, bias = _copy(down, "weight"), _copy(up, "weight"), _copy(up, "bias")
+    step = Merged(name, A, B, float(layer.scaling[name]), bias, None)
     if variant is None:
         return step
     if not isinstance(variant, DoraLinearVariant):
         raise ValueError(f"The adapter {name!r}, a {type(variant).__name__}, cannot be merged.")
     direction = float32_weight(base_of(layer))
     step.add_to(direction)
-    magnitude = _whole_copy(layer.lora_magnitude_vector[name].weight)
+    magnitude = _copy(layer.lora_magnitude_vector[name], "weight")
     return step._replace(gain=magnitude.to(direction) / direction.norm(dim=1))
 
 
-def _whole_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+def _copy(module: nn.Module, name: str) -> Any:
+    """A whole copy of a parameter, even an offloaded or sharded one."""
+    with loaded(module):
+        tensor = getattr(module, name)
+    if isinstance(tensor, DTensor):
+        tensor = tensor.full_tensor()
+    return None if tensor is None else tensor.detach().clone()
 
 
 def check_mergeable(model: nn.Module, names: list[str] | None) -> None:

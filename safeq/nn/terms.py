@@ -21,7 +21,6 @@ class Merged(NamedTuple):
     bias: torch.Tensor | None  # B's, not yet scaled
     gain: torch.Tensor | None  # DoRA's factor for each output
 
-    @property
     def term(self) -> Term:
         return self.A, self.B, self.scaling, 0.0, self.bias
 

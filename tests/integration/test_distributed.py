@@ -1,0 +1,40 @@
+"""DDP, FSDP1 and FSDP2: two gloo processes on loopback, on the CPU even beside a GPU."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[2]
+ENVIRONMENT = dict(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("distributed")
+    command = [sys.executable, "-m", "tests.integration.sharded_worker"]
+    workers = [
+        subprocess.Popen([*command, str(rank), folder], cwd=ROOT, env=os.environ | ENVIRONMENT)
+        for rank in range(2)
+    ]
+    try:
+        assert [worker.wait(timeout=600) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.parametrize(
+    ("engine", "fused"), [("ddp", 16), ("fsdp1", 0), ("fsdp1_by_block", 16), ("fsdp2", 16)]
+)
+def test_training_follows_stock_ddp(results, engine, fused, patch_first):
+    for rank in results:
+        ours, stock = rank[engine, patch_first], rank["stock"]["losses"]
+        assert (ours["fused"], ours["base"]) == (fused, 4 * 14 - fused)
+        assert ours["losses"] == pytest.approx(stock, rel=torch.finfo(torch.bfloat16).eps)
+        assert stock[-1] < 0.95 * stock[0]
