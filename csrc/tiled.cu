@@ -129,7 +129,9 @@ __global__ void __launch_bounds__(32 * kWarps) tiled_kernel(Product p) {
   const int first_token = blockIdx.x * kTokens, first_feature = blockIdx.y * S::kFeatures;
   const int warp_feature = first_feature + threadIdx.x / 32 * 32;
 
-  typename S::Sums sums = {};
+  typename S::Sums sums;  // `= {}` is a loop too long to unroll, which would put them in memory
+#pragma unroll
+  for (int i = 0; i < kTokens / 2; ++i) sums[0][i] = sums[1][i] = 0;
   if (p.rank) S::Stage::prefetch_up(p, first_feature);
   await_inputs(p);
   S::accumulate(sums, shared, p, first_feature, first_token);

@@ -53,7 +53,7 @@ def specs():
         (single, Math(FP16, FP32), 256, 8),
         (int8, Math(FP32, FP32), 7, 4),
     ):
-        weight = WeightSpec("fold", GPU, form, math, rank, FP32)
+        weight = WeightSpec("fold", GPU, form, math, rank, FP32, rows=32768)
         if math.compute != FP32:
             yield weight
         product = weight._replace(kernel="multiply", rows=rows, out_dtype=math.compute)

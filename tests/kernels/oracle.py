@@ -7,6 +7,7 @@ from safeq.adapter import Adapter
 from tests.builders import exact_weight, lora_model, relative_error
 
 SCALING = 2.0
+MANY = 150  # rows: past every fused kernel for the small weights here
 
 
 class Case:

@@ -9,7 +9,7 @@ from safeq import backends, dropout
 from safeq.backends.specs import Math
 from safeq.ops import call, registered
 from tests.builders import relative_error
-from tests.kernels.oracle import SCALING, Case
+from tests.kernels.oracle import MANY, SCALING, Case
 
 
 def gradients(case, function, x):
@@ -43,7 +43,7 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-@pytest.mark.parametrize(("rows", "probability"), [(10, 0.0), (10, 0.2), (1100, 0.0)])
+@pytest.mark.parametrize(("rows", "probability"), [(10, 0.0), (10, 0.2), (MANY, 0.0)])
 def test_checkpointing_and_hooks_change_no_bit(backend, wrapper, rows, probability):
     case = Case("nf4_nested", backend.device, shape=(128, 128))
     x = case.input(rows)
@@ -82,7 +82,7 @@ def test_the_packed_weight_goes_through_saved_tensors(device):
 
 def test_no_dense_weight_outlives_a_call(backend):
     case = Case("nf4", backend.device, shape=(192, 320))
-    y = case.ours(case.input(1100))
+    y = case.ours(case.input(MANY))
     dense = [t for t in gc.get_objects() if type(t) is torch.Tensor and t.shape == (192, 320)]
     assert y.requires_grad
     assert [t.dtype for t in dense if t.dtype != torch.float64] == []

@@ -3,14 +3,14 @@ import torch
 
 from safeq import dropout
 from tests.builders import relative_error
-from tests.kernels.oracle import Case
+from tests.kernels.oracle import MANY, Case
 
 
 def mask_for(device, probability, rows, columns):
     return dropout.kept(dropout.mask_of(dropout.draw_seed(device), probability), rows, columns)
 
 
-@pytest.mark.parametrize("rows", [1, 20, 1100])
+@pytest.mark.parametrize("rows", [1, 20, MANY])
 @pytest.mark.parametrize(("kind", "shape", "rank"), [("nf4_nested", (192, 128), 16), ("int8", (128, 192), 128)], ids=str)
 def test_against_its_own_mask(backend, kind, shape, rank, rows):
     case = Case(kind, backend.device, shape=shape, rank=rank, bias=True)

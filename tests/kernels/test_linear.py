@@ -5,10 +5,9 @@ import safeq
 from safeq import ops
 from safeq.adapter import Adapter
 from tests.builders import relative_error
-from tests.kernels.oracle import SCALING, Case
+from tests.kernels.oracle import MANY, SCALING, Case
 
 KINDS = ["nf4", "nf4_nested", "fp4", "fp4_nested", "int8"]
-MANY = 1100  # past every fused kernel
 
 
 def assert_path(backend, fused):
@@ -32,9 +31,9 @@ def test_every_format(backend, kind, dtype, rows):
 
 
 @pytest.mark.parametrize("kind", ["nf4_nested", "int8"])
-@pytest.mark.parametrize("rows", [1, 2, 9, 17, 33, 65, 130, 257])
+@pytest.mark.parametrize("rows", [1, 2, 9, 17, 33, 65, 130, 255])
 def test_row_counts_at_the_tiles_edges(backend, kind, rows):
-    shape = (1088, 1216) if backend.device.type == "cuda" or rows < 9 else (128, 192)
+    shape = (4160, 2112) if backend.device.type == "cuda" else (128, 192)
     case = Case(kind, backend.device, shape=shape, bias=True)
     case.assert_accurate(case.input(rows))
     backend.assert_ran()
@@ -43,7 +42,7 @@ def test_row_counts_at_the_tiles_edges(backend, kind, rows):
 @pytest.mark.parametrize("kind", ["fp4", "int8"])
 @pytest.mark.parametrize("rows", [1, 8, 200])
 def test_float32_stays_float32(backend, kind, rows):
-    case = Case(kind, backend.device, shape=(1024, 1024) if rows == 1 else (128, 192), dtype=torch.float32)
+    case = Case(kind, backend.device, shape=(1024, 1024) if backend.device.type == "cuda" else (128, 192), dtype=torch.float32)
     case.assert_accurate(case.input(rows))
     backend.assert_ran()
 
@@ -115,7 +114,7 @@ def test_float32_adapters_do_not_underflow_beside_float16(backend, rows):
         assert relative_error(got, exact) <= 1e-5
 
 
-@pytest.mark.parametrize("rows", [1, 5, 40, 200, MANY])
+@pytest.mark.parametrize("rows", [1, 5, 40, 100, MANY])
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 @pytest.mark.parametrize("x_dtype", [torch.float16, torch.float32], ids=str)
 def test_a_zero_adapter_changes_no_bit(backend, rows, dropout, x_dtype):
@@ -204,7 +203,7 @@ def test_bad_arguments_are_named(device, change, error, message):
 
 def test_a_small_adapter_survives_folding(backend):
     case = Case("nf4", backend.device, shape=(256, 256))
-    x = case.input(MANY).detach()
+    x = case.input(1000).detach()
     small = case.B.detach() * 1e-3
     with torch.no_grad():
         on, off = (ops.linear(x, case.weight, None, Adapter(case.A, b, 1.0), None).double() for b in (small, 0 * small))

@@ -1,0 +1,156 @@
+"""What only a GPU can show: every CUDA tile, huge offsets, streams, threads and graph capture."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import safeq
+from safeq import backends, ops
+from safeq.adapter import Adapter
+from safeq.backends import cuda, probe
+from safeq.backends.cuda.tuning import FEW_ROWS_TILES, TILINGS, Tile, Variant
+from safeq.backends.specs import Math, WeightSpec
+from safeq.weights import Format, QuantizedWeight
+from tests.builders import relative_error
+from tests.kernels.oracle import MANY, Case
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+GPU = torch.device("cuda", 0)
+FORMATS = {
+    "nested": Format("custom", 0, 0, torch.float32, 64, 256),
+    "single": Format("custom", 0, 0, torch.float32, 128),
+    "int8": Format("int8", 0, 0, torch.float32),
+}
+PRODUCTS = [
+    *((tile, False) for tile in FEW_ROWS_TILES),
+    *((tiling.tile, False) for tiling in TILINGS),
+    *((tiling.tile, True) for tiling in TILINGS if tiling.transposes),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(("tile", "transposed"), PRODUCTS, ids=str)
+def test_every_cuda_tile(tile, transposed, form, dtype):
+    for n, k, rows, rank, splits, out_dtype in (
+        (1344 if transposed else 332, 1344, 2 * tile.tokens + 3, 72, 3, dtype),
+        (64 if transposed else 301, 512, 1, 5, 1, torch.float32),
+    ):
+        weight = FORMATS[form]._replace(out_features=n, in_features=k)
+        bias_dtype = None if transposed else torch.float32
+        spec = WeightSpec("multiply", GPU, weight, Math(dtype, dtype), rank, torch.float32, rows, out_dtype, bias_dtype, transposed, transposed)
+        variant = Variant(tile, 1 if tile in FEW_ROWS_TILES else splits, 1 if transposed else splits)
+        assert probe.disagreement(spec, cuda.bind(spec, variant)) is None
+
+
+@pytest.mark.parametrize("rank", [3, 32, 104])
+@pytest.mark.parametrize("form", FORMATS)
+def test_the_cuda_fold(form, rank):
+    weight = FORMATS[form]._replace(out_features=333, in_features=576)
+    spec = WeightSpec("fold", GPU, weight, Math(torch.float16, torch.float16), rank, torch.float32)
+    assert probe.disagreement(spec, cuda.bind(spec, Variant(Tile(256)))) is None
+
+
+@pytest.mark.parametrize("name", ["cuda", "triton"])
+@pytest.mark.parametrize("kind", ["nf4_nested", "int8"])
+def test_a_huge_weight(name, kind):
+    """More than 2^31 weights, made of copies of a small one."""
+    case = Case(kind, GPU, shape=(1024, 4096), dtype=torch.bfloat16)
+    small, copies = case.weight, 520
+    tables = None if small.tables is None else torch.cat([small.tables[:273], small.tables[273:].repeat(copies)])
+    form = small.format._replace(out_features=1024 * copies)
+    huge = QuantizedWeight(form, small.data.repeat(copies), small.scales.repeat(copies), tables)
+    adapter = Adapter(case.A.detach(), case.B.detach().repeat(copies, 1), 2.0)
+    with safeq.use_backend(name), backends.record() as launched:
+        assert torch.equal(ops.decode(huge, torch.bfloat16)[-1024:], ops.decode(small, torch.bfloat16))
+        for rows in (1, 40, 600):
+            x = case.input(rows)
+            y = ops.linear(x, huge, None, adapter, None)[:, -1024:]
+            dy = torch.randn_like(y)
+            for got, exact in zip((y, *torch.autograd.grad(y, x, dy)), case.exact(x, dy), strict=False):
+                assert relative_error(got, exact) <= torch.finfo(torch.bfloat16).eps
+    assert "torch" not in dict(launched).values()
+
+
+@pytest.mark.parametrize("shape", [(4096, 128), (128, 4096)], ids=str)
+def test_a_huge_batch(shape):
+    """More than 2^31 activations, of which only the last rows are not zero."""
+    case = Case("nf4", GPU, shape=shape, dtype=torch.bfloat16)
+    x, dy = (torch.zeros(2**19 + 64, width, dtype=torch.bfloat16, device=GPU) for width in shape[::-1])
+    x[-64:].normal_(), dy[-64:].normal_()
+    torch.manual_seed(5)
+    y, dx, dA, dB, _ = case.results(lambda x: case.ours(x, 1e-9), x.requires_grad_(), dy)
+    for got, exact in zip((y[-64:], dx[-64:], dA, dB), case.exact(x[-64:], dy[-64:]), strict=True):
+        assert relative_error(got, exact) <= torch.finfo(torch.bfloat16).eps
+
+
+@pytest.mark.parametrize("rows", [1, 40, MANY])
+def test_a_side_stream(backend, rows):
+    case = Case("nf4_nested", GPU)
+    x = case.input(rows)
+    *want, dy = case.results(case.ours, x)
+    late = torch.zeros_like(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)  # a kernel on another stream would read zeros
+        got = case.results(case.ours, late.copy_(x.detach()).requires_grad_(), dy)
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, got, want))
+
+
+def test_two_threads():
+    def repeats(case, x, want):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return all(torch.equal(case.ours(x), want) for _ in range(200))
+
+    cases = [Case("nf4_nested", GPU, dtype=torch.bfloat16), Case("int8", GPU, shape=(256, 512))]
+    inputs = [case.input(rows) for case, rows in zip(cases, (3, 100), strict=True)]
+    wanted = [case.ours(x) for case, x in zip(cases, inputs, strict=True)]
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(2) as pool:
+        assert all(pool.map(repeats, cases, inputs, wanted))
+
+
+@pytest.mark.parametrize("rows", [1, 16, 40, 256, 600])
+@pytest.mark.parametrize("rank", [0, 16])
+def test_a_chain_of_overlapping_kernels_replays_exactly(rows, rank):
+    """Each kernel starts before the one ahead ends, in memory that the chain keeps reusing."""
+    case = Case("nf4_nested", GPU, shape=(4096, 4096), dtype=torch.bfloat16)
+    adapter = Adapter(case.A.detach(), case.B.detach(), 1.0) if rank else None
+
+    def chain(x, between=lambda: None):
+        for _ in range(8):
+            x = ops.linear(x, case.weight, None, adapter, None)
+            between()
+        return x
+
+    static, graph = case.input(rows).detach(), torch.cuda.CUDAGraph()
+    chain(static)
+    with backends.record() as launched, torch.cuda.graph(graph):
+        out = chain(static)
+    assert {backend for _, backend in launched} == {"cuda"}
+    for _ in range(20):
+        want = chain(static.normal_(), torch.cuda.synchronize)
+        graph.replay()
+        assert torch.equal(out, want)
+        assert torch.equal(chain(static), want)
+
+
+def test_nothing_synchronizes_or_stays_allocated():
+    case = Case("nf4_nested", GPU)
+    inputs = [case.input(rows) for rows in (1, 40, MANY)]
+
+    def run():
+        for x in inputs:
+            for dropout in (0.0, 0.1):
+                torch.autograd.grad(case.ours(x, dropout).sum(), (x, case.A, case.B))
+
+    run()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        run()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.cuda.memory_allocated() == before
