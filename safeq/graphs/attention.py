@@ -79,7 +79,8 @@ class _GroupedAttention:
 
 def _additive_mask(*args: Any, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
     """transformers 5.17 copies a zero from the host here, which a capture forbids."""
-    visible = masking_utils.sdpa_mask(*args, **options | {"allow_is_causal_skip": False})
+    options["allow_is_causal_skip"] = False
+    visible = masking_utils.sdpa_mask(*args, **options)
     if visible is None:
         return None
     bias = torch.full(visible.shape, torch.finfo(dtype).min, dtype=dtype, device=visible.device)

@@ -28,7 +28,7 @@ class BlockGraphs:
     ) -> None:
         self._workspace, self._recorder = workspace, workspace.recorder
         self._needs_dx = arguments.x.requires_grad
-        self._hides_padding: bool | None = None
+        self.hides_padding: bool | None = None  # its first padded call decides
         self.is_random = True  # until the eager run has shown otherwise
         watch.require_device(arguments.x.device)
         with trial.isolation(self._recorder.generator):
@@ -79,20 +79,6 @@ class BlockGraphs:
             return y
         return tree_unflatten([y if is_y else None for is_y in leaves], structure)
 
-    def hides_padding(self, x: torch.Tensor, extras: Sequence[Extra]) -> bool:
-        """Whether the real positions are blind to the padding. The first padded call decides."""
-        if self._hides_padding is not None:
-            return self._hides_padding
-        with trial.isolation(self._recorder.generator):
-            random_state = self._recorder.generator.get_state()
-            with_zeros = self.forward(x, extras)
-            self._x[:, x.shape[1] :] = _noise(self._x)[:, x.shape[1] :]
-            self._recorder.generator.set_state(random_state)
-            self._run_forward()
-            with_noise = _unpadded(self._y, x)
-        self._hides_padding = torch.equal(with_zeros.nan_to_num(), with_noise.nan_to_num())
-        return self._hides_padding
-
     def _load(self, x: torch.Tensor, extras: Sequence[Extra]) -> None:
         self._recorder.follow()
         load_padded(self._x, x, (1,))
@@ -104,7 +90,7 @@ class BlockGraphs:
         block, start = arguments.bind(self._extras), generator.get_state()
 
         def differentiated() -> dict[str, torch.Tensor]:
-            dx, gradients = self.backward(x, extras, _unpadded(_noise(self._y), x), start)
+            dx, gradients = self.backward(x, extras, _unpadded(trial.noise(self._y), x), start)
             results = {} if dx is None else {"gradient of the input": dx}
             if gradients:
                 flat = torch.cat([gradient.flatten() for gradient in gradients])
@@ -147,7 +133,7 @@ class BlockGraphs:
                     preserve_rng_state=False,
                     determinism_check="none",
                 )
-            y = self._lay_out(output, x, leaves) if first else _only_tensor(output)
+            y = self._lay_out(output, x, leaves) if first else only_tensor(output)
             self._y.copy_(y)
             pending.append(y)
 
@@ -168,7 +154,7 @@ class BlockGraphs:
         """Learn from the eager output which buffers the results need."""
         parts, structure = tree_flatten(output)
         self._output = [part is not None for part in parts], structure
-        y = _only_tensor(output)
+        y = only_tensor(output)
         if y.shape != x.shape:
             raise NotReplayable("the block changes the shape of the hidden states")
         if not y.requires_grad:
@@ -228,7 +214,7 @@ def _reached_leaves(y: torch.Tensor) -> set[int]:
     return {id(node.variable) for node in nodes if hasattr(node, "variable")}
 
 
-def _only_tensor(output: Any) -> torch.Tensor:
+def only_tensor(output: Any) -> torch.Tensor:
     parts = [part for part in tree_flatten(output)[0] if part is not None]
     if len(parts) != 1 or not isinstance(parts[0], torch.Tensor):
         raise NotReplayable("the block returns more than its hidden states")
@@ -237,9 +223,3 @@ def _only_tensor(output: Any) -> torch.Tensor:
 
 def _unpadded(static: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return static.narrow(1, 0, like.shape[1]).clone(memory_format=torch.contiguous_format)
-
-
-def _noise(like: torch.Tensor) -> torch.Tensor:
-    """The same values every time, small enough for float16, from a generator of its own."""
-    generator = torch.Generator(like.device).manual_seed(0)
-    return torch.empty_like(like).normal_(std=2**-6, generator=generator)

@@ -3,9 +3,8 @@
 import contextlib
 import gc
 import threading
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -31,55 +30,51 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
-        self._pool = torch.cuda.graph_pool_handle()
         # No eager work runs on this stream, so its cuBLAS workspace lies in the pool too, and
         # stays valid when torch frees workspaces.
         self._stream = torch.cuda.Stream(device)
         self._last_stream = torch.cuda.current_stream(device)
+        self._pool: Any = None
         self.generator = torch.cuda.default_generators[device.index]
 
-    def capture(self, function: Callable[[], None]) -> Graph:
+    def capture(self, function: Callable[[], object]) -> Graph:
         """Record `function`'s kernels without running them."""
         with LOCK, _collector_paused(), torch.cuda.device(self.device):
-            if not self._graphs:  # a pool dies with its last graph and cannot be used again
-                self._pool = torch.cuda.graph_pool_handle()
-            graph = torch.cuda.CUDAGraph()
-            self._graphs.add(graph)
-            # capture_begin rewrites the random state that replays still in flight are reading.
-            with self.aside():
-                # Other threads (NCCL's watchdog, a data loader's pinning) may keep using CUDA.
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                try:
-                    function()
-                finally:
-                    self._end(graph)
-            self.follow()
-        return graph
+            if self._pool is None:
+                self._open_pool()
+            return self._record(function)
 
-    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
-        try:
-            graph.capture_end()
-        except RuntimeError as error:
-            self._recover(graph)
-            cause = str(error.__context__ or error).partition("\n")[0]
-            raise NotReplayable(f"CUDA refused the capture: {cause}") from None
+    def _open_pool(self) -> None:
+        """A pool dies with its last graph and cannot be used again, so one graph keeps it."""
+        self._pool = torch.cuda.graph_pool_handle()
+        self._keeper = self._record(torch.empty(1, device=self.device).zero_, recovers=False)
+
+    def _record(self, function: Callable[[], object], recovers: bool = True) -> Graph:
+        graph = torch.cuda.CUDAGraph()
+        # capture_begin rewrites the random state that replays still in flight are reading.
+        with self.aside():
+            # Other threads (NCCL's watchdog, a data loader's pinning) may keep using CUDA.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                function()
+            finally:
+                try:
+                    graph.capture_end()
+                except RuntimeError as error:
+                    if recovers:
+                        self._recover(graph)
+                    cause = str(error.__context__ or error).partition("\n")[0]
+                    raise NotReplayable(f"CUDA refused the capture: {cause}") from None
+        self.follow()
+        return graph
 
     def _recover(self, graph: torch.cuda.CUDAGraph) -> None:
         """Finish what capture_end skips when it raises, and leave the pool and stream behind."""
         _wrecks.append(graph)
-        with contextlib.suppress(RuntimeError):  # torch 2.13 has done it
+        with contextlib.suppress(RuntimeError):  # newer versions of torch have done it
             torch._C._cuda_endAllocateToPool(self.device.index, self._pool)
-        self._graphs = weakref.WeakSet()
         self._stream = torch.cuda.Stream(self.device)
-        self._stream.wait_stream(torch.cuda.current_stream(self.device))
-        # Only a capture that ends well takes the default generator out of capture mode.
-        with torch.cuda.stream(self._stream):
-            scratch, closing = torch.empty(1, device=self.device), torch.cuda.CUDAGraph()
-            closing.capture_begin(capture_error_mode="thread_local")
-            scratch.zero_()
-            closing.capture_end()
-        self._last_stream = self._stream
+        self._open_pool()  # only a capture that ends well takes the generator out of capture mode
 
     def follow(self) -> None:
         """Order the current stream after the last use of the graphs and their buffers."""

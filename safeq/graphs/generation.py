@@ -42,6 +42,7 @@ class Generation:
     def _start_empty(self) -> None:
         self.ledger = Ledger("generation", "steps", "calls")
         self._graphs: _StepGraphs | None = None
+        self._recorders: dict[torch.device, capture.Recorder] = {}
         self._busy = threading.Lock()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -63,7 +64,10 @@ class Generation:
                     vars(self.model)[name] = self._previous[name]
 
     def free(self) -> None:
-        """Drop the graphs and the key-value storage. A call under way keeps its own reference."""
+        self._graphs, self._recorders = None, {}
+
+    def make_room(self) -> None:
+        """Drop the key-value storage and the graphs on it. A call under way keeps its own."""
         self._graphs = None
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
@@ -107,7 +111,7 @@ class Generation:
         if run and not run.refusal:
             try:
                 if self._graphs is None:
-                    self._graphs = _StepGraphs(self.model, self.ledger)
+                    self._graphs = _StepGraphs(self.model, self.ledger, self._recorders)
                 output = run.step(self._graphs, kwargs)
             except NotReplayable as reason:
                 run.refusal = str(reason)
@@ -127,10 +131,12 @@ class Generation:
 class _StepGraphs:
     """What outlives a generate() call."""
 
-    def __init__(self, model: Any, ledger: Ledger) -> None:
+    def __init__(
+        self, model: Any, ledger: Ledger, recorders: dict[torch.device, capture.Recorder]
+    ) -> None:
         self.library: Library[StepGraph] = Library(model, ledger)
         self.store = KeyValueStore(on_move=self.library.clear)
-        self._recorders: dict[torch.device, capture.Recorder] = {}
+        self._recorders = recorders
 
     def recorder(self, device: torch.device) -> capture.Recorder:
         if device not in self._recorders:
@@ -225,6 +231,6 @@ class _Run(StoppingCriteria):
             self.generation.ledger.eager[self.refusal] += 1
 
     def _release(self) -> None:
-        cache = self._cache and self._cache()
+        cache = self._cache() if self._cache else None
         if cache is not None and self._graphs is not None:
             self._graphs.store.release(cache)

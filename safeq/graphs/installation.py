@@ -72,7 +72,7 @@ class Graphs:
         for workspace in self.training.workspaces.values():
             workspace.begin_pass()
         for generation in self.generations:  # training needs the key-value cache's memory
-            generation.free()
+            generation.make_room()
 
     def move(self, stack: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         """Stands in for `_apply`, so that `model.cpu()` leaves nothing on the GPU."""

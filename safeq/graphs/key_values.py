@@ -25,18 +25,19 @@ def require_ordinary(cache: Any) -> None:
     if type(cache) is not DynamicCache or cache.offloading:
         kind = "offloaded" if getattr(cache, "offloading", False) else f"a {type(cache).__name__}"
         raise NotReplayable(f"the cache is {kind}, and only the default one is replayed")
-    for layer in cache.layers:
+    layers: list[Any] = cache.layers
+    for layer in layers:
         if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
             raise NotReplayable(f"the cache holds a {type(layer).__name__}")
     length = cache.get_seq_length()
-    if not length or any(layer.get_seq_length() != length for layer in cache.layers):
+    if not length or any(layer.get_seq_length() != length for layer in layers):
         raise NotReplayable("the prompt did not fill every layer of the cache")
-    for layer in cache.layers:
+    for layer in layers:
         if layer.is_sliding and length >= max(_LONGEST_SLIDING, 2 * layer.sliding_window):
             raise NotReplayable("the text is far longer than the model's sliding window")
 
 
-def disposable(cache: DynamicCache) -> DynamicCache:
+def disposable(cache: Any) -> DynamicCache:
     """A cache that serves one eager step, neither changing `cache` nor holding a copy of it."""
     twin = copy.copy(cache)
     twin.layers = [copy.copy(layer) for layer in cache.layers]
@@ -63,11 +64,11 @@ class KeyValueStore:
         self._tensors: list[torch.Tensor] = []  # (batch, head, capacity, channel), as a cache's
         self._published: list[torch.Tensor] = []
 
-    def backs(self, cache: DynamicCache) -> bool:
+    def backs(self, cache: Any) -> bool:
         """Whether the cache is as the last step left it."""
         return list(map(id, self._published)) == list(map(id, _contents(cache)))
 
-    def adopt(self, cache: DynamicCache, capacity: int) -> None:
+    def adopt(self, cache: Any, capacity: int) -> None:
         """Move the cache's contents here, one tensor at a time."""
         length = cache.get_seq_length()
         self._published, self._tensors = [], []
@@ -92,7 +93,7 @@ class KeyValueStore:
             setattr(layer, part, self._tensors[-1][:, :, length - kept : length].copy_(held))
         self.capacity, self._published = capacity, _contents(cache)
 
-    def publish(self, cache: DynamicCache, length: int) -> None:
+    def publish(self, cache: Any, length: int) -> None:
         """Let the cache show the first `length` positions, as an eager step would have."""
         tensors = iter(self._tensors)
         for layer in cache.layers:
@@ -103,7 +104,7 @@ class KeyValueStore:
             layer.values = next(tensors).narrow(2, length - kept, kept)
         self._published = _contents(cache)
 
-    def release(self, cache: DynamicCache) -> None:
+    def release(self, cache: Any) -> None:
         """Give a cache that outlives generate() memory of its own."""
         ours = {storage.data_ptr() for storage in self._storage}
         for layer in cache.layers:
@@ -126,6 +127,8 @@ def capacity_for(length: int, longest: int) -> int:
 
 class _BucketLayer(DynamicLayer):
     is_compileable = True  # so that transformers builds the mask without looking at it
+    keys: torch.Tensor
+    values: torch.Tensor
 
     def __init__(self, keys: torch.Tensor, values: torch.Tensor, position: torch.Tensor) -> None:
         super().__init__()
@@ -133,10 +136,10 @@ class _BucketLayer(DynamicLayer):
         self.position = position
 
     def update(
-        self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        self.keys.index_copy_(2, self.position.view(1), keys.to(self.keys.dtype))
-        self.values.index_copy_(2, self.position.view(1), values.to(self.values.dtype))
+        self.keys.index_copy_(2, self.position.view(1), key_states.to(self.keys.dtype))
+        self.values.index_copy_(2, self.position.view(1), value_states.to(self.values.dtype))
         return self.keys, self.values
 
     def get_seq_length(self) -> Any:
@@ -146,5 +149,5 @@ class _BucketLayer(DynamicLayer):
         return self.keys.shape[2], 0
 
 
-def _contents(cache: DynamicCache) -> list[torch.Tensor]:
+def _contents(cache: Any) -> list[torch.Tensor]:
     return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
+import torch
 from torch import nn
 
 from safeq.graphs.ledger import Ledger, NotReplayable
@@ -55,7 +56,11 @@ class Library(Generic[Entry]):
             self._entries.popitem(last=False)
         self._calls_since_capture = 0
         try:
-            entry = capture(not self._has_captured)
+            try:
+                entry = capture(not self._has_captured)
+            except torch.OutOfMemoryError:  # in a capture the allocator cannot give up its cache
+                torch.cuda.empty_cache()
+                entry = capture(False)
         except NotReplayable as reason:
             self._is_restless = isinstance(reason, Restless)
             return str(reason)

@@ -26,7 +26,7 @@ class StepInputs:
         self.keywords = keywords
         self.tensors: dict[str, torch.Tensor] = {}
         self.cache_name = ""  # transformers has renamed it
-        layout = []
+        layout: list[Hashable] = []
         for name, value in keywords.items():
             if isinstance(value, Cache):
                 self.cache_name = name

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from safeq.graphs import padding
 from safeq.graphs.arguments import Arguments
 from safeq.graphs.block import BlockGraphs
 from safeq.graphs.ledger import Ledger, NotReplayable
@@ -102,10 +103,10 @@ class _BlockCache:
             for parameter in inspect.signature(block.forward).parameters.values()
             if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
         ]
-        self.pads = True
+        self.pads: bool | None = None  # until a padded call has been probed
 
     def replay(self, call: functools.partial[Any], args: tuple[Any, ...]) -> Any:
-        arguments = Arguments(call, args, self.names, self.pads)
+        arguments = Arguments(call, args, self.names, pad=self.pads is not False)
         x, watch = arguments.x, self.library.watch
         if x.numel() >= GPU_BOUND:
             raise NotReplayable("the batch is large enough to keep the GPU busy without graphs")
@@ -116,9 +117,13 @@ class _BlockCache:
             graphs = self.library.fetch(
                 key, lambda guarded: BlockGraphs(watch, arguments, workspace, guarded)
             )
-            if arguments.length != x.shape[1] and not graphs.hides_padding(x, arguments.extras):
-                self.pads = False  # not causal, so every length gets its own graphs
-                return self.replay(call, args)
+            if arguments.length != x.shape[1]:
+                if graphs.hides_padding is None:
+                    generator, first = workspace.recorder.generator, self.pads is None
+                    graphs.hides_padding = padding.is_invisible(graphs, arguments, generator, first)
+                self.pads = graphs.hides_padding
+                if not self.pads:  # every length gets its own graphs from now on
+                    return self.replay(call, args)
             parameters = map(watch.parameters.__getitem__, graphs.trained)
             plan = graphs, arguments.extras, watch, state.weights
             return graphs.output(_Replay.apply(plan, x, *parameters))

@@ -95,14 +95,24 @@ def capture_of(watch: Watch) -> Iterator[None]:
         raise Restless
 
 
+def noise(like: torch.Tensor) -> torch.Tensor:
+    """The same values every time, small enough for float16, from a generator of its own."""
+    generator = torch.Generator(like.device).manual_seed(0)
+    return torch.empty_like(like).normal_(std=2**-6, generator=generator)
+
+
+def distance(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Relative L2. A value that overflowed must do so in both."""
+    ours, theirs = (t.float().nan_to_num(1e9, 1e9, -1e9) for t in (actual, expected))
+    return (ours - theirs).norm() / theirs.norm().clamp_min(1e-30)
+
+
 def require_agreement(
     actual: dict[str, torch.Tensor], expected: dict[str, torch.Tensor], tolerance: float
 ) -> None:
-    """Compare by relative L2 distance. A value that overflowed must do so in both."""
-    measures = []
-    for name, reference in expected.items():
-        ours, theirs = (t.float().nan_to_num(1e9, 1e9, -1e9) for t in (actual[name], reference))
-        measures.append((ours - theirs).norm() / theirs.norm().clamp_min(1e-30))
-    for name, distance in zip(expected, torch.stack(measures).tolist(), strict=True):
-        if not distance <= tolerance:
-            raise NotReplayable(f"a new graph disagreed with the eager call ({name})")
+    distances = torch.stack([distance(actual[name], expected[name]) for name in expected])
+    for name, found in zip(expected, distances.tolist(), strict=True):
+        if not found <= tolerance:
+            raise NotReplayable(
+                f"a new graph disagreed with the eager call ({name}), by about {found:.1g}"
+            )

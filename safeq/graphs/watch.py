@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import operator
 import types
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from itertools import chain
 from typing import Any
 
@@ -100,11 +100,11 @@ class Watch:
 class _Survey:
     def __init__(self, root: nn.Module) -> None:
         self.obstacle: str | None = None
-        self.layers: list[tuple[str, nn.Module]] = []
+        self.layers: list[tuple[str, LoraLinear | QuantizedLinear]] = []
         self.tensors: list[torch.Tensor] = []  # those outside safeq's layers
         self.parameters = dict(root.named_parameters())
         self._modules: list[nn.Module] = []
-        self._containers: list[dict[Any, Any] | list[Any]] = []
+        self._containers: list[Collection[Any]] = []
         self._seen: set[int] = set()
         self.settings = self._module("", root)
 
@@ -128,7 +128,7 @@ class _Survey:
             tuple((t.data_ptr(), t.dtype, t.shape, t.stride()) for t in self.tensors),
         )
 
-    def _module(self, name: str, module: nn.Module) -> Hashable:
+    def _module(self, name: str, module: nn.Module) -> tuple[Any, ...]:
         attributes = vars(module)
         self._modules.append(module)
         self._containers += [attributes[table] for table in _HOOKS]
@@ -169,7 +169,7 @@ class _Survey:
             value = vars(value)
             for option in filter(value.get, _RECORDED_OUTPUTS):
                 self.obstacle = self.obstacle or f"the config asks for {option.lstrip('_')}"
-        if not isinstance(value, dict | list):
+        if not isinstance(value, dict | list | set):
             return _Identity(value)
         if id(value) in self._seen:
             return None

@@ -21,9 +21,9 @@ from tests.graphs.models import (
 from tests.graphs.stand_in import TapeRecorder
 
 
-def accumulate_under_ddp(device, rank):
+def accumulate_under_ddp(models, device, rank):
     results = []
-    for model in pair(device):
+    for model in models:
         wrapped = torch.nn.parallel.DistributedDataParallel(model)
         for seed in range(2):
             model.zero_grad()
@@ -40,8 +40,10 @@ def accumulate_under_ddp(device, rank):
 
 def run_rank(rank, rendezvous):
     capture.recorder_for = TapeRecorder
+    device = torch.device("cpu")
+    models = pair(device)  # first, since only rank 0 of a group writes a checkpoint
     distributed.init_process_group("gloo", rendezvous, rank=rank, world_size=2)
-    ours = accumulate_under_ddp(torch.device("cpu"), rank)
+    ours = accumulate_under_ddp(models, device, rank)
     first = ours.clone()
     distributed.broadcast(first, 0)
     assert torch.equal(ours, first)
@@ -62,7 +64,7 @@ def one_rank(device, tmp_path):
 
 
 def test_ddp(device, one_rank):
-    accumulate_under_ddp(device, rank=0)
+    accumulate_under_ddp(pair(device), device, rank=0)
 
 
 def test_fsdp_runs_eagerly(device, one_rank):

@@ -181,6 +181,23 @@ def test_a_decode_graph_that_disagrees_with_eager_is_not_used(device, monkeypatc
     assert_eager(generation_of(models[1]), "disagreed with the eager call (logits)")
 
 
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_capture_that_runs_out_of_memory_is_tried_once_more(device, monkeypatch, failures):
+    recorder = type(capture.recorder_for(torch.ones(1, device=device).device))
+    errors = [torch.OutOfMemoryError("no room")] * failures
+
+    def failing(*args, original=recorder.capture):
+        if errors:
+            raise errors.pop()
+        return original(*args)
+
+    monkeypatch.setattr(recorder, "capture", failing)
+    models = pair(device)
+    assert_same_step(*models, padded_batch(device, (20, 9)))
+    refused = {"capture failed with OutOfMemoryError: no room": 1} if failures == 2 else {}
+    assert training_of(models[1]).eager == refused
+
+
 def test_the_users_own_error_passes_through(device):
     _, model = pair(device)
     blocks(model)[0].mlp.act_fn.forward = lambda x: 1 / 0

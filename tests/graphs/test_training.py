@@ -163,6 +163,23 @@ def test_a_model_that_is_not_causal_gets_graphs_for_exact_lengths(device):
     assert_replayed(training_of(replayed), replayed=6, captured=6)
 
 
+def test_a_block_that_reads_the_length_gets_graphs_for_exact_lengths(device):
+    models = pair(device)
+    for model in models:
+        blocks(model)[1].mlp.act_fn.forward = lambda x: x * x.shape[1] / 20
+    for length in (20, 31):
+        assert_same_step(*models, padded_batch(device, (length, 9)))
+    assert_replayed(training_of(model), replayed=4, captured=4)
+
+
+def test_left_padding_in_16_bits_keeps_its_bucket(device):
+    _, model = pair(device, dtype=torch.bfloat16)
+    for length in (20, 31):
+        logits, found = step(model, padded_batch(device, (length, 9), left=True))
+        assert logits.isfinite().all() and found.isfinite().all()
+    assert_replayed(training_of(model), replayed=4, captured=2)
+
+
 def test_other_trainable_parameters_and_unused_adapters(device):
     models = pair(device, lora=dict(target_modules=["q_proj"]))
     for model in models:

@@ -1,0 +1,35 @@
+"""Whether a block's real positions are blind to the padding up to its bucket."""
+
+import torch
+
+from safeq.graphs import trial
+from safeq.graphs.arguments import Arguments
+from safeq.graphs.block import TOLERANCE, BlockGraphs, only_tensor
+
+
+def is_invisible(
+    graphs: BlockGraphs, arguments: Arguments, generator: torch.Generator, against_eager: bool
+) -> bool:
+    """Other padding must change no bit. The unpadded eager call shows if the length matters."""
+    x, extras = arguments.x, arguments.extras
+    batch, length, width = x.shape
+
+    def real(y: torch.Tensor) -> torch.Tensor:
+        y = y[:, :length].nan_to_num()
+        for extra in extras:
+            # A query that may see no key, as in left padding, gets whatever the kernel likes.
+            if len(extra.dims) == 2 and extra.tensor.dtype == torch.bool:
+                y = y * extra.tensor.any(3).any(1)[..., None]
+        return y
+
+    with trial.isolation(generator):
+        start = generator.get_state()
+        with_zeros = real(graphs.forward(x, extras))
+        generator.set_state(start)
+        noise = trial.noise(x.new_empty(batch, arguments.length - length, width))
+        if not torch.equal(with_zeros, real(graphs.forward(torch.cat([x, noise], 1), extras))):
+            return False
+        if not against_eager or graphs.is_random:  # dropout's masks depend on the length
+            return True
+        eager = only_tensor(arguments.bind([extra.tensor for extra in extras])(x))
+        return trial.distance(with_zeros, real(eager)).item() <= TOLERANCE
