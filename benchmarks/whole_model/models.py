@@ -18,7 +18,7 @@ PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "
 LONGEST = 2048
 
 
-def build(contender: str, quantization: str, sizes: dict[str, int], device: torch.device) -> Any:
+def build(contender: str, quantization: str, sizes: dict[str, Any], device: torch.device) -> Any:
     """The peft model with gradient checkpointing. Every contender gets the same weights."""
     if "liger" in contender:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
@@ -46,7 +46,7 @@ def _load_stock(folder: str, quantization: str, device: torch.device, lora: dict
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=torch.bfloat16,
     )
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.bfloat16, device_map={"": device}, quantization_config=config
     )
     for module in model.modules():
@@ -74,7 +74,7 @@ def _load_unsloth(folder: str, quantization: str, _: torch.device, lora: dict[st
 
 
 @contextlib.contextmanager
-def _random_checkpoint(sizes: dict[str, int], device: torch.device) -> Iterator[str]:
+def _random_checkpoint(sizes: dict[str, Any], device: torch.device) -> Iterator[str]:
     """A model folder whose weights come from the device's memory instead of its disk."""
     config = transformers.LlamaConfig(
         **sizes,

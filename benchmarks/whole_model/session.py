@@ -6,6 +6,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -96,7 +97,7 @@ class Session:
             for seed in range(count)
         ]
         step = self._stepper()
-        times = sorted(self._timed(lambda batch=batch: step(batch)) for batch in batches)
+        times = sorted(self._timed(partial(step, batch)) for batch in batches)
         facts = dict(
             steps=count,
             median_ms=round(statistics.median(times) * 1e3, 1),

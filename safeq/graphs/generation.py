@@ -40,7 +40,7 @@ class Generation:
         self._start_empty()
 
     def _start_empty(self) -> None:
-        self.ledger = Ledger("generation", "steps", "calls")
+        self.ledger = Ledger("generation", "step", "call")
         self._graphs: _StepGraphs | None = None
         self._recorders: dict[torch.device, capture.Recorder] = {}
         self._busy = threading.Lock()

@@ -18,10 +18,14 @@ class Ledger:
 
     def describe(self) -> list[str]:
         lines = [
-            f"{self.activity}: {count} {self.eager_unit} ran eagerly: {reason}"
+            f"{_counted(count, self.eager_unit)} ran eagerly: {reason}"
             for reason, count in self.eager.most_common()
         ]
         if self.replayed:
-            summary = f"{self.replayed} {self.unit} replayed, {self.captured} captures"
-            lines.insert(0, f"{self.activity}: {summary}")
-        return lines
+            replayed = _counted(self.replayed, self.unit)
+            lines.insert(0, f"{replayed} replayed, {_counted(self.captured, 'capture')}")
+        return [f"{self.activity}: {line}" for line in lines]
+
+
+def _counted(count: int, unit: str) -> str:
+    return f"{count:,} {unit}{'s' * (count != 1)}"

@@ -27,7 +27,7 @@ class Training:
     """What the blocks of one model share."""
 
     def __init__(self) -> None:
-        self.ledger = Ledger("training", "block calls", "block calls")
+        self.ledger = Ledger("training", "block call", "block call")
         self.workspaces: dict[torch.device, Workspace] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -125,7 +125,7 @@ class _Survey:
     def weights(self) -> tuple[tuple[Any, ...], Hashable]:
         return (
             tuple(replay_key(layer) for _, layer in self.layers),
-            tuple((t.data_ptr(), t.dtype, t.shape, t.stride()) for t in self.tensors),
+            tuple(map(_as_baked_in, self.tensors)),
         )
 
     def _module(self, name: str, module: nn.Module) -> tuple[Any, ...]:
@@ -176,6 +176,12 @@ class _Survey:
         self._seen.add(id(value))
         self._containers.append(value)
         return self._value(tuple(value.items() if isinstance(value, dict) else value))
+
+
+def _as_baked_in(tensor: torch.Tensor) -> Hashable:
+    if tensor.is_cpu and not tensor.ndim:  # a GPU kernel takes such a scalar by value
+        return tensor.data_ptr(), tensor.dtype, repr(tensor.item())
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 class _Identity:

@@ -131,6 +131,13 @@ def test_selective_checkpointing(device):
     assert_eager(training_of(model), "selective")
 
 
+def test_a_compiled_model_is_left_to_the_compiler(device):
+    eager, model = pair(device)
+    compiled = torch.compile(model, backend="eager")
+    assert_same_step(eager, compiled, padded_batch(device, (20, 9)), use_cache=False)
+    assert not training_of(model).replayed
+
+
 def test_a_batch_that_keeps_the_gpu_busy(device, monkeypatch):
     monkeypatch.setattr(training, "GPU_BOUND", 2 * 20 * 64)
     models = pair(device)

@@ -170,6 +170,19 @@ def test_a_merged_adapter_generates_the_same_text(device):
     assert_replayed(generation_of(model), replayed=10, captured=2)
 
 
+def test_a_scalar_on_the_host_is_in_the_key(device):
+    models, batch = pair(device), padded_batch(device, (20, 9))
+    for model in models:
+        activation = blocks(model)[1].mlp.act_fn
+        activation.gain = torch.tensor(1.0)
+        activation.forward = lambda x, module=activation: x * module.gain
+    assert_same_step(*models, batch)
+    for model in models:
+        blocks(model)[1].mlp.act_fn.gain.fill_(3)
+    assert_same_step(*models, batch)
+    assert_replayed(training_of(model), replayed=4, captured=3)
+
+
 def test_a_mask_edited_between_passes_is_read_again(device):
     models, batch = pair(device), padded_batch(device, (20, 20))
     mask = batch["attention_mask"] = torch.ones(2, 1, 20, 20, device=device).tril().bool()
