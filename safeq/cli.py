@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
 
@@ -27,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _demo(options: argparse.Namespace) -> int:
     from safeq.demo import run
 
+    _refuse_unknown_backend()
     run(options.model, options.quant, options.steps)
     return SOUND
 
@@ -34,6 +36,7 @@ def _demo(options: argparse.Namespace) -> int:
 def _info(options: argparse.Namespace) -> int:
     from safeq.info import describe
 
+    _refuse_unknown_backend()
     for line in describe():
         print(line, flush=True)
     return SOUND
@@ -53,6 +56,13 @@ def _convert(options: argparse.Namespace) -> int:
     print(convert(options.source, options.destination, layout=options.layout))
     print(f"Wrote {options.destination}")
     return SOUND
+
+
+def _refuse_unknown_backend() -> None:
+    from safeq.backends.ladder import NAMES
+
+    if (forced := os.environ.get("SAFEQ_BACKEND")) and forced not in NAMES:
+        raise BackendError(f"SAFEQ_BACKEND is {forced!r}, but must be one of {', '.join(NAMES)}")
 
 
 def _positive(text: str) -> int:

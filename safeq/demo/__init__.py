@@ -9,6 +9,7 @@ from typing import Any
 import peft
 import torch
 import transformers
+from safetensors import SafetensorError
 from tqdm import tqdm
 
 from safeq import backends
@@ -75,11 +76,14 @@ def _load(name: str, quant: str) -> tuple[Any, Any]:
             name, dtype=dtype, device_map={"": device}, quantization_config=quantization
         )
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         reason = str(error).strip().splitlines()[0]
         raise CheckpointError(f"cannot load {name} as a causal language model: {reason}") from error
-    if tokenizer.eos_token is None or not tokenizer("safeq", add_special_tokens=False).input_ids:
-        raise CheckpointError(f"{name} has no tokenizer with a token that ends a text")
+    # Where its files are missing, transformers may build a tokenizer with no vocabulary.
+    if tokenizer.eos_token is None or len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise CheckpointError(
+            f"{name} lacks a tokenizer with a vocabulary and an end-of-text token"
+        )
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     return peft.get_peft_model(model, lora), tokenizer

@@ -51,6 +51,13 @@ def test_info_says_why_a_forced_backend_cannot_run(capsys, monkeypatch):
     assert "forced, but cannot run on cpu" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("command", ["info", "demo"])
+def test_an_unknown_backend_is_refused(command, capsys, monkeypatch):
+    monkeypatch.setenv("SAFEQ_BACKEND", "gpu")
+    assert main([command]) == 2
+    assert "SAFEQ_BACKEND is 'gpu'" in capsys.readouterr().err
+
+
 def test_check_passes_a_sound_checkpoint(sound, capsys):
     assert main(["check", str(sound)]) == 0
     assert "no problems found" in capsys.readouterr().out

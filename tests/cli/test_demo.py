@@ -1,4 +1,6 @@
+import os
 import re
+import shutil
 
 import pytest
 import tokenizers
@@ -50,9 +52,16 @@ def test_a_folder_without_a_model_is_refused(tmp_path, capsys):
 
 def test_a_model_without_a_tokenizer_is_refused(folder, tmp_path, capsys):
     for name in ("config.json", "model.safetensors"):
-        (tmp_path / name).write_bytes((folder / name).read_bytes())
+        shutil.copy(folder / name, tmp_path)
     assert main(["demo", "--model", str(tmp_path)]) == 2
     assert "tokenizer" in capsys.readouterr().err
+
+
+def test_a_truncated_model_is_refused(folder, tmp_path, capsys):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    os.truncate(tmp_path / "model.safetensors", 5000)
+    assert main(["demo", "--model", str(tmp_path)]) == 2
+    assert "cannot load" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("steps", ["0", "-3", "many"])
