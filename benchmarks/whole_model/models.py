@@ -10,6 +10,7 @@ import peft
 import tokenizers
 import torch
 import transformers
+from bitsandbytes.functional import int8_vectorwise_quant
 from safetensors.torch import save_file
 
 from benchmarks.whole_model.cases import ADAPTERS
@@ -27,7 +28,7 @@ def build(contender: str, quantization: str, sizes: dict[str, Any], device: torc
     rank, dropout = ADAPTERS[quantization]
     lora = dict(r=rank, lora_alpha=rank, lora_dropout=dropout, target_modules=PROJECTIONS)
     load = _load_unsloth if contender == "unsloth" else _load_stock
-    with _random_checkpoint(sizes, device) as folder:
+    with _random_checkpoint(sizes, quantization, device) as folder:
         model = load(folder, quantization, device, lora)
     if all(parameter.is_floating_point() for parameter in model.parameters()):
         raise RuntimeError("the loader did not quantize the model")
@@ -39,15 +40,15 @@ def build(contender: str, quantization: str, sizes: dict[str, Any], device: torc
 
 
 def _load_stock(folder: str, quantization: str, device: torch.device, lora: dict[str, Any]) -> Any:
-    config = transformers.BitsAndBytesConfig(
-        load_in_4bit=quantization == "nf4",
-        load_in_8bit=quantization == "int8",
+    nf4 = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=torch.bfloat16,
     )
+    options = dict(quantization_config=nf4) if quantization == "nf4" else {}
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.bfloat16, device_map={"": device}, quantization_config=config
+        folder, dtype=torch.bfloat16, device_map={"": device}, **options
     )
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # repacked weights cannot train again
@@ -74,7 +75,9 @@ def _load_unsloth(folder: str, quantization: str, _: torch.device, lora: dict[st
 
 
 @contextlib.contextmanager
-def _random_checkpoint(sizes: dict[str, Any], device: torch.device) -> Iterator[str]:
+def _random_checkpoint(
+    sizes: dict[str, Any], quantization: str, device: torch.device
+) -> Iterator[str]:
     """A model folder whose weights come from the device's memory instead of its disk."""
     config = transformers.LlamaConfig(
         **sizes,
@@ -85,16 +88,22 @@ def _random_checkpoint(sizes: dict[str, Any], device: torch.device) -> Iterator[
         bos_token_id=1,
         eos_token_id=2,
     )
+    # transformers would send every weight through the host to quantize it to int8.
+    int8 = quantization == "int8"
+    if int8:
+        config.quantization_config = transformers.BitsAndBytesConfig(load_in_8bit=True).to_dict()
     load = transformers.PreTrainedModel._load_pretrained_model
 
     def load_random(model: Any, _state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        return load(model, _random_weights(config, device), *args, **kwargs)
+        return load(model, _random_weights(config, int8, device), *args, **kwargs)
 
     with (
         tempfile.TemporaryDirectory(prefix="random-llama-") as folder,
         mock.patch.object(
             transformers.PreTrainedModel, "_load_pretrained_model", staticmethod(load_random)
         ),
+        # It would reserve the model's size a second time, in every process at once.
+        mock.patch("transformers.modeling_utils.caching_allocator_warmup"),
     ):
         config.save_pretrained(folder)
         _tokenizer().save_pretrained(folder)
@@ -103,7 +112,7 @@ def _random_checkpoint(sizes: dict[str, Any], device: torch.device) -> Iterator[
         yield folder
 
 
-def _random_weights(config: Any, device: torch.device) -> dict[str, torch.Tensor]:
+def _random_weights(config: Any, int8: bool, device: torch.device) -> dict[str, torch.Tensor]:
     """The projections are windows on one buffer, so the dense model never exists."""
     generator = torch.Generator(device).manual_seed(0)
 
@@ -134,7 +143,11 @@ def _random_weights(config: Any, device: torch.device) -> dict[str, torch.Tensor
             weights[f"model.layers.{layer}.{name}.weight"] = noise.new_ones(width)
         for name, (rows, columns) in shapes.items():
             noise = noise[shift:]
-            weights[f"model.layers.{layer}.{name}.weight"] = noise[: rows * columns].view(rows, -1)
+            prefix, weight = f"model.layers.{layer}.{name}", noise[: rows * columns].view(rows, -1)
+            if int8:
+                weight, weights[f"{prefix}.SCB"], _ = int8_vectorwise_quant(weight.half())
+                weights[f"{prefix}.weight_format"] = torch.tensor(0, dtype=torch.uint8)
+            weights[f"{prefix}.weight"] = weight
     return weights
 
 
