@@ -8,7 +8,7 @@ import peft
 import psutil
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_from_module
-from accelerate.utils import has_offloaded_params
+from accelerate.utils import extract_model_from_parallel, has_offloaded_params
 from torch import nn
 
 from safeq import graphs
@@ -17,6 +17,7 @@ from safeq.nn.base import saving_with_adapters
 from safeq.nn.dense import dense_layer
 from safeq.nn.hooks import loaded, share_hooks
 from safeq.weights import quantized_layers
+from safeq.weights.live import is_sharded
 
 _GIB = 2**30
 
@@ -37,6 +38,7 @@ def merge(
         raise TypeError(f"safeq.merge takes a torch.nn.Module, not {type(model).__name__}.")
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}.")
+    model = extract_model_from_parallel(model, keep_torch_compile=False)
     # A tensor resolves "cuda" to an index, and fails early on a device that is not there.
     return _merge(model, dtype, None if device is None else torch.empty(0, device=device).device)
 
@@ -77,6 +79,11 @@ def _merge(
     safe: bool = False,
     names: list[str] | None = None,
 ) -> nn.Module:
+    if any(is_sharded(layer) for _, layer in quantized_layers(model)):
+        raise RuntimeError(
+            "Cannot merge a model that FSDP has sharded. Save the adapter, then load it onto the "
+            "base model in one process and call safeq.merge there."
+        )
     lora.check_mergeable(model, names)
     root = nn.ModuleDict({"model": model})  # so that `model` itself can be the layer to replace
     quantized = {layer for _, layer in quantized_layers(model)}
@@ -100,8 +107,9 @@ def _merge(
     for layer, replacement in dense.items():
         base = lora.base_of(layer)
         share_hooks(base, replacement)
-        if hasattr(base, "_hf_hook"):
-            add_hook_to_module(replacement, AlignDevicesHook(_device_of(base)))
+        if device is None and hasattr(base, "_hf_hook"):
+            hook = AlignDevicesHook(_device_of(base), io_same_device=has_offloaded_params(base))
+            add_hook_to_module(replacement, hook)
     merged = lora.unload(root["model"], progressbar, safe, names)
     if device is not None:
         _gather(merged, device)
@@ -191,6 +199,8 @@ def _forget_quantization(model: nn.Module, dtype: torch.dtype) -> None:
         state = vars(module)
         if "hf_quantizer" in state:
             state["hf_quantizer"].remove_quantization_config(module)
+            # Saving would undo the renamings of the last load, which may have been an adapter's.
+            state.pop("_weight_conversions", None)
         for flag in ("is_loaded_in_4bit", "is_loaded_in_8bit"):
             state.pop(flag, None)
         config = getattr(state.get("config"), "__dict__", {})

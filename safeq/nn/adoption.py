@@ -27,11 +27,20 @@ def restore(module: nn.Module) -> None:
         set_class(module, STOCK[type(module)])
 
 
+def _holds_merged(module: nn.Module | None) -> bool:
+    return isinstance(module, base.QuantizedLinear) and bool(module.merged_terms)
+
+
 def _adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     # peft builds its layers and tuners from stock classes, and offers no callback. Left alone,
     # they would run unfused over a patched layer, and round a merged adapter away.
     if torch.compiler.is_compiling() or child is None:
         return
+    if _holds_merged(parent._modules.get(name)) and not any(map(_holds_merged, child.modules())):
+        raise RuntimeError(  # transformers' `dequantize` reads only the packed weight, for one
+            f"Replacing {name} would drop the adapter that is merged into it. Call "
+            "safeq.merge(model) for a dense model that includes it, or unmerge it first."
+        )
     if isinstance(parent, lora.LoraLinear):
         swap(child)
     elif type(parent) in SWAP_IN and any(

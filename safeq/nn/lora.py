@@ -26,7 +26,6 @@ class LoraLinear(nn.Module):
     Nothing about the adapters is cached: peft edits them in place, without notice.
     """
 
-    base_layer: QuantizedLinear
     lora_A: nn.ModuleDict
     lora_variant: dict[str, Any]
     scaling: dict[str, Any]

@@ -29,7 +29,9 @@ def replay_key(layer: LoraLinear | QuantizedLinear) -> tuple[Hashable, ...] | st
     key: list[Hashable] = [weight, getattr(base, "compute_dtype", None)]
     for values in ((parameter(base, "bias"),), *terms, *base.merged_terms):
         for value in values:
-            if isinstance(value, torch.Tensor):
+            if isinstance(value, torch.Tensor) and value.is_cpu and not value.ndim:
+                value = value.item()  # a CPU scalar reaches a CUDA kernel by value
+            elif isinstance(value, torch.Tensor):
                 value = (value.data_ptr(), value.shape, value.dtype, value.requires_grad)
             key.append(value)
     return tuple(key)

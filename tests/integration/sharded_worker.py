@@ -4,6 +4,7 @@ import copy
 import datetime
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 from peft.utils.other import fsdp_auto_wrap_policy
@@ -60,6 +61,17 @@ def train(model, batch):
     return dict(losses=losses, fused=seen.count("fused"), base=seen.count("base"))
 
 
+@torch.no_grad()
+def merge_while_sharded(model, batch):
+    before = model(**batch).loss.item()
+    model.reshard()
+    model.merge_adapter()
+    after = model(**batch).loss.item()
+    with pytest.raises(RuntimeError, match="FSDP has sharded"):
+        safeq.merge(model)
+    return before, after
+
+
 def main(rank, folder):
     torch.manual_seed(0)
     # Built first: once there is a process group, only rank 0 writes checkpoints.
@@ -77,6 +89,7 @@ def main(rank, folder):
             if not patch_first:
                 safeq.patch(model)
             results[name, patch_first] = train(model, batch)
+    results["merged"] = merge_while_sharded(model, batch)  # the last one is FSDP2's
     torch.save(results, f"{folder}/{rank}.pt")
     dist.destroy_process_group()
 

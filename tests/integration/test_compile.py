@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import safeq
 from safeq import backends
@@ -74,6 +75,20 @@ def test_a_whole_model_compiles_to_one_graph(device):
         with compiling_only_if(length == 12):
             torch.testing.assert_close(step(function, length), expected)
     assert calls_safeq(counter)
+
+
+def test_dropout_under_compiled_checkpointing_reuses_its_mask(device):
+    model, x = lora_model("nf4", device, lora=dict(lora_dropout=0.5)).train(), inputs(device)
+    safeq.patch(model)
+    layer = projection(model)
+    function, _ = compiled(lambda x: checkpoint(layer, x, use_reentrant=False), device)
+    y = function(x)
+    assert not torch.equal(function(x), y)
+    # The adapter's term is linear in B, so <dB, B> = <dY, term> holds only under the same mask.
+    term = y.detach() - exact_output(layer.base_layer, x)
+    y.backward(term.to(y.dtype))
+    up = layer.lora_B["default"].weight
+    assert_exact((up.grad * up).sum(), term.square().sum())
 
 
 def test_adapter_changes_reach_the_compiled_layer(device):

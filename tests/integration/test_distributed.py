@@ -38,3 +38,8 @@ def test_training_follows_stock_ddp(results, engine, fused, patch_first):
         assert (ours["fused"], ours["base"]) == (fused, 4 * 14 - fused)
         assert ours["losses"] == pytest.approx(stock, rel=torch.finfo(torch.bfloat16).eps)
         assert stock[-1] < 0.95 * stock[0]
+
+
+def test_merge_adapter_under_fsdp2_keeps_the_loss(results):
+    for before, after in (rank["merged"] for rank in results):
+        assert after == before

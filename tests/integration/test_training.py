@@ -1,5 +1,10 @@
 """Patched and stock models, trained side by side."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import peft
 import pytest
 import tokenizers
@@ -154,3 +159,18 @@ def test_liger_composes_in_either_order(device, liger_first):
     assert "liger" in model.get_base_model().forward.__module__
     assert (seen.count("fused"), seen.count("base")) == (6, 8)
     torch.testing.assert_close(ours, stock)
+
+
+def test_the_accelerate_example_trains_an_adapter(tmp_path):
+    safeq.merge(tiny_llama()).save_pretrained(tmp_path / "model")
+    tokenizer().save_pretrained(tmp_path / "model")
+    (tmp_path / "text").write_text("\n".join(sentences(0)))
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1"]
+    paths = [tmp_path / "text", tmp_path / "adapter", "--model", tmp_path / "model"]
+    command = [*launch, "examples/accelerate_qlora.py", *paths, "--steps", "2"]
+    root = Path(__file__).parents[2]
+    search = os.pathsep.join([str(root), os.environ.get("PYTHONPATH", "")])
+    output = subprocess.check_output(command, cwd=root, env=os.environ | {"PYTHONPATH": search})
+    assert b"14 layers: adapter fused" in output
+    weights = peft.load_peft_weights(str(tmp_path / "adapter"))
+    assert len(weights) == 28 and all(tensor.any() for tensor in weights.values())

@@ -220,6 +220,8 @@ def test_the_replay_key_changes_with_whatever_a_graph_bakes_in(device):
     for change in (
         model.eval,
         lambda: layer.set_scale("default", 3),
+        lambda: layer.scaling.update(default=torch.tensor(7.0)),
+        lambda: layer.scaling["default"].fill_(8.0),
         lambda: setattr(up.weight, "data", old[0].clone()),
         lambda: setattr(base.bias, "data", old[1].clone()),
         lambda: up.weight.requires_grad_(False),

@@ -146,6 +146,22 @@ def test_while_merged_the_adapter_saves_but_the_base_model_does_not(device, tmp_
         model.load_state_dict(model.state_dict())
 
 
+def test_transformers_dequantize_cannot_drop_a_merged_adapter(device):
+    model = with_lora(tiny_llama("nf4", device))
+    safeq.patch(model)
+    model.merge_adapter()
+    with pytest.raises(RuntimeError, match=r"safeq\.merge"):
+        model.unload().dequantize()
+
+
+@pytest.mark.parametrize("wrap", [torch.compile, torch.nn.DataParallel, torch.nn.Sequential])
+def test_a_wrapped_model_merges(device, wrap):
+    model, x, exact = merged("nf4", device)
+    dense = safeq.merge(wrap(model))
+    assert not any(type(m).__module__.startswith(("safeq", "peft")) for m in dense.modules())
+    assert_exact(dense(x), exact)
+
+
 def test_unpatching_a_merged_model_keeps_the_adapter(device, kind):
     model, x, exact = merged(kind, device)
     safeq.unpatch(model)
