@@ -16,6 +16,9 @@ from safeq import backends
 DEEPEST_STACK = 64
 CPU_STACK = 2
 
+# A contender's results, what they should be, and a function that times it.
+Trial = tuple[list[torch.Tensor], list[Expected], Callable[[], float]]
+
 
 class Bench:
     def __init__(self, contender: str, device: torch.device) -> None:
@@ -32,20 +35,16 @@ class Bench:
     def prepare(self, case: Case) -> tuple[float, dict[str, Any]]:
         """Make `sample` time this case. Returns the error that the check found, and what ran."""
         self.sample = float  # frees the last case
+        trial = {"copy": self._copying, "merge": self._merging}.get(case.group, self._repeating)
         with backends.record() as launched:
-            if case.group == "merge":
-                results, expected, sample = self._merging(case)
-            else:
-                results, expected, sample = self._repeating(case)
+            results, expected, sample = trial(case)
         limit = checks.tolerance(self.contender, case)
         error = checks.verify(results, expected, limit, case.dropout)
         self.sample = sample
         kernels = " ".join(dict.fromkeys(f"{kernel}:{backend}" for kernel, backend in launched))
         return error, {"kernels": kernels} if kernels else {}
 
-    def _repeating(
-        self, case: Case
-    ) -> tuple[list[torch.Tensor], list[Expected], Callable[[], float]]:
+    def _repeating(self, case: Case) -> Trial:
         depth = self._depth(case)
         step, expect = self._workload(case, depth)
         timer: timers.Timer
@@ -57,9 +56,20 @@ class Bench:
             timer = timers.ReplayTimer(step)
         return timer.results[-1], expect(), lambda: timer.sample() / depth
 
-    def _merging(
-        self, case: Case
-    ) -> tuple[list[torch.Tensor], list[Expected], Callable[[], float]]:
+    def _copying(self, case: Case) -> Trial:
+        """Eager, since a graph may hand a copy to another engine with another bandwidth."""
+        source = torch.randn(case.weights, device=self.device, dtype=case.dtypes.compute)
+        target, copies = source.clone(), 16
+
+        def sample() -> float:
+            us = timers.stopwatch(
+                lambda: [target.copy_(source) for _ in range(copies)], self.device
+            )
+            return us / copies
+
+        return [target], [Expected("copy", source.float())], sample
+
+    def _merging(self, case: Case) -> Trial:
         depth = 4
 
         def sample() -> float:
@@ -91,18 +101,12 @@ class Bench:
         if self._built is None or self._built[0] != key or len(self._built[1].layers) < depth:
             self._built = None
             gc.collect()  # a bitsandbytes layer and its weight refer to each other
+            torch.cuda.empty_cache()  # the other contenders need the memory
             self._built = key, self._build(case, depth)
         return self._built[1]
 
     def _workload(self, case: Case, depth: int) -> tuple[timers.Step, Callable[[], list[Expected]]]:
         """A pass over `depth` layers, and what each of them should give."""
-        if case.group == "copy":
-            source = torch.randn(case.weights, device=self.device, dtype=case.dtypes.compute)
-            targets = [torch.empty_like(source) for _ in range(depth)]
-            return (
-                lambda: [[target.copy_(source)] for target in targets],
-                lambda: [Expected("copy", source.float())],
-            )
         _, layers, exact = self._stack(case, depth)
         chosen = list(layers)[:depth]
         if case.group == "dequantize":

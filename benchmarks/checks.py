@@ -58,7 +58,7 @@ def verify(
     errors = []
     for result, (name, value, adapter_norm) in zip(results, expected, strict=True):
         norm = value.norm().item()
-        error = (result.float().reshape(value.shape) - value).norm().item() / norm
+        error = (result.reshape(value.shape) - value).norm().item() / norm
         noise = (dropout / (1 - dropout)) ** 0.5 * adapter_norm / norm
         if not 0.85 * noise <= error <= 1.15 * noise + limit:
             raise WrongResult(f"{name} is off by {error:.2g}, expected {noise or limit:.2g}")

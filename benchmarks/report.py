@@ -23,7 +23,7 @@ def render(runs: Sequence[Run], fold: bool) -> str:
                 parts += [f"<details><summary>{title}</summary>", table, "</details>"]
             else:
                 parts += [f"**{title}**", table]
-    return "\n\n".join(parts)
+    return "\n\n".join(filter(None, parts))
 
 
 def update_docs(runs: Sequence[Run], docs: Path) -> None:

@@ -70,7 +70,9 @@ def overview(run: Run, worst: int) -> str:
     for title in [TITLES["model"], TITLES["startup"], "Failures"]:
         if title in tables:
             parts += [f"### {title}", tables[title]]
-    return "\n\n".join([*parts, "### Targets", summary(run)])
+    if figures := summary(run):
+        parts += ["### Targets", figures]
+    return "\n\n".join(parts)
 
 
 def _failures(run: Run) -> str:
@@ -81,7 +83,7 @@ def _failures(run: Run) -> str:
                 label = f"{outcome.group}: {outcome.label}"
                 cases.setdefault((name, record.failure), []).append(label)
     rows = [[name, why, str(len(labels)), labels[0]] for (name, why), labels in cases.items()]
-    return _markdown(["Contender", "Reason", "Cases", "The first"], rows) if rows else ""
+    return _markdown(["Contender", "Reason", "Cases", "The first"], rows)
 
 
 def layers(outcomes: Sequence[Outcome]) -> str:
@@ -141,6 +143,8 @@ def _ratio(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}x"
 
 
-def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def _markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    if not rows:
+        return ""
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(c.replace('|', '/') for c in line)} |" for line in lines)

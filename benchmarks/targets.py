@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
 from benchmarks.cases import LAYER_GROUPS, Case
@@ -39,7 +39,7 @@ class Figure(NamedTuple):
 def figures(outcomes: Sequence[Outcome], on_gpu: bool) -> list[Figure]:
     """The targets that these outcomes bear on. Only one of them is set for a CPU."""
     layers = [o for o in outcomes if o.group in LAYER_GROUPS]
-    over_peft = [o.speedup(over=PEFT) for o in layers if SAFEQ in o.records and PEFT in o.records]
+    over_peft = _speedups(layers, over=PEFT)
     found = [Figure("Every layer case over peft + bitsandbytes: the worst", over_peft, 1, min)]
     if on_gpu:
         tuned = [o for o in layers if not o.held_out]
@@ -65,13 +65,18 @@ def _select(
     ]
 
 
-def _speedups(outcomes: Iterable[Outcome], ours: str = SAFEQ) -> list[float | None]:
-    return [o.speedup(ours) for o in outcomes if ours in o.records and o.peers]
+def _speedups(
+    outcomes: Iterable[Outcome], ours: str = SAFEQ, over: str | None = None
+) -> list[float | None]:
+    """For the cases in which both sides ran, or tried to."""
+    entered = [o for o in outcomes if ours in o.records and (over in o.peers if over else o.peers)]
+    return [outcome.speedup(ours, over) for outcome in entered]
 
 
 def _layers(outcomes: Sequence[Outcome]) -> Iterator[Figure]:
     few = _select(outcomes, "forward", (1, 32), 4)
     yield Figure("4-bit, 1 to 32 rows", _speedups(few), 3)
+    yield Figure("4-bit, 1 to 32 rows, over peft + bitsandbytes", _speedups(few, over=PEFT), 2)
     llama = [o for o in few if o.case.model == "8B"]
     yield Figure("4-bit, 1 to 32 rows: the worst 8B case", _speedups(llama), 2, min)
     middling = _select(outcomes, "forward", (33, 256), 4)
@@ -86,9 +91,11 @@ def _layers(outcomes: Sequence[Outcome]) -> Iterator[Figure]:
     for dropout, word in [(False, "without"), (True, "with")]:
         chosen = [o for o in training if bool(o.case.dropout) == dropout]
         yield Figure(f"{name}: the worst {word} dropout", _speedups(chosen), 1, min)
-    yield Figure(f"{name}, 512 rows", _speedups(_select(training, "training", (512, 512))), 1.2)
-    over_peft = [o.speedup(over=PEFT) for o in training if SAFEQ in o.records]
-    yield Figure(f"{name}, over peft + bitsandbytes", over_peft, 1.25)
+    short = [o for o in training if o.case.rows == 512 and SAFEQ in o.records]
+    yield Figure(f"{name}, 512 rows", _speedups(short), 1.2)
+    fused = [float("multiply" in o.records[SAFEQ].facts.get("kernels", "")) for o in short]
+    yield Figure(f"{name}, 512 rows: cases on the fused kernel", fused, 1, fmean, "{:.0%}")
+    yield Figure(f"{name}, over peft + bitsandbytes", _speedups(training, over=PEFT), 1.25)
     yield Figure("int8 forward + backward", _speedups(_select(outcomes, "training", bits=8)), 1.8)
 
     host = [o.us(SAFEQ) for o in _select(outcomes, "host") if SAFEQ in o.records]
@@ -154,7 +161,11 @@ def _models(outcomes: Sequence[Outcome]) -> Iterator[Figure]:
         name = f"Whole model, {case}: {fastest} over {peer or 'the best peer'}"
         yield Figure(name, [outcome.speedup(fastest, peer)], goal)
     for ours, goal in [(SAFEQ, 1.0), (GRAPHS, 1.1)]:
-        pairs = [(o.records.get(ours), o.records.get(PEFT)) for o in models.values()]
+        pairs = [
+            (o.records.get(ours + extra), o.records.get(PEFT + extra))
+            for o in models.values()
+            for extra in ("", "+liger")
+        ]
         ratios = [
             a.peak_gib / b.peak_gib for a, b in pairs if a and b and a.peak_gib and b.peak_gib
         ]

@@ -33,6 +33,16 @@ def test_a_right_result_is_timed(contender, group, label, device):
 
 
 @pytest.mark.parametrize(
+    ("group", "label"),
+    [("copy", "ceiling 256>256 nf4 bf16"), ("training", "test 256>192 bias nf4 bf16 r8 p0.1 x9")],
+)
+def test_the_floor_is_timed(group, label, device):
+    bench = Bench("dense", device)
+    bench.prepare(Case.parse(group, label))
+    assert bench.sample() > 0
+
+
+@pytest.mark.parametrize(
     ("fault", "culprit"),
     [
         (lambda layer, x: layer(x) - layer.base_layer.bias, "output"),
