@@ -74,12 +74,15 @@ class Bench:
 
         def sample() -> float:
             model = self._build(case, depth).model
-            return timers.stopwatch(lambda: calls.merge(self.contender, model), self.device) / depth
+            return (
+                timers.stopwatch(lambda: calls.merge(self.contender, case, model), self.device)
+                / depth
+            )
 
         stack = self._build(case, depth)
         x = torch.randn(16, case.in_features, device=self.device, dtype=case.dtypes.inputs)
         with torch.no_grad():
-            result = calls.merge(self.contender, stack.model).layers[-1](x)
+            result = calls.merge(self.contender, case, stack.model).layers[-1](x)
         return [result], checks.expect(stack.exact, x, None), sample
 
     def _depth(self, case: Case) -> int:

@@ -45,5 +45,7 @@ def dequantize(contender: str, case: Case, layer: Module) -> Callable[[], torch.
     return partial(bnb.functional.dequantize_4bit, weight.data, weight.quant_state)
 
 
-def merge(contender: str, model: Module) -> Module:
-    return safeq.merge(model) if contenders.is_ours(contender) else model.merge_and_unload()
+def merge(contender: str, case: Case, model: Module) -> Module:
+    if contenders.is_ours(contender):
+        return safeq.merge(model, dtype=case.dtypes.compute)
+    return model.merge_and_unload()

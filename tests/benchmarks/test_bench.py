@@ -22,6 +22,7 @@ TRAINING = Case.parse("training", "test 256>192 bias nf4 autocast r16 x256")
         ("training", "test 256>192 int8 bf16 r16 x33"),
         ("dequantize", "test 256>192 nf4 bf16"),
         ("merge", "test 256>192 nf4 mixed r8"),
+        ("merge", "test 256>192 int8 mixed r8"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Merge lora module")
