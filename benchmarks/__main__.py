@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import math
 import re
 import sys
@@ -78,12 +79,16 @@ def measure(
             # Started now, so that its imports overlap those of the others.
             startup = Worker(contenders.SAFEQ, "benchmarks.startup:Startup", device)
             cleanup.callback(startup.close)
-        yield from runner.run(chosen, device, wanted, deadline)
+        layers = runner.run(chosen, device, wanted, deadline)
+        cleanup.callback(layers.close)
+        yield from itertools.islice(layers, 1)  # after which no process is importing any more
         if startup and time.monotonic() < deadline:
             try:
                 yield startup.call("measure", timeout=START_SECONDS)
             except Failure as failure:
                 yield [Record("startup", "patch", contenders.SAFEQ, failure=str(failure))]
+            startup.close()
+        yield from layers
     if "model" in options.groups:
         from benchmarks import whole_model
 

@@ -57,17 +57,16 @@ class Bench:
         return timer.results[-1], expect(), lambda: timer.sample() / depth
 
     def _copying(self, case: Case) -> Trial:
-        """Eager, since a graph may hand a copy to another engine with another bandwidth."""
+        """The faster of a memcpy and a kernel. Eager, since a graph's memcpy is a fifth slower."""
         source = torch.randn(case.weights, device=self.device, dtype=case.dtypes.compute)
-        target, copies = source.clone(), 16
+        target, repeats = source.clone(), 8
 
-        def sample() -> float:
-            us = timers.stopwatch(
-                lambda: [target.copy_(source) for _ in range(copies)], self.device
-            )
-            return us / copies
+        def timed(copy: Callable[[], object]) -> float:
+            copy()
+            return timers.stopwatch(lambda: [copy() for _ in range(repeats)], self.device) / repeats
 
-        return [target], [Expected("copy", source.float())], sample
+        copies = [lambda: target.copy_(source), lambda: torch.mul(source, 1, out=target)]
+        return [target], [Expected("copy", source)], lambda: min(map(timed, copies))
 
     def _merging(self, case: Case) -> Trial:
         depth = 4

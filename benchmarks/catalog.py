@@ -42,7 +42,7 @@ VARIANTS: list[dict[str, Any]] = [
 def cases(on_gpu: bool, quick: bool) -> list[Case]:
     """The quick cases first, so that a run cut short by its budget still covers every target."""
     core, rest = (_gpu_core, _gpu_rest) if on_gpu else (_cpu_core, _cpu_rest)
-    chosen = [*core()] if quick else [*core(), *rest(), *held_out(on_gpu)]
+    chosen = [*core()] if quick else [*core(), *held_out(on_gpu), *rest()]
     return list(dict.fromkeys(chosen))
 
 
@@ -74,7 +74,7 @@ def _each(
 
 
 def _gpu_core() -> Iterator[Case]:
-    yield Case("copy", "ceiling", 16384, 16384)
+    yield Case("copy", "ceiling", 32768, 16384)
     yield from _each("host", [QUERY], [1])
     yield from _each("host", [QUERY], [1], rank=16)
     yield from _each("host", [QUERY], [1], rank=16, precision="mixed")

@@ -6,7 +6,7 @@ import itertools
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -25,7 +25,7 @@ Wanted = Callable[[str, str], bool]
 
 def run(
     cases: Sequence[Case], device: torch.device, wanted: Wanted, deadline: float
-) -> Iterator[list[Record]]:
+) -> Generator[list[Record], None, None]:
     """The records of one case after another."""
     names = contenders.available(device)
     entries = {
