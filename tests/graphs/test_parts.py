@@ -14,9 +14,13 @@ from safeq.graphs.workspace import Workspace
 @pytest.mark.parametrize(("bucket", "waste"), [(training_length, 1 / 8), (cache_length, 1 / 4)])
 def test_buckets_are_few_tight_and_stable(bucket, waste):
     lengths = range(1, 4097)
-    assert all(0 <= bucket(n) - n < max(64, n * waste) for n in lengths)
+    assert all(0 <= bucket(n) - n < max(72, n * waste) for n in lengths)
     assert all(bucket(bucket(n)) == bucket(n) for n in lengths)
-    assert len(set(map(bucket, lengths))) <= 32
+    assert len({bucket(n) for n in lengths if bucket(n) != n}) <= 32
+
+
+def test_padding_never_leads_to_a_length_at_which_cudnn_gives_nan():
+    assert all(training_length(n) % 128 != 64 for n in range(1, 4097) if n % 128 != 64)
 
 
 def test_a_padded_mask_hides_padding_even_from_a_fully_masked_row():

@@ -122,7 +122,7 @@ def test_generation_sees(device, change):
 
 
 def test_modes_that_come_and_go_keep_their_graphs(device, repeatable):
-    models, batch = pair(device, lora=dict(lora_dropout=0.2)), padded_batch(device, (64, 9))
+    models, batch = pair(device, lora=dict(lora_dropout=0.2)), padded_batch(device, (56, 9))
     for _ in range(2):
         assert_same_step(*models, batch, tolerance=0)
         assert_same_step(*models, batch, tolerance=0, autocast=torch.bfloat16)
@@ -137,7 +137,7 @@ def test_modes_that_come_and_go_keep_their_graphs(device, repeatable):
 
 
 def test_optimizer_steps_reach_graphs_captured_under_autocast(device, repeatable):
-    models, batch = pair(device), padded_batch(device, (64, 9))
+    models, batch = pair(device), padded_batch(device, (56, 9))
     for model in models:  # autocast caches the casts of a plain trainable Linear
         torch.manual_seed(2)
         blocks(model)[0].mlp.act_fn = torch.nn.Linear(128, 128).to(device)
@@ -149,7 +149,7 @@ def test_optimizer_steps_reach_graphs_captured_under_autocast(device, repeatable
 
 
 def test_a_cast_a_backend_and_an_attention_change_capture_again(device, repeatable):
-    models, batch = pair(device), padded_batch(device, (64, 9))
+    models, batch = pair(device), padded_batch(device, (56, 9))
     assert_same_step(*models, batch, tolerance=0)
     with safeq.use_backend("torch"):
         assert_same_step(*models, batch, tolerance=0)

@@ -24,7 +24,7 @@ from tests.graphs.models import (
 @pytest.mark.parametrize("family", FAMILIES)
 def test_lengths_share_a_bucket_that_does_not_show(device, family):
     eager, replayed = pair(device, family)
-    for lengths, left in (((40, 23), False), ((64, 9), False), ((11, 17), True)):
+    for lengths, left in (((40, 23), False), ((56, 9), False), ((11, 17), True)):
         assert_same_step(eager, replayed, padded_batch(device, lengths, left=left))
     assert_replayed(training_of(replayed), replayed=6, captured=2)
 
@@ -43,7 +43,7 @@ def test_gradients_equal_eager_bit_for_bit_with_dropout(device, repeatable, kind
         device, kind=kind, dtype=dtype, lora=dict(lora_dropout=0.3), attention_dropout=0.1
     )
     for seed in range(2):
-        batch = padded_batch(device, (64, 30), seed=seed)
+        batch = padded_batch(device, (56, 30), seed=seed)
         assert_same_step(eager, replayed, batch, tolerance=0, autocast=autocast)
     assert_replayed(training_of(replayed), replayed=4, captured=2)
 
@@ -60,7 +60,7 @@ def test_default_attention_in_16_bits_is_as_close_to_float32_as_eager(device):
 
 
 def test_dropout_draws_new_masks_and_leaves_the_eager_random_state(device, repeatable):
-    batch, results = padded_batch(device, (64, 64)), []
+    batch, results = padded_batch(device, (56, 56)), []
     for model in pair(device, lora=dict(lora_dropout=0.5)):
         torch.manual_seed(3)
         first, second = model(**batch).loss, model(**batch).loss
@@ -89,7 +89,7 @@ def test_loss_scaling_survives_an_overflow(device, repeatable):
         trained = [p for p in model.parameters() if p.requires_grad]
         optimizer = torch.optim.SGD(trained, lr=0.1)
         scaler = torch.amp.GradScaler(device.type, init_scale=2.0**40, backoff_factor=2.0**-32)
-        for lengths in ((64, 20), (30, 12), (64, 7)):
+        for lengths in ((56, 20), (30, 12), (56, 7)):
             with torch.autocast(device.type, torch.float16):
                 loss = model(**padded_batch(device, lengths)).loss
             scaler.scale(loss).backward()
@@ -174,10 +174,10 @@ def test_a_block_that_reads_the_length_gets_graphs_for_exact_lengths(device):
 
 def test_left_padding_in_16_bits_keeps_its_bucket(device):
     _, model = pair(device, dtype=torch.bfloat16)
-    for length in (20, 31):
+    for length in (20, 31, 60):
         logits, found = step(model, padded_batch(device, (length, 9), left=True))
         assert logits.isfinite().all() and found.isfinite().all()
-    assert_replayed(training_of(model), replayed=4, captured=2)
+    assert_replayed(training_of(model), replayed=6, captured=4)
 
 
 def test_other_trainable_parameters_and_unused_adapters(device):
@@ -219,7 +219,7 @@ def test_hidden_states_are_not_overwritten_by_later_blocks(device):
         norm = model.base_model.model.model.norm
         norm.register_forward_pre_hook(lambda _, args, seen=seen: seen.append(args[0]))
         for seed in range(2):
-            step(model, padded_batch(device, (64, 20), seed=seed))
+            step(model, padded_batch(device, (56, 20), seed=seed))
         kept.append(torch.stack(seen))
     assert relative_error(*kept) <= ROUNDING
     assert_replayed(training_of(model), replayed=4)

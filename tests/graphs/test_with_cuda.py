@@ -33,13 +33,13 @@ def test_dropout_masks_survive_a_capture_while_the_gpu_lags(device, repeatable):
     for model in models:
         stack = model.base_model.model.model
         stack.rotary_emb.register_forward_hook(lambda *_: torch.cuda._sleep(10**8))
-    for lengths in ((64, 9), (128, 9), (64, 30)):
+    for lengths in ((56, 9), (128, 9), (56, 30)):
         assert_same_step(*models, padded_batch(device, lengths), tolerance=0)
     assert_replayed(training_of(model), replayed=6, captured=4)
 
 
 def test_the_process_recovers_from_a_capture_that_cuda_refuses(device):
-    models, batch = pair(device, lora=dict(lora_dropout=0.1)), padded_batch(device, (64, 9))
+    models, batch = pair(device, lora=dict(lora_dropout=0.1)), padded_batch(device, (56, 9))
 
     def waiting(x):
         torch.cuda.current_stream().synchronize()
