@@ -20,6 +20,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.whole_model")
     parser.add_argument("--cases", type=re.compile, default="", help="a regular expression")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument(
+        "--skip", type=re.compile, default="^$", help='a regular expression for "case contender"'
+    )
     parser.add_argument("--quick", action="store_true", help="fewer steps")
     parser.add_argument("--budget", type=float, default=math.inf, help="start nothing after (s)")
     parser.add_argument("--timeout", type=float, default=TIMEOUT, help="for each answer (s)")
@@ -35,11 +38,17 @@ def main() -> None:
         parser.error("--profile needs --logs")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     taken = Run(machine.describe(device))
+
+    def wanted(case: str, contender: str) -> bool:
+        chosen = contender in options.contenders and options.cases.search(case)
+        return bool(chosen and not options.skip.search(f"{case} {contender}"))
+
+    start = time.monotonic()
     records = run(
         device,
         options.quick,
-        lambda case, contender: contender in options.contenders and options.cases.search(case),
-        time.monotonic() + options.budget,
+        wanted,
+        start + options.budget,
         logs=options.logs,
         profiled=lambda *names: options.profile and options.profile.search(" ".join(names)),
         timeout=options.timeout,
@@ -49,7 +58,7 @@ def main() -> None:
         if options.output:
             taken.save(options.output)
         fields = {name: value for name, value in dataclasses.asdict(record).items() if value}
-        print(json.dumps(fields), flush=True)
+        print(f"{time.monotonic() - start:4.0f} s", json.dumps(fields), flush=True)
 
 
 if __name__ == "__main__":

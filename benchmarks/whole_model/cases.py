@@ -42,23 +42,26 @@ class Case:
     count: int  # timed steps, or new tokens
     contenders: tuple[str, ...]
 
+    def __repr__(self) -> str:
+        return self.name
+
     @property
     def quantization(self) -> str:
         return self.name.split()[0]
 
 
-_GRAPHS = ("safeq+graphs", "safeq+graphs+liger")
-_LONG = tuple(name for name in CONTENDERS if name != "safeq+graphs")
-_GENERATING = ("peft", "unsloth", "safeq", *_GRAPHS)
-_INT8 = ("peft", "peft+liger", "unsloth", "safeq+graphs+liger")
+_BEST = "safeq+graphs+liger"
+_SHORT = tuple(name for name in CONTENDERS if name != "safeq+liger")
+_LONG = tuple(name for name in CONTENDERS if "graphs" not in name)  # too large to be replayed
+_GENERATING = ("peft", "unsloth", "safeq", "safeq+graphs", _BEST)
 
 CASES = (
-    Case("nf4 step 2x256", "steps", 2, 256, 7, CONTENDERS),
+    Case("nf4 step 2x256", "steps", 2, 256, 5, _SHORT),
     Case("nf4 token batch 1", "tokens", 1, 32, 128, _GENERATING),
     Case("nf4 token batch 16", "tokens", 16, 32, 128, _GENERATING),
     Case("nf4 step 4x2048", "steps", 4, 2048, 3, _LONG),
-    Case("nf4 step random lengths", "random_lengths", 2, 380, 240, ("unsloth", *_GRAPHS)),
-    Case("int8 step 2x256", "steps", 2, 256, 5, _INT8),
-    Case("int8 token batch 1", "tokens", 1, 32, 128, ("peft", "safeq+graphs+liger")),
-    Case("int8 step 4x2048", "steps", 4, 2048, 3, _INT8),
+    Case("int8 step 2x256", "steps", 2, 256, 3, ("peft", "unsloth", _BEST)),
+    Case("int8 token batch 1", "tokens", 1, 32, 128, ("peft", _BEST)),
+    Case("int8 step 4x2048", "steps", 4, 2048, 3, ("peft", "peft+liger", "unsloth", _BEST)),
+    Case("nf4 step random lengths", "random_lengths", 2, 380, 240, ("unsloth", _BEST)),
 )

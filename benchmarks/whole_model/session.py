@@ -18,6 +18,7 @@ from benchmarks.whole_model.profiling import profile
 Batch = dict[str, torch.Tensor]
 Result = dict[str, Any]
 SHORTEST = 60
+SHORT = 1024  # tokens in a step
 
 
 class Session:
@@ -36,17 +37,24 @@ class Session:
         """Build the model and compile its kernels, beside the other contenders."""
         self.model = models.build(self.contender, self.quantization, self.sizes, self.device)
         self.trained = [p for p in self.model.parameters() if p.requires_grad]
-        self.initial = [p.detach().cpu() for p in self.trained]
-        self._patch(graphs=False)
-        self._set_mode(training=True)
-        self._backward(self._batch([256 if self.on_gpu else 16] * 2, seed=0))
+        if self.contender.startswith("safeq"):
+            self._patch(graphs=False)
         for case in cases:
+            self._set_mode(training=case.activity != "tokens")
             if case.activity == "tokens":
-                self._set_mode(training=False)
-                self._generate(case, 3)
+                self._generate(case, 2)
+            elif case.activity == "random_lengths":
+                for lengths in ([100, 70], [150, 90]) if self.on_gpu else ([9, 7],):
+                    self._backward(self._batch(lengths, seed=0))
+            else:
+                length = self._length(case)
+                if self.contender != "unsloth":  # whole long batches would not fit side by side
+                    length = min(length, SHORT // case.batch)
+                self._backward(self._batch([length] * case.batch, seed=0))
         self._release()
 
-    def measure(self, case: Case) -> Result:
+    def measure(self, case: Case, seconds_left: float = math.inf) -> Result:
+        self.deadline = time.monotonic() + seconds_left
         self._begin(case)
         result: Result = getattr(self, f"_{case.activity}")(case)
         if self.on_gpu:
@@ -83,7 +91,7 @@ class Session:
         )
         self.model.zero_grad()
         step = self._stepper()
-        step(batch)  # creates the optimizer's state
+        # The first creates the optimizer's state, which the median passes over.
         times = [self._timed(lambda: step(batch)) for _ in range(self._count(case))]
         facts = dict(loss=round(loss, 4), steps=len(times))
         return dict(us=statistics.median(times) * 1e6, sample=sample, facts=facts)
@@ -97,46 +105,53 @@ class Session:
             for seed in range(count)
         ]
         step = self._stepper()
-        times = sorted(self._timed(partial(step, batch)) for batch in batches)
-        facts = dict(
-            steps=count,
-            median_ms=round(statistics.median(times) * 1e3, 1),
-            slowest_s=[round(seconds, 2) for seconds in times[-8:]],
+        times: list[float] = []
+        for batch in batches:
+            times.append(self._timed(partial(step, batch)))
+            if time.monotonic() > self.deadline and len(times) >= count // 8:
+                break
+        median, missing = statistics.median(times), count - len(times)
+        facts: Result = dict(
+            steps=len(times),
+            median_ms=round(median * 1e3, 1),
+            slowest_s=[round(seconds, 2) for seconds in sorted(times)[-8:]],
         )
-        return dict(us=statistics.mean(times) * 1e6, facts=facts)
+        if missing:
+            facts["steps_assumed_at_the_median"] = missing
+        return dict(us=(sum(times) + missing * median) / count * 1e6, facts=facts)
 
     def _tokens(self, case: Case) -> Result:
         """A whole generate() call, prompt included, over its new tokens."""
         replays = self.contender == "unsloth" or "graphs" in self.contender
         # An eager token costs as much as the prompt, so a shorter text gives the same figure.
-        count = (case.count if replays else case.count // 8) if self.on_gpu else 4
+        count = (case.count if replays else case.count // 16) if self.on_gpu else 4
         first = self._timed(lambda: self._generate(case, count))
-        repeats = 3 if replays and self.on_gpu else 1
+        repeats = 2 if replays and self.on_gpu else 1
         times = [self._timed(lambda: self._generate(case, count)) for _ in range(repeats)]
         facts = dict(tokens=count, first_call_s=round(first, 2))
         return dict(us=statistics.median(times) / count * 1e6, facts=facts)
 
     def _begin(self, case: Case) -> None:
-        """Every case starts from the same adapters, without graphs, optimizer or gradients."""
-        for parameter, values in zip(self.trained, self.initial, strict=True):
-            parameter.detach().copy_(values)
+        """Every case starts without graphs, optimizer or gradients."""
         self._set_mode(training=case.activity != "tokens")
-        self._patch(graphs="graphs" in self.contender)
+        if "graphs" in self.contender:
+            self._patch(graphs=True)
         if self.on_gpu:
             torch.cuda.reset_peak_memory_stats()
 
     def _release(self) -> None:
         self.model.zero_grad()
-        self._patch(graphs=False)
+        if "graphs" in self.contender:
+            self._patch(graphs=False)
         gc.collect()
+        gc.freeze()  # the next collection need not walk the model
         if self.on_gpu:
             torch.cuda.empty_cache()
 
     def _patch(self, graphs: bool) -> None:
-        if self.contender.startswith("safeq"):
-            import safeq
+        import safeq
 
-            self.report = safeq.patch(self.model, graphs=graphs)
+        self.report = safeq.patch(self.model, graphs=graphs)
 
     def _set_mode(self, training: bool) -> None:
         self.model.train(training)
@@ -160,13 +175,17 @@ class Session:
         return {name: tensor.to(self.device) for name, tensor in batch.items()}
 
     def _backward(self, batch: Batch) -> torch.Tensor:
+        options = dict(use_cache=False)
+        if "liger" in self.contender and batch["input_ids"].numel() <= SHORT:
+            options["skip_logits"] = False  # its fused loss reads the head once for each chunk
         with torch.autocast(self.device.type, torch.bfloat16):
-            loss = self.model(**batch, use_cache=False).loss
+            loss = self.model(**batch, **options).loss
         loss.backward()
         return loss.detach()
 
     def _stepper(self) -> Callable[[Batch], None]:
-        optimizer = torch.optim.AdamW(self.trained, lr=1e-5, fused=True)
+        # So small a rate that every case meets the same adapters.
+        optimizer = torch.optim.AdamW(self.trained, lr=1e-9, fused=True)
 
         def step(batch: Batch) -> None:
             self._backward(batch)
