@@ -13,7 +13,9 @@ def _weight_of(source: torch.nn.Module | QuantizedWeight) -> QuantizedWeight:
     return source if isinstance(source, QuantizedWeight) else QuantizedWeight.from_layer(source)
 
 
-def dequantize(source: torch.nn.Module | QuantizedWeight, dtype: torch.dtype | None = None) -> Tensor:
+def dequantize(
+    source: torch.nn.Module | QuantizedWeight, dtype: torch.dtype | None = None
+) -> Tensor:
     """The dense weight of a bitsandbytes layer, a peft layer (without its adapters) or a view.
 
     It equals bitsandbytes' own result, cast to `dtype` if one is given.

@@ -8,7 +8,7 @@ results repeat.
 import triton
 import triton.language as tl
 
-from safeq.triton_kernels.tiles import drop, load_factor, load_tile, store_tile
+from safeq.triton_kernels.tiles import add_product, drop, load_factor, load_tile, store_tile
 
 
 @triton.jit(do_not_specialize=["M", "threshold", "parts"])
@@ -38,9 +38,11 @@ def project_kernel(
     steps = tl.cdiv(width, FEATURES)
     for step in range(steps * part // parts, steps * (part + 1) // parts):
         features = step * FEATURES + tl.arange(0, FEATURES)
-        tile = drop(load_tile(t, tokens, features, M, width).to(MATH), seed, threshold, tokens, features)
+        tile = drop(
+            load_tile(t, tokens, features, M, width).to(MATH), seed, threshold, tokens, features
+        )
         thin = load_factor(factor, features, ranks, width, RANK, IS_A).to(MATH)
-        sums = tl.dot(tile, thin, sums, input_precision=PRECISION)
+        sums = add_product(sums, tile, thin, PRECISION)
     store_tile(low + part.to(tl.int64) * M * RANK, tokens, ranks, M, RANK, sums * scaling)
 
 
@@ -80,9 +82,11 @@ def outer_kernel(
     steps = tl.cdiv(M, TOKENS)
     for step in range(steps * part // parts, steps * (part + 1) // parts):
         tokens = step * TOKENS + tl.arange(0, TOKENS)
-        tile = drop(load_tile(t, tokens, features, M, width).to(MATH), seed, threshold, tokens, features)
+        tile = drop(
+            load_tile(t, tokens, features, M, width).to(MATH), seed, threshold, tokens, features
+        )
         other = load_tile(low, tokens, ranks, M, RANK).to(MATH)
-        sums = tl.dot(tile.trans(), other, sums, input_precision=PRECISION)
+        sums = add_product(sums, tile.trans(), other, PRECISION)
         if projected is not None:
             share = tl.dot(tile, thin, input_precision=PRECISION)
             store_tile(projected, tokens, ranks, M, RANK, share * scaling)
@@ -98,7 +102,6 @@ def expand_kernel(
     out: tl.tensor,
     low: tl.tensor,
     factor: tl.tensor,
-    bias: tl.tensor,
     seed: tl.tensor,
     M: tl.tensor,
     threshold: tl.tensor,
@@ -112,7 +115,7 @@ def expand_kernel(
     RANKS: tl.constexpr,
     ACCUMULATE: tl.constexpr,
 ) -> None:
-    """out = drop(low factor^T) + bias, plus what it held if ACCUMULATE."""
+    """out = drop(low factor^T), plus what it held if ACCUMULATE."""
     across = tl.cdiv(width, FEATURES)
     tokens = tl.program_id(0) // across * TOKENS + tl.arange(0, TOKENS)
     features = tl.program_id(0) % across * FEATURES + tl.arange(0, FEATURES)
@@ -123,8 +126,6 @@ def expand_kernel(
         other = load_tile(low, tokens, ranks, M, RANK).to(MATH)
         sums = tl.dot(other, thin.trans(), sums, input_precision=PRECISION)
     sums = drop(sums, seed, threshold, tokens, features)
-    if bias is not None:
-        sums += tl.load(bias + features, features < width, other=0).to(tl.float32)[None, :]
     if ACCUMULATE:
         sums += load_tile(out, tokens, features, M, width).to(tl.float32)
     store_tile(out, tokens, features, M, width, sums)
@@ -132,7 +133,12 @@ def expand_kernel(
 
 @triton.jit(do_not_specialize=["count", "parts"])
 def sum_parts_kernel(
-    shares: tl.tensor, out: tl.tensor, count: tl.tensor, parts: tl.tensor, PARTS: tl.constexpr, SIZE: tl.constexpr
+    shares: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    parts: tl.tensor,
+    PARTS: tl.constexpr,
+    SIZE: tl.constexpr,
 ) -> None:
     """out = the sum of shares [parts, count] over its parts."""
     at = tl.program_id(0) * SIZE + tl.arange(0, SIZE)

@@ -15,7 +15,8 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # no PTX there
 _SHUFFLES = tl.constexpr(
     "{ .reg .b32 index;"
     + "".join(
-        f"shr.u32 index, $8, {8 * (out % 4) + 4 * (out < 4)}; shfl.sync.idx.b32 ${out}, $9, index, 31, -1;"
+        f"shr.u32 index, $8, {8 * (out % 4) + 4 * (out < 4)};"
+        f"shfl.sync.idx.b32 ${out}, $9, index, 31, -1;"
         for out in range(8)
     )
     + "}"
@@ -25,31 +26,39 @@ _SHUFFLE_OPERANDS = tl.constexpr(",".join(["=&f"] * 8 + ["r"] + ["f"] * 4))
 
 @triton.jit
 def _gather(pointers: tl.tensor) -> tl.tensor:
-    """Float32 or bytes. `tl.load` would move each gather through shared memory to a layout of its own."""
+    """Float32 or bytes. `tl.load` would change its layout, through shared memory."""
     if INTERPRETED:
         values = tl.load(pointers)
     elif pointers.dtype.element_ty == tl.float32:
-        values = tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [pointers], tl.float32, True, 1)
+        values = tl.inline_asm_elementwise(
+            "ld.global.nc.f32 $0, [$1];", "=f,l", [pointers], tl.float32, True, 1
+        )
     else:
-        values = tl.inline_asm_elementwise("ld.global.nc.u8 $0, [$1];", "=r,l", [pointers], tl.int32, True, 1)
+        values = tl.inline_asm_elementwise(
+            "ld.global.nc.u8 $0, [$1];", "=r,l", [pointers], tl.int32, True, 1
+        )
     return values
 
 
 @triton.jit
 def _look_up(tables: tl.tensor, packed: tl.tensor) -> tl.tensor:
-    """The float32 code values of packed bytes. bitsandbytes stores the even one in the high nibble."""
+    """The code values of packed bytes. bitsandbytes stores the even one in the high nibble."""
     if INTERPRETED:
         even, odd = tl.load(tables + (packed >> 4)), tl.load(tables + (packed & 15))
     else:
         # Each lane holds one code value, the warp all of them twice, and a shuffle is the lookup.
         lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)
         code = _gather(tables + (lane & 15))
-        even, odd = tl.inline_asm_elementwise(_SHUFFLES, _SHUFFLE_OPERANDS, [packed, code], (tl.float32, tl.float32), True, 4)
+        even, odd = tl.inline_asm_elementwise(
+            _SHUFFLES, _SHUFFLE_OPERANDS, [packed, code], (tl.float32, tl.float32), True, 4
+        )
     return tl.interleave(even, odd)
 
 
 @triton.jit
-def _block_scales(scales: tl.tensor, tables: tl.tensor, block: tl.tensor, NESTED_SHIFT: tl.constexpr) -> tl.tensor:
+def _block_scales(
+    scales: tl.tensor, tables: tl.tensor, block: tl.tensor, NESTED_SHIFT: tl.constexpr
+) -> tl.tensor:
     scale = _gather(scales + block)
     if NESTED_SHIFT >= 0:
         # bitsandbytes rounds the product and the sum apart, so launch without FMA fusion.
@@ -60,7 +69,9 @@ def _block_scales(scales: tl.tensor, tables: tl.tensor, block: tl.tensor, NESTED
 
 
 @triton.jit
-def _int8_offsets(r: tl.tensor, c: tl.tensor, N: tl.tensor, K: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+def _int8_offsets(
+    r: tl.tensor, c: tl.tensor, N: tl.tensor, K: tl.tensor, LAYOUT: tl.constexpr
+) -> tl.tensor:
     panel = (c // 32 * 32).to(tl.int64)
     if LAYOUT == "row":
         offsets = r * K + c
@@ -107,7 +118,10 @@ def decode_tile(
             values = tl.load(tables + tl.where(at % 2 == 0, packed >> 4, packed & 15))
         else:
             pitch = K // RUN * (RUN // 2)  # written so that the compiler sees its alignment
-            at = tl.multiple_of(first_column // 2, COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
+            at = (
+                tl.multiple_of(first_column // 2, COLUMNS // 2)
+                + tl.arange(0, COLUMNS // 2)[None, :]
+            )
             packed = tl.load(data + rows * pitch + at, at < pitch, other=0)
             values = _look_up(tables, packed)
         starts = tl.minimum(first_column + tl.arange(0, COLUMNS // RUN) * RUN, K - 1)[None, :]

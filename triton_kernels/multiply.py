@@ -76,7 +76,11 @@ def multiply_kernel(
             if TOKENS == 1:
                 result += tl.sum(factor.to(tl.float32) * projected, 1, keep_dims=True)
             else:
-                result = tl.dot(factor.to(MATH), projected.to(MATH).trans(), result, input_precision=PRECISION)
+                result = tl.dot(
+                    factor.to(MATH), projected.to(MATH).trans(), result, input_precision=PRECISION
+                )
     if bias is not None:
-        result += tl.load(bias + features, (features < width) & (split == 0), other=0).to(tl.float32)[:, None]
+        result += tl.load(bias + features, (features < width) & (split == 0), other=0).to(
+            tl.float32
+        )[:, None]
     store_tile(out + split.to(tl.int64) * M * width, tokens, features, M, width, result.trans())

@@ -17,14 +17,21 @@ def locate(rows: tl.tensor, columns: tl.tensor, height: tl.tensor, width: tl.ten
 
 
 @triton.jit
-def load_tile(matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tensor:
+def load_tile(
+    matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, height: tl.tensor, width: tl.tensor
+) -> tl.tensor:
     offsets, inside = locate(rows, columns, height, width)
     return tl.load(matrix + offsets, inside, other=0)
 
 
 @triton.jit
 def store_tile(
-    matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, height: tl.tensor, width: tl.tensor, values: tl.tensor
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    values: tl.tensor,
 ) -> None:
     offsets, inside = locate(rows, columns, height, width)
     tl.store(matrix + offsets, values.to(matrix.dtype.element_ty), inside)
@@ -32,7 +39,12 @@ def store_tile(
 
 @triton.jit
 def load_factor(
-    matrix: tl.tensor, features: tl.tensor, ranks: tl.tensor, width: tl.tensor, RANK: tl.constexpr, IS_A: tl.constexpr
+    matrix: tl.tensor,
+    features: tl.tensor,
+    ranks: tl.tensor,
+    width: tl.tensor,
+    RANK: tl.constexpr,
+    IS_A: tl.constexpr,
 ) -> tl.tensor:
     """[features, ranks] of A, which is stored [rank, width], or of B, stored [width, rank]."""
     if IS_A:
@@ -43,13 +55,29 @@ def load_factor(
 
 
 @triton.jit
+def add_product(sums: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """sums + a b. An exact float32 product is one long chain of roundings, so it is cut in four."""
+    if PRECISION == "ieee":
+        depth: tl.constexpr = a.shape[1]
+        chains: tl.constexpr = 4 if depth >= 64 else depth // 16
+        left = a.reshape(a.shape[0], chains, depth // chains).trans(1, 0, 2)
+        right = b.reshape(chains, depth // chains, b.shape[1])
+        sums += tl.sum(tl.dot(left, right, input_precision="ieee"), 0)
+    else:
+        sums = tl.dot(a, b, sums, input_precision=PRECISION)
+    return sums
+
+
+@triton.jit
 def _scramble(value: tl.tensor) -> tl.tensor:
     value *= MULTIPLIER_1
     return (value ^ (value >> 16 & 0xFFFF)) * MULTIPLIER_2
 
 
 @triton.jit
-def drop(values: tl.tensor, seed: tl.tensor, threshold: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def drop(
+    values: tl.tensor, seed: tl.tensor, threshold: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
     """Zero where `safeq.dropout.kept` is false. Without a seed, nothing is dropped."""
     if seed is not None:
         row_keys = _scramble(_scramble(rows) ^ tl.load(seed))

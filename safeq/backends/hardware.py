@@ -1,7 +1,7 @@
 """What launch shapes are chosen from: a device's properties, never its name."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,8 +17,13 @@ class Hardware(NamedTuple):
 def hardware(device: torch.device) -> Hardware:
     if device.type != "cuda":  # Triton's interpreter; small, so that sums are split there too
         return Hardware(80, 8, 163 << 10, 1 << 16)
-    gpu = torch.cuda.get_device_properties(device)
-    return Hardware(10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.L2_cache_size)
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return Hardware(
+        10 * gpu.major + gpu.minor,
+        gpu.multi_processor_count,
+        gpu.shared_memory_per_block_optin,
+        gpu.L2_cache_size,
+    )
 
 
 def unsupported_gpu(device: torch.device) -> str | None:
@@ -30,7 +35,7 @@ def unsupported_gpu(device: torch.device) -> str | None:
     return f"compute capability {capability / 10} is below 8.0" if capability < 80 else None
 
 
-def current_stream(index: int | None) -> int:
+def current_stream(index: int) -> int:
     """The stream's handle, as torch's own compiled code gets it: the public way takes 3 µs."""
     return torch._C._cuda_getCurrentRawStream(index)
 

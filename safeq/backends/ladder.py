@@ -51,7 +51,7 @@ def kernel_for(spec: Spec) -> Kernel:
 
 
 def candidates(spec: Spec) -> Iterator[tuple[str, Hashable | str]]:
-    """The backends above torch that have this kernel, each with its variant or its reason not to."""
+    """The backends above torch that have this kernel, each with its variant or why it has none."""
     if _forced is not None:
         _require(_forced, spec.device)
     for name in NAMES[NAMES.index(_forced or "cuda") : -1]:
@@ -75,8 +75,12 @@ def _choose(spec: Spec) -> Kernel:
                     _verify(name, spec, variant)
                     return _choose(spec)
                 if _forced is not None:
-                    raise BackendError(f"run this call once before capturing it, so that the {name} kernel is checked")
-                return Kernel(spec, "torch", reference.bind(spec))  # for now: checking would synchronize
+                    raise BackendError(
+                        f"run this call once before capturing it, to check the {name} kernel"
+                    )
+                return Kernel(
+                    spec, "torch", reference.bind(spec)
+                )  # for now: checking would synchronize
             kernel = Kernel(spec, name, _bind(name, spec, variant), variant)
             break
         else:
@@ -125,7 +129,9 @@ def _set_aside(name: str, spec: Spec, variant: Hashable, problem: str) -> None:
         if sentence not in _failures:
             _failures.append(sentence)
     if first and name != _forced:
-        warnings.warn(f"safeq: {sentence}. The next backend takes over.", RuntimeWarning, stacklevel=2)
+        warnings.warn(
+            f"safeq: {sentence}. The next backend takes over.", RuntimeWarning, stacklevel=2
+        )
 
 
 def _describe(error: Exception) -> str:
@@ -139,20 +145,24 @@ def _capturing(device: torch.device) -> bool:
 
 def _is_kernel_fault(error: Exception, device: torch.device) -> bool:
     """Running out of memory, or launching into a capture that has failed, is not."""
-    exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in str(error)
+    exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in str(
+        error
+    )
     return not exhausted and not _capturing(device)
 
 
 def _require(name: str, device: torch.device | None = None) -> None:
     if name not in NAMES:
-        raise ValueError(f"unknown backend {name!r}: use_backend and SAFEQ_BACKEND take {', '.join(NAMES)}")
+        raise ValueError(
+            f"unknown backend {name!r}: use_backend and SAFEQ_BACKEND take {', '.join(NAMES)}"
+        )
     if device is not None and (reason := availability(device)[name]):
         raise BackendError(f"the {name} backend was forced, but cannot run on {device}: {reason}")
 
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run on "cuda", "triton" or "torch" inside the block, in every thread, or raise `BackendError`.
+    """Run on "cuda", "triton" or "torch" in the block, in every thread, or raise `BackendError`.
 
     The CUDA backend has no training kernels of its own and leaves those to Triton.
     """
@@ -180,7 +190,9 @@ def record() -> Iterator[list[tuple[str, str]]]:
 
 def availability(device: torch.device) -> dict[str, str | None]:
     """For "cuda", "triton" and "torch": why it cannot run on `device`, or None if it can."""
-    return {name: backend.unavailable(device, name == _forced) for name, backend in BACKENDS.items()} | {"torch": None}
+    return {
+        name: backend.unavailable(device, name == _forced) for name, backend in BACKENDS.items()
+    } | {"torch": None}
 
 
 def set_aside() -> list[str]:

@@ -18,7 +18,7 @@ _SCALING = 0.75
 
 
 def _shorten(size: int) -> int:
-    """Keeps the remainders that kernels specialize on, so the probe compiles what the call needs."""
+    """Keeps the remainders that kernels specialize on, so probe and call share one binary."""
     return min(size, 256 + size % 64)
 
 
@@ -52,7 +52,9 @@ class Inputs:
         n, k = form.out_features, form.in_features
         if form.kind == "int8":
             height, width = padded_shape(form.layout, n, k)
-            return QuantizedWeight(form, self.integers(height * width, torch.uint8).view(torch.int8), self.floats(n))
+            return QuantizedWeight(
+                form, self.integers(height * width, torch.uint8).view(torch.int8), self.floats(n)
+            )
         data = self.integers((n * k + 1) // 2, torch.uint8)
         blocks = -(-n * k // form.blocksize)
         if not form.nested_blocksize:
@@ -72,13 +74,19 @@ class Inputs:
         if spec.kernel == "fold":
             return weight, A, B, _SCALING
         depth, width = (n, k) if spec.transposed else (k, n)
-        out, x = self.floats(spec.rows, width, dtype=spec.out_dtype), self.floats(spec.rows, depth, dtype=spec.math.compute)
+        out, x = (
+            self.floats(spec.rows, width, dtype=spec.out_dtype),
+            self.floats(spec.rows, depth, dtype=spec.math.compute),
+        )
         bias = self.floats(width, dtype=spec.bias_dtype) if spec.bias_dtype else None
         low = self.floats(spec.rows, spec.rank) if spec.given_low else None
         return out, x, weight, bias, A, B, _SCALING, low
 
     def of_adapter_kernel(self, spec: AdapterSpec) -> tuple[Any, ...]:
-        t, low = self.floats(spec.rows, spec.width, dtype=spec.dtype), self.floats(spec.rows, spec.rank)
+        t, low = (
+            self.floats(spec.rows, spec.width, dtype=spec.dtype),
+            self.floats(spec.rows, spec.rank),
+        )
         shape = (spec.rank, spec.width) if spec.is_a else (spec.width, spec.rank)
         factor = self.floats(*shape, dtype=spec.factor_dtype)
         mask = mask_of(self.integers(2, torch.int32), 0.25) if spec.masked else None
@@ -86,7 +94,7 @@ class Inputs:
             return t, factor, _SCALING, mask
         if spec.kernel == "outer":
             return t, low, factor, _SCALING, mask
-        return t, low, factor, self.floats(spec.width, dtype=spec.bias_dtype) if spec.bias_dtype else None, mask
+        return t, low, factor, mask
 
 
 def arguments(spec: Spec, device: torch.device) -> tuple[Any, ...]:
@@ -94,18 +102,26 @@ def arguments(spec: Spec, device: torch.device) -> tuple[Any, ...]:
 
     def move(value: Any) -> Any:
         if isinstance(value, QuantizedWeight):
-            return QuantizedWeight(value.format, move(value.data), move(value.scales), move(value.tables))
+            return QuantizedWeight(
+                value.format, move(value.data), move(value.scales), move(value.tables)
+            )
         return value.to(device) if isinstance(value, Tensor) else value
 
     inputs = Inputs()
-    made = inputs.of_adapter_kernel(spec) if isinstance(spec, AdapterSpec) else inputs.of_weight_kernel(spec)
+    made = (
+        inputs.of_adapter_kernel(spec)
+        if isinstance(spec, AdapterSpec)
+        else inputs.of_weight_kernel(spec)
+    )
     return tree_map(move, made)
 
 
 def _results(launch: Launch, spec: Spec, device: torch.device) -> list[Tensor]:
     given = arguments(spec, device)
     returned = launch(*given)
-    return [t.cpu() for t in tree_leaves(given[0] if returned is None else returned) if t is not None]
+    return [
+        t.cpu() for t in tree_leaves(given[0] if returned is None else returned) if t is not None
+    ]
 
 
 def disagreement(spec: Spec, launch: Launch) -> str | None:

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear, pad
 
 from safeq.backends.specs import AdapterSpec, Launch, Spec, WeightSpec
 from safeq.dropout import Mask, kept
@@ -18,9 +19,9 @@ def _block_scales(weight: QuantizedWeight, tables: Tensor) -> Tensor:
     size, scales = weight.format.nested_blocksize, weight.scales
     if not size:
         return scales
-    outer = tables[SCALE_SCALES_AT:, None].expand(-1, size).flatten()[: len(scales)]
-    inner = tables[SCALE_CODEBOOK_AT:].index_select(0, scales.int())
-    return inner.mul_(outer).add_(tables[SCALE_OFFSET_AT])
+    inner = tables[SCALE_CODEBOOK_AT:].index_select(0, pad(scales, (0, -len(scales) % size)).int())
+    inner.view(-1, size).mul_(tables[SCALE_SCALES_AT:, None]).add_(tables[SCALE_OFFSET_AT])
+    return inner[: len(scales)]
 
 
 def _decode_int8(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
@@ -28,7 +29,9 @@ def _decode_int8(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     values = untile(weight.data, layout, n, k)
     out = values.new_empty(n, k, dtype=dtype)
     rows = max(_INT8_CHUNK.get(out.device.type, 2**26) // k, 1)
-    for target, part, scales in zip(*(t.split(rows) for t in (out, values, weight.scales[:, None])), strict=True):
+    for target, part, scales in zip(
+        *(t.split(rows) for t in (out, values, weight.scales[:, None])), strict=True
+    ):
         target.copy_(part.float().mul_(scales).mul_(1 / 127))
     return out
 
@@ -41,13 +44,11 @@ def decode(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
         return _decode_int8(weight, dtype)
     scales = _block_scales(weight, tables)
     if data.is_cpu and kind != "custom" and k % blocksize == 0 and blocksize < 2048:
-        import bitsandbytes  # noqa: F401  (registers the operator)
-
         # Three times as fast. On other shapes it compiles a fallback or misplaces scales.
         return torch.ops.bitsandbytes.dequantize_4bit(data, scales, blocksize, kind, (n, k), dtype)
     # bitsandbytes stores the even element in the high nibble.
     pairs = torch.cartesian_prod(tables[:16], tables[:16])
-    padded = torch.nn.functional.pad(data, (0, len(scales) * blocksize // 2 - len(data)))
+    padded = pad(data, (0, len(scales) * blocksize // 2 - len(data)))
     values = pairs.index_select(0, padded.int()).view(-1, blocksize).mul_(scales[:, None])
     return values.flatten()[: n * k].view(n, k).to(dtype)
 
@@ -68,7 +69,25 @@ def dequantize(spec: WeightSpec, weight: QuantizedWeight) -> Tensor:
 
 def fold(spec: WeightSpec, weight: QuantizedWeight, A: Tensor, B: Tensor, scaling: float) -> Tensor:
     """W + scaling B A."""
-    return decode(weight, torch.float32).addmm_(B.float(), A.float(), alpha=scaling).to(spec.math.compute)
+    return (
+        decode(weight, torch.float32)
+        .addmm_(B.float(), A.float(), alpha=scaling)
+        .to(spec.math.compute)
+    )
+
+
+def _base_product(spec: WeightSpec, x: Tensor, weight: QuantizedWeight) -> Tensor:
+    kind, n, k, *_, layout = weight.format
+    if kind == "int8" and layout == "row" and x.is_cpu and x.dtype == torch.bfloat16:
+        # The integers are exact in bfloat16, so the scales can go to the smaller tensor.
+        integers, scales = weight.data.view(n, k), weight.scales / 127
+        if spec.transposed:
+            return (x * scales).to(x.dtype) @ integers.to(x.dtype)
+        if len(x) <= 16 and k % 32 == 0:
+            return torch._weight_int8pack_mm(x, integers, scales.to(x.dtype))
+        return (x @ integers.to(x.dtype).T).mul_(scales.to(x.dtype))
+    dense = decode(weight, x.dtype)
+    return x @ dense if spec.transposed else linear(x, dense)
 
 
 def multiply(
@@ -82,16 +101,23 @@ def multiply(
     scaling: float,
     low: Tensor | None,
 ) -> None:
-    """out = x W^T + low B^T + bias, or if transposed x W + low A. `low` defaults to scaling x A^T."""
-    inputs, dense = _matrix(x, torch.float32), decode(weight, torch.float32)
-    result = inputs @ (dense if spec.transposed else dense.T)
-    if A is not None and B is not None:
-        low = inputs @ A.float().T * scaling if low is None else low
-        result.addmm_(low, (A if spec.transposed else B.T).float())
-    out.data.view_as(result).copy_(result if bias is None else result + bias)
+    """out = x W^T + low B^T + bias, or if transposed x W + low A. By default low = scaling x A^T."""
+    x, dtype = x.view(-1, x.shape[-1]), spec.math.adapter
+    result = _base_product(spec, x, weight)
+    target = out.data.view_as(result)
+    if A is None or B is None:
+        target.copy_(result)
+    else:
+        low, scaling = (linear(x.to(dtype), A.to(dtype)), scaling) if low is None else (low, 1.0)
+        term = low.to(dtype) @ (A if spec.transposed else B.T).to(dtype)
+        torch.add(result.to(out.dtype), term, alpha=scaling, out=target)
+    if bias is not None:
+        target.add_(bias)
 
 
-def project(spec: AdapterSpec, t: Tensor, factor: Tensor, scaling: float, mask: Mask | None) -> Tensor:
+def project(
+    spec: AdapterSpec, t: Tensor, factor: Tensor, scaling: float, mask: Mask | None
+) -> Tensor:
     """scaling drop(x) A^T or scaling dY B, as float32 [rows, rank]."""
     return (_matrix(t, spec.math.adapter, mask) @ _thin(spec, factor)).float().mul_(scaling)
 
@@ -105,14 +131,10 @@ def outer(
     return gradient, project(spec, wide, factor, scaling, None) if spec.projects else None
 
 
-def expand(
-    spec: AdapterSpec, out: Tensor, low: Tensor, factor: Tensor, bias: Tensor | None, mask: Mask | None
-) -> None:
-    """out = drop(low factor^T) + bias, plus what it held if the spec accumulates."""
+def expand(spec: AdapterSpec, out: Tensor, low: Tensor, factor: Tensor, mask: Mask | None) -> None:
+    """out = drop(low factor^T), plus what it held if the spec accumulates."""
     target = out.data.view(-1, spec.width)
     term = _matrix(low.to(spec.math.adapter) @ _thin(spec, factor).T, out.dtype, mask)
-    if bias is not None:
-        term += bias
     target.add_(term) if spec.accumulates else target.copy_(term)
 
 
@@ -122,10 +144,13 @@ _KERNELS: dict[str, Launch] = {
 
 
 def bind(spec: Spec) -> Launch:
-    kernel = partial(_KERNELS[spec.kernel], spec)
+    kernel, device_type = partial(_KERNELS[spec.kernel], spec), spec.device.type
 
     def launch(*arguments: object) -> object:
-        with torch.no_grad(), torch.autocast(spec.device.type, enabled=False):
+        # Entering both contexts would cost a small layer a tenth of its time.
+        if not (torch.is_grad_enabled() or torch.is_autocast_enabled(device_type)):
+            return kernel(*arguments)
+        with torch.no_grad(), torch.autocast(device_type, enabled=False):
             return kernel(*arguments)
 
     return launch

@@ -58,7 +58,6 @@ class AdapterSpec(NamedTuple):
     masked: bool
     projects: bool = False
     accumulates: bool = False
-    bias_dtype: torch.dtype | None = None
 
 
 Spec = WeightSpec | AdapterSpec

@@ -20,7 +20,9 @@ class Settings(NamedTuple):
     dropout: float
 
 
-def _update(A: Tensor | None, B: Tensor | None, seed: Tensor | None, settings: Settings) -> Update | None:
+def _update(
+    A: Tensor | None, B: Tensor | None, seed: Tensor | None, settings: Settings
+) -> Update | None:
     if A is None or B is None:
         return None
     _, scaling, dropout = settings
@@ -31,12 +33,21 @@ def _update(A: Tensor | None, B: Tensor | None, seed: Tensor | None, settings: S
 
 
 def forward(
-    y: Tensor, x: Tensor, weight: QuantizedWeight, bias: Tensor | None, A: Tensor | None, B: Tensor | None, seed: Tensor | None, settings: Settings
+    y: Tensor,
+    x: Tensor,
+    weight: QuantizedWeight,
+    bias: Tensor | None,
+    A: Tensor | None,
+    B: Tensor | None,
+    seed: Tensor | None,
+    settings: Settings,
 ) -> None:
     """Fills y, leaving its version counter alone."""
     if y.numel():
         bias = None if bias is None else ready(bias)
-        passes.product(y, ready(x), ready_weight(weight), bias, _update(A, B, seed, settings), settings.math)
+        passes.product(
+            y, ready(x), ready_weight(weight), bias, _update(A, B, seed, settings), settings.math
+        )
 
 
 def backward(
@@ -68,7 +79,10 @@ def backward(
         dx = dx + (back @ a * keep).to(x_dtype)
         if x is not None:
             inputs = x.reshape(-1, k).to(math.adapter) * keep
-            dA, dB = (back.T @ inputs).to(A.dtype), (rows.T @ (inputs @ a.T * update.scaling)).to(B.dtype)
+            dA, dB = (
+                (back.T @ inputs).to(A.dtype),
+                (rows.T @ (inputs @ a.T * update.scaling)).to(B.dtype),
+            )
     results = dx.view(*dy.shape[:-1], k), dA, dB
     return tuple(result if want else None for result, want in zip(results, wanted, strict=True))
 

@@ -16,7 +16,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class _SaveAndAllocate(torch.autograd.Function):
-    """Leaves the product to its caller, so that a checkpoint's recomputation can stop short of it."""
+    """Leaves the product to its caller, so that a checkpoint's recomputation can stop before it."""
 
     @staticmethod
     def forward(
@@ -25,7 +25,9 @@ class _SaveAndAllocate(torch.autograd.Function):
     ) -> Tensor:  # fmt: skip
         weight, seed, settings, dtype = rest
         _, _, wants_a, wants_b, _ = ctx.needs_input_grad
-        ctx.save_for_backward(x if wants_a or wants_b else None, A, B, seed, weight.data, weight.scales)
+        ctx.save_for_backward(
+            x if wants_a or wants_b else None, A, B, seed, weight.data, weight.scales
+        )
         # The tables are the weight's own copy, which no offloading or sharding takes away.
         ctx.constants = weight.format, weight.tables, x.dtype, settings
         return x.new_empty((*x.shape[:-1], weight.format.out_features), dtype=dtype)
@@ -36,7 +38,9 @@ class _SaveAndAllocate(torch.autograd.Function):
         form, tables, x_dtype, settings = ctx.constants
         wants_x, wants_bias, wants_a, wants_b, _ = ctx.needs_input_grad
         weight = QuantizedWeight(form, data, scales, tables)
-        dx, dA, dB = call.backward(dy, x, x_dtype, weight, A, B, seed, settings, Wanted(wants_x, wants_a, wants_b))
+        dx, dA, dB = call.backward(
+            dy, x, x_dtype, weight, A, B, seed, settings, Wanted(wants_x, wants_a, wants_b)
+        )
         return dx, call.bias_gradient(dy) if wants_bias else None, dA, dB, None
 
 
@@ -49,7 +53,11 @@ def _refuse(name: str, t: Tensor, shape: str, device: torch.device) -> Exception
 
 
 def linear(
-    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, adapter: Adapter | None, compute_dtype: torch.dtype | None
+    x: Tensor,
+    weight: QuantizedWeight,
+    bias: Tensor | None,
+    adapter: Adapter | None,
+    compute_dtype: torch.dtype | None,
 ) -> Tensor:
     """`x @ W.T + bias` plus the adapter's term, under peft's dtype and autocast rules."""
     # Kernels take addresses, so whatever is not checked here is not checked at all.
@@ -58,7 +66,9 @@ def linear(
     if not shape or shape[-1] != k or x_dtype not in FLOATS or x.device != device:
         raise _refuse("the input", x, f"[..., {k}]", device)
     if compute_dtype is not None and compute_dtype not in FLOATS:
-        raise TypeError(f"the compute dtype is {compute_dtype}; safeq takes bfloat16, float16 or float32")
+        raise TypeError(
+            f"the compute dtype is {compute_dtype}; safeq takes bfloat16, float16 or float32"
+        )
     needs_grad, plain = x.requires_grad, type(x) in _PLAIN
     if bias is not None:
         if bias.shape != (n,) or bias.dtype not in FLOATS or bias.device != device:
@@ -70,7 +80,13 @@ def linear(
     if adapter is not None:
         A, B, scaling, dropout = adapter
         a_shape, factor_dtype = A.shape, A.dtype
-        if len(a_shape) != 2 or a_shape[1] != k or not a_shape[0] or factor_dtype not in FLOATS or A.device != device:
+        if (
+            len(a_shape) != 2
+            or a_shape[1] != k
+            or not a_shape[0]
+            or factor_dtype not in FLOATS
+            or A.device != device
+        ):
             raise _refuse("A", A, f"[rank, {k}]", device)
         if B.shape != (n, a_shape[0]) or B.dtype not in FLOATS or B.device != device:
             raise _refuse("B", B, f"[{n}, {a_shape[0]}]", device)
@@ -83,7 +99,9 @@ def linear(
         needs_grad = needs_grad or A.requires_grad or B.requires_grad
         plain = plain and type(A) in _PLAIN and type(B) in _PLAIN
 
-    math, dtype = dtypes_of(x_dtype, compute_dtype, factor_dtype, "cuda" if x.is_cuda else device.type)
+    math, dtype = dtypes_of(
+        x_dtype, compute_dtype, factor_dtype, "cuda" if x.is_cuda else device.type
+    )
     settings = call.Settings(math, float(scaling), dropout)
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or not plain:
         return registered.linear(x, bias, dtype, *registered.flatten(weight, A, B, seed, settings))

@@ -5,13 +5,14 @@ that the weight is dequantized for cuBLAS, with the adapter folded in if possibl
 product's kernel depends on shape and format alone, so an adapter with B = 0 changes no bit.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from safeq.backends.hardware import unsupported_gpu
-from safeq.backends.ladder import kernel_for
+from safeq.backends.hardware import hardware, unsupported_gpu
+from safeq.backends.ladder import Kernel, kernel_for
 from safeq.backends.specs import AdapterSpec, Math, WeightSpec, row_bucket
 from safeq.dropout import Mask
 from safeq.weights import QuantizedWeight
@@ -45,16 +46,28 @@ def ready_weight(weight: QuantizedWeight) -> QuantizedWeight:
     return QuantizedWeight(weight.format, ready(weight.data), ready(weight.scales), weight.tables)
 
 
+def _dequantizer(weight: QuantizedWeight, dtype: torch.dtype) -> Kernel:
+    return kernel_for(
+        WeightSpec("dequantize", weight.data.device, weight.format, Math(dtype, dtype))
+    )
+
+
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-    spec = WeightSpec("dequantize", weight.data.device, weight.format, Math(dtype, dtype))
-    return kernel_for(spec)(weight)
+    return _dequantizer(weight, dtype)(weight)
 
 
-def _adapter_spec(kernel: str, t: Tensor, update: Update, is_a: bool, math: Math, **options: object) -> AdapterSpec:
-    width, A = t.shape[-1], update.A
-    masked = is_a and update.mask is not None
-    rows = row_bucket(t.numel() // width)
-    return AdapterSpec(kernel, t.device, math, rows, width, t.dtype, A.shape[0], A.dtype, is_a, masked, **options)  # type: ignore[arg-type]
+def _adapter_spec(
+    kernel: str,
+    t: Tensor,
+    update: Update,
+    is_a: bool,
+    math: Math,
+    projects: bool = False,
+    accumulates: bool = False,
+) -> AdapterSpec:
+    width, A, masked = t.shape[-1], update.A, is_a and update.mask is not None
+    sizes = row_bucket(t.numel() // width), width, t.dtype, A.shape[0], A.dtype
+    return AdapterSpec(kernel, t.device, math, *sizes, is_a, masked, projects, accumulates)
 
 
 def _side(update: Update, is_a: bool) -> tuple[Tensor, Mask | None]:
@@ -64,29 +77,35 @@ def _side(update: Update, is_a: bool) -> tuple[Tensor, Mask | None]:
 
 def _project(t: Tensor, update: Update, is_a: bool, math: Math) -> Tensor:
     factor, mask = _side(update, is_a)
-    return kernel_for(_adapter_spec("project", t, update, is_a, math))(t, factor, update.scaling, mask)
+    return kernel_for(_adapter_spec("project", t, update, is_a, math))(
+        t, factor, update.scaling, mask
+    )
 
 
-def _outer(t: Tensor, low: Tensor, update: Update, is_a: bool, math: Math, projects: bool = False) -> tuple[Tensor, Tensor]:
+def _outer(
+    t: Tensor, low: Tensor, update: Update, is_a: bool, math: Math, projects: bool = False
+) -> tuple[Tensor, Tensor]:
     factor, mask = _side(update, is_a)
     spec = _adapter_spec("outer", t, update, is_a, math, projects=projects)
     return kernel_for(spec)(t, low, factor, update.scaling, mask)
 
 
-def _expand(out: Tensor, low: Tensor, update: Update, is_a: bool, math: Math, bias: Tensor | None, accumulates: bool) -> None:
-    factor, mask = _side(update, is_a)
-    bias_dtype = None if bias is None else bias.dtype
-    spec = _adapter_spec("expand", out, update, is_a, math, accumulates=accumulates, bias_dtype=bias_dtype)
-    kernel_for(spec)(out, low, factor, bias, mask)
+def _expander(out: Tensor, update: Update, is_a: bool, math: Math, accumulates: bool) -> Kernel:
+    return kernel_for(_adapter_spec("expand", out, update, is_a, math, accumulates=accumulates))
 
 
-def _dense_product(out: Tensor, x: Tensor, dense: Tensor, start: Tensor | None) -> None:
-    """out = start + x dense, where `start` is nothing, a bias or `out` itself."""
+def _dense_product(
+    out: Tensor, x: Tensor, transposed: bool, dense: Tensor, start: Tensor | None
+) -> None:
+    """out = start + x W^T or x W, where `start` is nothing, a bias or `out` itself."""
+    dense = dense if transposed else dense.T
     x, target = x.detach().view(-1, dense.shape[0]), out.data.view(-1, dense.shape[1])
     if start is not None:
         start = target if start is out else start.detach().to(out.dtype)
     if out.dtype == x.dtype:
-        torch.mm(x, dense, out=target) if start is None else torch.addmm(start, x, dense, out=target)
+        torch.mm(x, dense, out=target) if start is None else torch.addmm(
+            start, x, dense, out=target
+        )
     elif unsupported_gpu(out.device):  # no 16-bit product with a float32 result there
         product = torch.mm(x, dense, out=torch.empty_like(target, dtype=x.dtype))
         target.copy_(product) if start is None else torch.add(start, product, out=target)
@@ -118,46 +137,70 @@ def product(
     A, B, scaling, mask = update or (None, None, 0.0, None)
     # Going back, the mask falls on the adapter's term after its product, so that cannot be fused.
     rank, factor_dtype = (0, None) if A is None or (transposed and mask) else (A.shape[0], A.dtype)
-    rows = row_bucket(x.numel() // x.shape[-1])
-    fused = kernel_for(
-        WeightSpec(
-            "multiply", device, weight.format, math, rank, factor_dtype, rows, out_dtype,
-            None if bias is None else bias.dtype, transposed, rank > 0 and (transposed or mask is not None),
-        )
-    )  # fmt: skip
-    if fused.backend != "torch":
-        if update is None or mask is None:
-            fused(out, inputs, weight, bias, A, B, scaling, low)
-        elif low is None:
-            fused(out, inputs, weight, bias, A, B, scaling, _project(x, update, True, math))
-        else:
-            fused(out, inputs, weight, bias, None, None, 0.0, None)
-            _expand(out, low, update, True, math, None, accumulates=True)
+    rows, bias_dtype = row_bucket(x.numel() // x.shape[-1]), None if bias is None else bias.dtype
+    given_low = rank > 0 and (transposed or mask is not None)
+    spec = WeightSpec(
+        "multiply",
+        device,
+        weight.format,
+        math,
+        rank,
+        factor_dtype,
+        rows,
+        out_dtype,
+        bias_dtype,
+        transposed,
+        given_low,
+    )
+    fused = kernel_for(spec)
+    # torch's own product serves only where no kernel can dequantize either.
+    is_fused = fused.backend != "torch" or _dequantizer(weight, compute).backend == "torch"
+    if is_fused and (update is None or rank):
+        if given_low and low is None and update is not None:
+            low = _project(x, update, True, math)
+        fused(out, inputs, weight, bias, A, B, scaling, low)
         return
 
-    dense, start = None, bias
-    if update is not None:
-        # A float32 result keeps more of a small adapter than a 16-bit weight would.
-        if mask is None and out_dtype != torch.float32:
-            fold = kernel_for(WeightSpec("fold", device, weight.format, math, rank, factor_dtype, rows))
-            dense = fold(weight, A, B, scaling) if fold.backend != "torch" else None
-        if dense is None:
-            low = _project(x, update, True, math) if low is None else low
-            _expand(out, low, update, transposed, math, bias, accumulates=False)
-            start = out
-    dense = dequantize(weight, compute) if dense is None else dense
-    _dense_product(out, inputs, dense if transposed else dense.T, start)
+    multiply_by = partial(_dense_product, out, inputs, transposed)
+
+    if update is None:
+        return multiply_by(dequantize(weight, compute), bias)
+    # A float32 result keeps more of a small adapter than a 16-bit weight would.
+    if mask is None and out_dtype != torch.float32:
+        fold = kernel_for(WeightSpec("fold", device, weight.format, math, rank, factor_dtype, rows))
+        if fold.backend != "torch":
+            return multiply_by(fold(weight, A, B, scaling), bias)
+
+    term = _project(x, update, True, math) if low is None else low, *_side(update, transposed)
+    # Writing the term first saves a pass over an output too large for the cache. Otherwise it goes
+    # last: with a bias or few tiles, cuBLAS rounds differently when it accumulates.
+    if not is_fused and bias is None and 2 * out.nbytes > hardware(device).l2_bytes:
+        _expander(out, update, transposed, math, accumulates=False)(out, *term)
+        return multiply_by(dequantize(weight, compute), out)
+    if is_fused:
+        fused(out, inputs, weight, bias, None, None, 0.0, None)
+    else:
+        multiply_by(dequantize(weight, compute), bias)
+    _expander(out, update, transposed, math, accumulates=True)(out, *term)
 
 
 def gradients(
-    dy: Tensor, x: Tensor | None, x_dtype: torch.dtype, weight: QuantizedWeight, update: Update | None, math: Math, wanted: Wanted
+    dy: Tensor,
+    x: Tensor | None,
+    x_dtype: torch.dtype,
+    weight: QuantizedWeight,
+    update: Update | None,
+    math: Math,
+    wanted: Wanted,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """dX, dA and dB. x is needed only for the last two."""
     dx = dA = dB = back = None
     if update is not None and x is not None:
         # Each gradient needs the other side's projection. The wider side is read once for both.
         if dy.shape[-1] >= x.shape[-1]:
-            dB, back = _outer(dy, _project(x, update, True, math), update, False, math, projects=True)
+            dB, back = _outer(
+                dy, _project(x, update, True, math), update, False, math, projects=True
+            )
             dA = _outer(x, back, update, True, math)[0] if wanted.A else None
         else:
             back = _project(dy, update, False, math)

@@ -7,16 +7,12 @@ from safeq.backends.specs import Math
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def autocast_dtype(device_type: str) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
-
-
 def dtypes_of(
     x: torch.dtype, compute: torch.dtype | None, adapter: torch.dtype | None, device_type: str
 ) -> tuple[Math, torch.dtype]:
     """What to multiply in, and the result's dtype. `adapter` is A's and B's, if there are any."""
-    autocast = autocast_dtype(device_type)
-    if autocast is not None:
+    if torch.is_autocast_enabled(device_type):
+        autocast = torch.get_autocast_dtype(device_type)
         # peft casts the adapter's term to the base's dtype unless CUDA's autocast is on.
         promotes = adapter is not None and x != autocast and torch.is_autocast_enabled()
         return Math(autocast, autocast), torch.float32 if promotes else x

@@ -23,7 +23,13 @@ _SHARED = (
 _TENSORS = 6
 
 
-def flatten(weight: QuantizedWeight, A: Tensor | None, B: Tensor | None, seed: Tensor | None, settings: call.Settings) -> tuple[Any, ...]:
+def flatten(
+    weight: QuantizedWeight,
+    A: Tensor | None,
+    B: Tensor | None,
+    seed: Tensor | None,
+    settings: call.Settings,
+) -> tuple[Any, ...]:
     tensors = weight.data, weight.scales, weight.tables, A, B, seed
     return *tensors, *weight.format, *settings.math, settings.scaling, settings.dropout
 
@@ -39,7 +45,9 @@ def _allocate(x: Tensor, bias: Tensor | None, dtype: torch.dtype, *shared: Any) 
 
 
 @torch.library.custom_op(
-    "safeq::linear", mutates_args=(), schema=f"(Tensor x, Tensor? bias, ScalarType dtype, {_SHARED}) -> Tensor"
+    "safeq::linear",
+    mutates_args=(),
+    schema=f"(Tensor x, Tensor? bias, ScalarType dtype, {_SHARED}) -> Tensor",
 )
 def linear(x: Tensor, bias: Tensor | None, dtype: torch.dtype, *shared: Any) -> Tensor:
     y = _allocate(x, bias, dtype, *shared)
@@ -52,7 +60,9 @@ def linear(x: Tensor, bias: Tensor | None, dtype: torch.dtype, *shared: Any) -> 
     "safeq::linear_backward", mutates_args=(),
     schema=f"(Tensor dy, Tensor? x, ScalarType x_dtype, bool[] wanted, {_SHARED}) -> Tensor[]",
 )  # fmt: skip
-def linear_backward(dy: Tensor, x: Tensor | None, x_dtype: torch.dtype, wanted: list[bool], *shared: Any) -> list[Tensor]:
+def linear_backward(
+    dy: Tensor, x: Tensor | None, x_dtype: torch.dtype, wanted: list[bool], *shared: Any
+) -> list[Tensor]:
     """The wanted ones of dX, dA and dB."""
     weight, A, B, seed, settings = _unflatten(shared)
     with torch.no_grad():
@@ -60,10 +70,14 @@ def linear_backward(dy: Tensor, x: Tensor | None, x_dtype: torch.dtype, wanted: 
     return [result for result in results if result is not None]
 
 
-def _allocate_gradients(dy: Tensor, x: Tensor | None, x_dtype: torch.dtype, wanted: list[bool], *shared: Any) -> list[Tensor]:
+def _allocate_gradients(
+    dy: Tensor, x: Tensor | None, x_dtype: torch.dtype, wanted: list[bool], *shared: Any
+) -> list[Tensor]:
     weight, A, B, *_ = _unflatten(shared)
     dx = dy.new_empty((*dy.shape[:-1], weight.format.in_features), dtype=x_dtype)
-    return [like.new_empty(like.shape) for like, want in zip((dx, A, B), wanted, strict=True) if want]
+    return [
+        like.new_empty(like.shape) for like, want in zip((dx, A, B), wanted, strict=True) if want
+    ]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -76,7 +90,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     x, *tensors = ctx.saved_tensors
-    results = iter(linear_backward(dy, x, ctx.x_dtype, ctx.wanted, *tensors, *ctx.constants) if any(ctx.wanted) else ())
+    results = iter(
+        linear_backward(dy, x, ctx.x_dtype, ctx.wanted, *tensors, *ctx.constants)
+        if any(ctx.wanted)
+        else ()
+    )
     dx, dA, dB = (next(results) if want else None for want in ctx.wanted)
     dbias = call.bias_gradient(dy).to(ctx.bias_dtype) if ctx.bias_dtype else None
     return dx, dbias, None, None, None, None, dA, dB, None, *(None for _ in ctx.constants)

@@ -25,7 +25,7 @@ def routes(weight: QuantizedWeight, compute_dtype: torch.dtype | None) -> str:
         for name, specs in itertools.groupby(fused, _first_taker)
         if name
     ]
-    steps.append(f"{_first_taker(dense) or 'torch'} dequantize + dense product")
+    steps.append(f"{name} dequantize + cuBLAS" if (name := _first_taker(dense)) else "torch")
 
     reasons = {name: why for name, why in candidates(fused[0]) if isinstance(why, str)}
     if len(reasons) > 1 and len(set(reasons.values())) == 1:

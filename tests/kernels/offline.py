@@ -26,7 +26,9 @@ SMALLEST_SHARED_MEMORY = 99 << 10  # of compute capabilities 8.6 and 8.9
 def compile_only(capability):
     """Makes launches compile and do nothing else. Returns the list that collects the binaries."""
     target, binaries = GPUTarget("cuda", capability, 32), []
-    triton.runtime.driver.set_active(mock.Mock(get_current_device=lambda: 0, get_current_target=lambda: target))
+    triton.runtime.driver.set_active(
+        mock.Mock(get_current_device=lambda: 0, get_current_target=lambda: target)
+    )
 
     def launch(self, grid, *arguments):
         binaries.append(self.kernel.warmup(*arguments, *self.fixed, grid=grid, **self.options))
@@ -60,7 +62,9 @@ def specs():
         yield product._replace(bias_dtype=math.compute)
         if rows == 32:
             yield product._replace(transposed=True, given_low=True)
-        adapter = AdapterSpec("outer", GPU, math, 512 * rows, 14336, math.compute, rank, FP32, rank > 16, rank > 16)
+        adapter = AdapterSpec(
+            "outer", GPU, math, 512 * rows, 14336, math.compute, rank, FP32, rank > 16, rank > 16
+        )
         yield adapter._replace(projects=True, rows=8192 if rank == 16 else adapter.rows)
         yield adapter._replace(kernel="expand", accumulates=True)
 
@@ -71,7 +75,10 @@ def main():
         launch_small(spec, backend.choose(spec))
     for binary in binaries:
         assert binary.asm["cubin"]
-        assert binary.metadata.shared <= SMALLEST_SHARED_MEMORY, (binary.name, binary.metadata.shared)
+        assert binary.metadata.shared <= SMALLEST_SHARED_MEMORY, (
+            binary.name,
+            binary.metadata.shared,
+        )
     print(*sorted({binary.name for binary in binaries}))
 
 

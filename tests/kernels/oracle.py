@@ -7,13 +7,25 @@ from safeq.adapter import Adapter
 from tests.builders import exact_weight, lora_model, relative_error
 
 SCALING = 2.0
-MANY = 150  # rows: past every fused kernel for the small weights here
+MANY = 520 if torch.cuda.is_available() else 150  # rows: past every fused kernel
 
 
 class Case:
-    def __init__(self, kind, device, *, shape=(128, 192), rank=16, dtype=torch.float16, adapter_dtype=torch.float32, **options):
+    def __init__(
+        self,
+        kind,
+        device,
+        *,
+        shape=(128, 192),
+        rank=16,
+        dtype=torch.float16,
+        adapter_dtype=torch.float32,
+        **options,
+    ):
         lora = dict(r=rank, lora_alpha=SCALING * rank)
-        self.layer = lora_model(kind, device, shape=shape, dtype=dtype, lora=lora, **options).base_model.model.proj
+        self.layer = lora_model(
+            kind, device, shape=shape, dtype=dtype, lora=lora, **options
+        ).base_model.model.proj
         base = self.layer.base_layer
         self.A = self.layer.lora_A["default"].to(adapter_dtype).weight
         self.B = self.layer.lora_B["default"].to(adapter_dtype).weight
@@ -22,10 +34,16 @@ class Case:
         self.device, self.dtype = device, dtype
 
     def input(self, *leading, dtype=None):
-        return torch.randn(*leading, self.dense.shape[1]).to(self.device, dtype or self.dtype).requires_grad_()
+        return (
+            torch.randn(*leading, self.dense.shape[1])
+            .to(self.device, dtype or self.dtype)
+            .requires_grad_()
+        )
 
     def ours(self, x, dropout=0.0):
-        return ops.linear(x, self.weight, self.bias, Adapter(self.A, self.B, SCALING, dropout), self.compute_dtype)
+        return ops.linear(
+            x, self.weight, self.bias, Adapter(self.A, self.B, SCALING, dropout), self.compute_dtype
+        )
 
     def results(self, function, x, dy=None):
         y = function(x)
@@ -42,11 +60,15 @@ class Case:
         return y, *torch.autograd.grad(y, (x, A, B), dy.double())
 
     def assert_accurate(self, x, autocast=None, dy=None):
-        """Errors are at most 1.5 times stock's, or the compute dtype's epsilon if that is larger."""
+        """Errors are at most 1.5 times stock's, or the compute dtype's epsilon if larger."""
         within = torch.autocast(self.device.type, autocast, enabled=autocast is not None)
         *ours, dy = self.results(within(self.ours), x, dy)
         *stock, _ = self.results(within(self.layer), x, dy)
         epsilon = torch.finfo(autocast or self.compute_dtype or x.dtype).eps
-        for name, got, theirs, exact in zip(("y", "dX", "dA", "dB"), ours, stock, self.exact(x, dy), strict=True):
+        for name, got, theirs, exact in zip(
+            ("y", "dX", "dA", "dB"), ours, stock, self.exact(x, dy), strict=True
+        ):
             assert got.dtype == theirs.dtype, name
-            assert relative_error(got, exact) <= max(1.5 * relative_error(theirs, exact), epsilon), name
+            assert relative_error(got, exact) <= max(
+                1.5 * relative_error(theirs, exact), epsilon
+            ), name

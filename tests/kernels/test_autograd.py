@@ -3,7 +3,11 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 from safeq import backends, dropout
 from safeq.backends.specs import Math
@@ -51,7 +55,9 @@ def test_checkpointing_and_hooks_change_no_bit(backend, wrapper, rows, probabili
     def block(x):
         return case.ours(case.ours(x, probability).tanh(), probability)
 
-    for got, want in zip(gradients(case, WRAPPERS[wrapper](block), x), gradients(case, block, x), strict=True):
+    for got, want in zip(
+        gradients(case, WRAPPERS[wrapper](block), x), gradients(case, block, x), strict=True
+    ):
         assert torch.equal(got, want)
 
 
@@ -130,7 +136,9 @@ def test_the_registered_operators_pass_opcheck(device, kind, probability):
     forward = torch.library.opcheck(registered.linear, (x, bias, torch.float32, *shared))
     shared = registered.flatten(case.weight, case.A.detach(), case.B.detach(), seed, settings)
     dy = torch.randn(2, 5, 128, device=device)
-    backward = torch.library.opcheck(registered.linear_backward, (dy, x.detach(), torch.float32, [True, False, True], *shared))
+    backward = torch.library.opcheck(
+        registered.linear_backward, (dy, x.detach(), torch.float32, [True, False, True], *shared)
+    )
     assert {*forward.values(), *backward.values()} == {"SUCCESS"}
 
 

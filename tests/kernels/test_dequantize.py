@@ -14,7 +14,7 @@ FOUR_BIT = ["nf4", "nf4_nested", "fp4", "fp4_nested"]
 
 
 def stock(layer):
-    """bitsandbytes' result. Its CPU kernel misplaces scales that straddle rows, so ask for one row."""
+    """bitsandbytes' result. As one row: its CPU kernel misplaces scales that straddle rows."""
     state = layer.weight.quant_state
     shape, state.shape = state.shape, torch.Size([1, state.shape.numel()])
     try:
@@ -35,23 +35,31 @@ def assert_equals_stock(backend, layer):
 @pytest.mark.parametrize("kind", FOUR_BIT)
 def test_4bit_equals_bitsandbytes(backend, kind, dtype):
     backend.require(dtype)
-    assert_equals_stock(backend, quantized_layer(kind, backend.device, shape=(136, 256), dtype=dtype))
+    assert_equals_stock(
+        backend, quantized_layer(kind, backend.device, shape=(136, 256), dtype=dtype)
+    )
 
 
 @pytest.mark.parametrize("blocksize", [32, 128, 256, 512, 1024, 2048, 4096])
 def test_every_blocksize(backend, blocksize):
-    layer = quantized_layer("nf4_nested", backend.device, shape=(64, 192), dtype=torch.float32, blocksize=blocksize)
+    layer = quantized_layer(
+        "nf4_nested", backend.device, shape=(64, 192), dtype=torch.float32, blocksize=blocksize
+    )
     assert_equals_stock(backend, layer)
 
 
 @pytest.mark.parametrize("shape", [(37, 101), (3, 5), (33, 66), (1, 200), (65, 40)], ids=str)
 def test_blocks_and_bytes_that_straddle_rows(backend, shape):
-    assert_equals_stock(backend, quantized_layer("fp4_nested", backend.device, shape=shape, dtype=torch.float16))
+    assert_equals_stock(
+        backend, quantized_layer("fp4_nested", backend.device, shape=shape, dtype=torch.float16)
+    )
 
 
 @pytest.mark.parametrize("storage", DTYPES, ids=str)
 def test_every_storage_dtype(backend, storage):
-    assert_equals_stock(backend, quantized_layer("nf4", backend.device, dtype=torch.float16, quant_storage=storage))
+    assert_equals_stock(
+        backend, quantized_layer("nf4", backend.device, dtype=torch.float16, quant_storage=storage)
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -66,14 +74,20 @@ def test_int8_equals_bitsandbytes(backend, shape, dtype):
 
 @pytest.mark.parametrize("layout", ["col32", "col_turing", "col_ampere"])
 def test_tiled_int8_is_read_directly(backend, layout):
-    golden = load_file(Path(__file__).parents[1] / "data" / "int8_layouts.safetensors", str(backend.device))
-    matrices = {key.removesuffix(".row"): value for key, value in golden.items() if key.endswith(".row")}
+    golden = load_file(
+        Path(__file__).parents[1] / "data" / "int8_layouts.safetensors", str(backend.device)
+    )
+    matrices = {
+        key.removesuffix(".row"): value for key, value in golden.items() if key.endswith(".row")
+    }
     assert len(matrices) == 9
     for name, matrix in matrices.items():
         scales = torch.rand(len(matrix), device=backend.device)
         form = Format("int8", *matrix.shape, torch.float32, layout=layout)
         weight = QuantizedWeight(form, golden[f"{name}.{layout}"].flatten(), scales)
-        assert torch.equal(safeq.dequantize(weight), F.int8_vectorwise_dequant(matrix, scales)), name
+        assert torch.equal(safeq.dequantize(weight), F.int8_vectorwise_dequant(matrix, scales)), (
+            name
+        )
     backend.assert_ran("dequantize")
 
 

@@ -11,7 +11,9 @@ def mask_for(device, probability, rows, columns):
 
 
 @pytest.mark.parametrize("rows", [1, 20, MANY])
-@pytest.mark.parametrize(("kind", "shape", "rank"), [("nf4_nested", (192, 128), 16), ("int8", (128, 192), 128)], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "shape", "rank"), [("nf4_nested", (192, 128), 16), ("int8", (128, 192), 128)], ids=str
+)
 def test_against_its_own_mask(backend, kind, shape, rank, rows):
     case = Case(kind, backend.device, shape=shape, rank=rank, bias=True)
     x = case.input(rows)
@@ -40,7 +42,13 @@ def test_the_mask_looks_random(device, probability):
     deviation = (probability * (1 - probability)) ** 0.5
     first, second = ((mask - (1 - probability)) / deviation for mask in (first, second))
     # Each mean below is of a million terms with unit variance; five deviations allow for chance.
-    for terms in (first, first * second, first * first.roll(1, 0), first * first.roll(1, 1), first * first.T.roll(1, 0)):
+    for terms in (
+        first,
+        first * second,
+        first * first.roll(1, 0),
+        first * first.roll(1, 1),
+        first * first.T.roll(1, 0),
+    ):
         assert terms.mean().abs() < 5 / size
     for sums in (first.sum(0), first.sum(1)):
         assert sums.var().item() == pytest.approx(size, rel=0.25)

@@ -147,13 +147,20 @@ def test_the_environment_forces_a_backend():
         "safeq.dequantize(safeq.QuantizedWeight(Format('int8', 1, 1, torch.float32),"
         "torch.ones(1, dtype=torch.int8), torch.ones(1)))"
     )
-    run = subprocess.run([sys.executable, "-c", program], env=os.environ | {"SAFEQ_BACKEND": "cuda"}, capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, "-c", program],
+        env=os.environ | {"SAFEQ_BACKEND": "cuda"},
+        capture_output=True,
+        text=True,
+    )
     assert "BackendError: the cuda backend was forced" in run.stderr
 
 
 def test_older_and_other_gpus_are_passed_over(monkeypatch):
     gpu = torch.device("cuda", 0)
-    monkeypatch.setattr(hardware, "hardware", lambda device: hardware.Hardware(75, 40, 64 << 10, 4 << 20))
+    monkeypatch.setattr(
+        hardware, "hardware", lambda device: hardware.Hardware(75, 40, 64 << 10, 4 << 20)
+    )
     assert hardware.unsupported_gpu(gpu) == "compute capability 7.5 is below 8.0"
     monkeypatch.setattr(torch.version, "hip", "6.4")
     assert "ROCm" in hardware.unsupported_gpu(gpu)
@@ -161,4 +168,8 @@ def test_older_and_other_gpus_are_passed_over(monkeypatch):
 
 def test_routes_say_what_runs_and_why(device):
     routes = ops.routes(Case("nf4", device).weight, torch.float16)
-    assert "cuda fused up to" in routes if device.type == "cuda" else routes.startswith("torch") and "not a CUDA" in routes
+    assert (
+        "cuda fused up to" in routes
+        if device.type == "cuda"
+        else routes.startswith("torch") and "not a CUDA" in routes
+    )

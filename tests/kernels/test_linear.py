@@ -11,12 +11,14 @@ KINDS = ["nf4", "nf4_nested", "fp4", "fp4_nested", "int8"]
 
 
 def assert_path(backend, fused):
-    if backend.name == "torch":
-        backend.assert_ran("dequantize")
-    elif fused:
+    if fused or backend.name == "torch":
         backend.assert_ran("multiply")
     else:
-        assert "fold" in dict(backend.launched)
+        assert "multiply" not in dict(backend.launched)
+        assert ("fold", backend.name) in backend.launched or (
+            "dequantize",
+            backend.name,
+        ) in backend.launched
         backend.assert_ran()
 
 
@@ -42,7 +44,12 @@ def test_row_counts_at_the_tiles_edges(backend, kind, rows):
 @pytest.mark.parametrize("kind", ["fp4", "int8"])
 @pytest.mark.parametrize("rows", [1, 8, 200])
 def test_float32_stays_float32(backend, kind, rows):
-    case = Case(kind, backend.device, shape=(1024, 1024) if backend.device.type == "cuda" else (128, 192), dtype=torch.float32)
+    case = Case(
+        kind,
+        backend.device,
+        shape=(1024, 1024) if backend.device.type == "cuda" else (128, 192),
+        dtype=torch.float32,
+    )
     case.assert_accurate(case.input(rows))
     backend.assert_ran()
 
@@ -142,7 +149,9 @@ def test_any_rank_and_stride(backend, view):
     x = view(torch.randn(3, 4, 194).to(backend.device, torch.float16)).requires_grad_()
     dy = torch.randn(128).to(x).expand(*x.shape[:-1], 128)
     clean = x.detach().clone(memory_format=torch.contiguous_format).requires_grad_()
-    for got, want in zip(case.results(case.ours, x, dy), case.results(case.ours, clean, dy.contiguous()), strict=True):
+    for got, want in zip(
+        case.results(case.ours, x, dy), case.results(case.ours, clean, dy.contiguous()), strict=True
+    ):
         assert torch.equal(got, want)
 
 
@@ -173,18 +182,29 @@ def test_results_repeat(backend):
 def test_lora_linear_differentiates_bias_and_scaling(device):
     case = Case("nf4", device, dtype=torch.float32)
     x = case.input(9)
-    bias, scaling = torch.randn(128, device=device, requires_grad=True), torch.tensor(SCALING, device=device, requires_grad=True)
+    bias, scaling = (
+        torch.randn(128, device=device, requires_grad=True),
+        torch.tensor(SCALING, device=device, requires_grad=True),
+    )
     y = safeq.lora_linear(x, case.weight, case.A, case.B, scaling, bias=bias)
-    exact = x.double() @ (case.dense + scaling.double() * case.B.double() @ case.A.double()).T + bias
+    exact = (
+        x.double() @ (case.dense + scaling.double() * case.B.double() @ case.A.double()).T + bias
+    )
     assert relative_error(y, exact) < 1e-6
-    for got, want in zip(*(torch.autograd.grad(t.square().sum(), (bias, scaling)) for t in (y, exact)), strict=True):
+    for got, want in zip(
+        *(torch.autograd.grad(t.square().sum(), (bias, scaling)) for t in (y, exact)), strict=True
+    ):
         assert relative_error(got, want) < 1e-5
 
 
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda a: a | dict(x=a["x"][:, :-1]), ValueError, r"input has shape \[3, 191\].*\[\.\.\., 192\]"),
+        (
+            lambda a: a | dict(x=a["x"][:, :-1]),
+            ValueError,
+            r"input has shape \[3, 191\].*\[\.\.\., 192\]",
+        ),
         (lambda a: a | dict(x=a["x"].long()), TypeError, "input is torch.int64"),
         (lambda a: a | dict(x=a["x"].to("meta")), ValueError, "input is on meta"),
         (lambda a: a | dict(A=a["A"].T), ValueError, "A has shape"),
@@ -201,11 +221,16 @@ def test_bad_arguments_are_named(device, change, error, message):
         safeq.lora_linear(**change(arguments))
 
 
+@pytest.mark.parametrize("backend", ["cuda", "triton"], indirect=True)
 def test_a_small_adapter_survives_folding(backend):
-    case = Case("nf4", backend.device, shape=(256, 256))
+    case = Case("nf4", backend.device, shape=(256, 256), adapter_dtype=torch.float16)
     x = case.input(1000).detach()
-    small = case.B.detach() * 1e-3
+    small, scaling = case.B.detach(), 1e-3
     with torch.no_grad():
-        on, off = (ops.linear(x, case.weight, None, Adapter(case.A, b, 1.0), None).double() for b in (small, 0 * small))
-        change = x.double() @ (small.double() @ case.A.double()).T
-    assert ((on - off) * change).sum() / change.square().sum() == pytest.approx(1, abs=0.05)
+        on, off = (
+            ops.linear(x, case.weight, None, Adapter(case.A, b, scaling), None).double()
+            for b in (small, 0 * small)
+        )
+        change = scaling * x.double() @ (small.double() @ case.A.double()).T
+    assert float(((on - off) * change).sum() / change.square().sum()) == pytest.approx(1, abs=0.05)
+    backend.assert_ran("fold")

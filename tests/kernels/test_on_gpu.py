@@ -39,8 +39,22 @@ def test_every_cuda_tile(tile, transposed, form, dtype):
     ):
         weight = FORMATS[form]._replace(out_features=n, in_features=k)
         bias_dtype = None if transposed else torch.float32
-        spec = WeightSpec("multiply", GPU, weight, Math(dtype, dtype), rank, torch.float32, rows, out_dtype, bias_dtype, transposed, transposed)
-        variant = Variant(tile, 1 if tile in FEW_ROWS_TILES else splits, 1 if transposed else splits)
+        spec = WeightSpec(
+            "multiply",
+            GPU,
+            weight,
+            Math(dtype, dtype),
+            rank,
+            torch.float32,
+            rows,
+            out_dtype,
+            bias_dtype,
+            transposed,
+            transposed,
+        )
+        variant = Variant(
+            tile, 1 if tile in FEW_ROWS_TILES else splits, 1 if transposed else splits
+        )
         assert probe.disagreement(spec, cuda.bind(spec, variant)) is None
 
 
@@ -58,17 +72,25 @@ def test_a_huge_weight(name, kind):
     """More than 2^31 weights, made of copies of a small one."""
     case = Case(kind, GPU, shape=(1024, 4096), dtype=torch.bfloat16)
     small, copies = case.weight, 520
-    tables = None if small.tables is None else torch.cat([small.tables[:273], small.tables[273:].repeat(copies)])
+    tables = (
+        None
+        if small.tables is None
+        else torch.cat([small.tables[:273], small.tables[273:].repeat(copies)])
+    )
     form = small.format._replace(out_features=1024 * copies)
     huge = QuantizedWeight(form, small.data.repeat(copies), small.scales.repeat(copies), tables)
     adapter = Adapter(case.A.detach(), case.B.detach().repeat(copies, 1), 2.0)
     with safeq.use_backend(name), backends.record() as launched:
-        assert torch.equal(ops.decode(huge, torch.bfloat16)[-1024:], ops.decode(small, torch.bfloat16))
+        assert torch.equal(
+            ops.decode(huge, torch.bfloat16)[-1024:], ops.decode(small, torch.bfloat16)
+        )
         for rows in (1, 40, 600):
             x = case.input(rows)
             y = ops.linear(x, huge, None, adapter, None)[:, -1024:]
             dy = torch.randn_like(y)
-            for got, exact in zip((y, *torch.autograd.grad(y, x, dy)), case.exact(x, dy), strict=False):
+            for got, exact in zip(
+                (y, *torch.autograd.grad(y, x, dy)), case.exact(x, dy), strict=False
+            ):
                 assert relative_error(got, exact) <= torch.finfo(torch.bfloat16).eps
     assert "torch" not in dict(launched).values()
 
@@ -77,7 +99,9 @@ def test_a_huge_weight(name, kind):
 def test_a_huge_batch(shape):
     """More than 2^31 activations, of which only the last rows are not zero."""
     case = Case("nf4", GPU, shape=shape, dtype=torch.bfloat16)
-    x, dy = (torch.zeros(2**19 + 64, width, dtype=torch.bfloat16, device=GPU) for width in shape[::-1])
+    x, dy = (
+        torch.zeros(2**19 + 64, width, dtype=torch.bfloat16, device=GPU) for width in shape[::-1]
+    )
     x[-64:].normal_(), dy[-64:].normal_()
     torch.manual_seed(5)
     y, dx, dA, dB, _ = case.results(lambda x: case.ours(x, 1e-9), x.requires_grad_(), dy)
@@ -154,3 +178,20 @@ def test_nothing_synchronizes_or_stays_allocated():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.cuda.memory_allocated() == before
+
+
+@pytest.mark.parametrize(
+    "shape", [(4096, 4096), (14336, 4096), (1024, 4096), (4096, 14336)], ids=str
+)
+@pytest.mark.parametrize("x_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_zero_adapter_changes_no_bit_at_real_sizes(shape, x_dtype):
+    form = FORMATS["int8"]._replace(out_features=shape[0], in_features=shape[1])
+    data = torch.randint(-127, 128, shape, dtype=torch.int8, device=GPU)
+    weight = QuantizedWeight(form, data.flatten(), torch.rand(shape[0], device=GPU))
+    A, B = torch.randn(16, shape[1], device=GPU), torch.zeros(shape[0], 16, device=GPU)
+    for rows in (1, 30, 300, 600, 1000, 1700, 3333, 8192):
+        x = torch.randn(rows, shape[1], device=GPU, dtype=x_dtype)
+        bare = ops.linear(x, weight, None, None, torch.bfloat16)
+        for dropout in (0.0, 0.1):
+            adapted = ops.linear(x, weight, None, Adapter(A, B, 1.0, dropout), torch.bfloat16)
+            assert torch.equal(adapted, bare), (rows, dropout)

@@ -48,15 +48,27 @@ def _native_format(spec: WeightSpec) -> Any:
 
 
 def _native_product(spec: WeightSpec, variant: Variant, projects: bool = False) -> Any:
-    dtypes = (_DTYPES[d] for d in (spec.math.compute, spec.bias_dtype, spec.out_dtype, spec.factor_dtype))
+    dtypes = (
+        _DTYPES[d] for d in (spec.math.compute, spec.bias_dtype, spec.out_dtype, spec.factor_dtype)
+    )
     return _extension().Product(
-        _native_format(spec), spec.transposed, *dtypes, spec.rank, variant.low_parts, projects, *variant.tile, variant.splits
+        _native_format(spec),
+        spec.transposed,
+        *dtypes,
+        spec.rank,
+        variant.low_parts,
+        projects,
+        *variant.tile,
+        variant.splits,
     )
 
 
+def _address(t: Tensor | None) -> int:
+    return 0 if t is None else t.data_ptr()
+
+
 def _addresses(weight: QuantizedWeight) -> tuple[int, int, int]:
-    tables = weight.tables
-    return weight.data.data_ptr(), weight.scales.data_ptr(), 0 if tables is None else tables.data_ptr()
+    return weight.data.data_ptr(), weight.scales.data_ptr(), _address(weight.tables)
 
 
 def _dequantize(spec: WeightSpec, variant: Variant) -> Launch:
@@ -77,7 +89,14 @@ def _fold(spec: WeightSpec, variant: Variant) -> Launch:
 
     def launch(weight: QuantizedWeight, A: Tensor, B: Tensor, scaling: float) -> Tensor:
         out = torch.empty(n, k, dtype=spec.math.compute, device=device)
-        run(*_addresses(weight), out.data_ptr(), A.data_ptr(), B.data_ptr(), scaling, current_stream(device.index))
+        run(
+            *_addresses(weight),
+            out.data_ptr(),
+            A.data_ptr(),
+            B.data_ptr(),
+            scaling,
+            current_stream(device.index),
+        )
         return out
 
     return launch
@@ -86,7 +105,10 @@ def _fold(spec: WeightSpec, variant: Variant) -> Launch:
 def _multiply(spec: WeightSpec, variant: Variant) -> Launch:
     (_, n, k, *_), device, index = spec.format, spec.device, spec.device.index
     depth, width = (n, k) if spec.transposed else (k, n)
-    projects, splits = bool(spec.rank) and not spec.given_low, min(variant.splits, max(depth // STEP, 1))
+    projects, splits = (
+        bool(spec.rank) and not spec.given_low,
+        min(variant.splits, max(depth // STEP, 1)),
+    )
     run = _native_product(spec, variant._replace(splits=splits), projects).multiply
     # For each row, one allocation holds the projection's parts and then the splits' sums.
     low_size = variant.low_parts * spec.rank if projects else 0
@@ -101,9 +123,9 @@ def _multiply(spec: WeightSpec, variant: Variant) -> Launch:
             scratch = torch.empty(rows * scratch_size, dtype=torch.float32, device=device)
             start = scratch.data_ptr()
         run(
-            rows, *_addresses(weight), x.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr(),
-            0 if A is None else A.data_ptr(), 0 if B is None else B.data_ptr(), scaling,
-            start if low is None else low.data_ptr(), start + 4 * rows * low_size, current_stream(index),
+            rows, *_addresses(weight), x.data_ptr(), _address(bias), out.data_ptr(),
+            _address(A), _address(B), scaling,
+            _address(low) or start, start + 4 * rows * low_size, current_stream(index),
         )  # fmt: skip
 
     return launch
@@ -117,7 +139,9 @@ def _with_rank_padded(launch: Launch, extra: int) -> Launch:
         at = 1 if isinstance(arguments[0], QuantizedWeight) else 4
         A, B, scaling, *low = arguments[at:]
         A, B = pad(A.detach(), (0, 0, 0, extra)), pad(B.detach(), (0, extra))
-        return launch(*arguments[:at], A, B, scaling, *(t if t is None else pad(t, (0, extra)) for t in low))
+        return launch(
+            *arguments[:at], A, B, scaling, *(t if t is None else pad(t, (0, extra)) for t in low)
+        )
 
     return padded
 

@@ -40,7 +40,14 @@ class Tiling(NamedTuple):
 
 
 # The instances in csrc/few_rows.cu and csrc/tiled.cu.
-FEW_ROWS_TILES = (Tile(16, 8, 8), Tile(32, 8, 4), Tile(32, 8, 16), Tile(64, 8, 8), Tile(32, 16, 16), Tile(64, 16, 8))
+FEW_ROWS_TILES = (
+    Tile(16, 8, 8),
+    Tile(32, 8, 4),
+    Tile(32, 8, 16),
+    Tile(64, 8, 8),
+    Tile(32, 16, 16),
+    Tile(64, 16, 8),
+)
 TILINGS = (
     Tiling(Tile(128, 32, 4), 4, 3, 0.42, 0.30, 3.0, False),
     Tiling(Tile(128, 64, 4), 5, 2, 0.45, 0.37, 4.0, True),
@@ -77,14 +84,22 @@ def _few_rows(spec: WeightSpec, gpu: Hardware) -> Variant | str:
 def _shared_bytes(tiling: Tiling, bits: int) -> int:
     features, tokens, warps = tiling.tile
     stages = tiling.stages - (bits == 8 and warps == 8)
-    return stages * (128 * tokens + 8 * bits * features) + 32 * (features + 8) + (33872 if bits == 4 else 16)
+    return (
+        stages * (128 * tokens + 8 * bits * features)
+        + 32 * (features + 8)
+        + (33872 if bits == 4 else 16)
+    )
 
 
 def tiled_time(spec: WeightSpec, gpu: Hardware, tiling: Tiling, splits: int) -> float:
     kind, n, k, *_ = spec.format
     depth, width = (n, k) if spec.transposed else (k, n)
-    resident = min(tiling.resident, gpu.shared_bytes // _shared_bytes(tiling, 8 if kind == "int8" else 4))
-    blocks = ceil_div(width, tiling.tile.features) * ceil_div(spec.rows, tiling.tile.tokens) * splits
+    resident = min(
+        tiling.resident, gpu.shared_bytes // _shared_bytes(tiling, 8 if kind == "int8" else 4)
+    )
+    blocks = (
+        ceil_div(width, tiling.tile.features) * ceil_div(spec.rows, tiling.tile.tokens) * splits
+    )
     load = ceil_div(blocks, gpu.processors)
     waves = ceil_div(load, resident)
     step = max(waves * tiling.step_alone, load * tiling.step_shared)
@@ -96,20 +111,23 @@ def _tiled(spec: WeightSpec, gpu: Hardware) -> Variant | str:
     kind, n, k, _, blocksize, *_ = spec.format
     if k % STEP or (spec.transposed and n % STEP) or blocksize == 32:
         return f"its sizes and blocksize are not all multiples of {STEP}"
-    # Fusing saves a pass over the weight, but multiplies more slowly than cuBLAS.
-    if spec.rows > (512 if n * k >= 2**25 else 256 if n * k >= 2**23 else 128):
+    # Fusing saves a pass over the weight and a launch, but multiplies more slowly than cuBLAS.
+    if spec.rows > 512:
         return "dequantizing for cuBLAS is faster"
     options = [
         (tiling, splits)
         for tiling in TILINGS
-        if (tiling.transposes or not spec.transposed) and _shared_bytes(tiling, 8 if kind == "int8" else 4) <= gpu.shared_bytes
+        if (tiling.transposes or not spec.transposed)
+        and _shared_bytes(tiling, 8 if kind == "int8" else 4) <= gpu.shared_bytes
         for splits in (1, 2, 3, 4, 6, 8, 16)
     ]
     if not options:
         return "the device has too little shared memory"
     tiling, splits = min(options, key=lambda option: tiled_time(spec, gpu, *option))
     projecting_blocks = ceil_div(spec.rows, 8 if spec.rows <= 64 else 32) * ceil_div(spec.rank, 16)
-    return Variant(tiling.tile, splits, max(min(gpu.processors // max(projecting_blocks, 1), k // 512, 8), 1))
+    return Variant(
+        tiling.tile, splits, max(min(gpu.processors // max(projecting_blocks, 1), k // 512, 8), 1)
+    )
 
 
 def _multiply(spec: WeightSpec, gpu: Hardware) -> Variant | str:
@@ -119,7 +137,9 @@ def _multiply(spec: WeightSpec, gpu: Hardware) -> Variant | str:
     variant = _tiled(spec, gpu)
     # The few-rows kernel starts faster, but reads the weight again for every 16 rows.
     passes = ceil_div(spec.rows, 16)
-    if not spec.transposed and (passes == 1 or passes * n * k <= 2**23 or (passes <= 4 and isinstance(variant, str))):
+    if not spec.transposed and (
+        passes == 1 or passes * n * k <= 2**23 or (passes <= 4 and isinstance(variant, str))
+    ):
         few_rows = _few_rows(spec, gpu) if passes <= 4 else variant
         variant = variant if isinstance(few_rows, str) else few_rows
     if isinstance(variant, str) or (spec.rank and not spec.given_low):

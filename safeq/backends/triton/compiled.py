@@ -14,14 +14,26 @@ class Compiled:
     specialize on the integers among them. So the first launch's binary serves all later ones.
     """
 
-    def __init__(self, kernel: Any, device: torch.device, *fixed: Any, warps: int, stages: int = 1) -> None:
-        self.kernel, self.device, self.fixed = kernel, device, fixed
+    def __init__(
+        self, kernel: Any, device: torch.device, *fixed: Any, warps: int, stages: int = 1
+    ) -> None:
+        self.kernel, self.index, self.fixed = kernel, device.index, fixed
         # Fused multiply-adds would change the last bit of nested scales.
         self.options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
         self.binary: Any = None
 
     def __call__(self, grid: tuple[int, int, int], *arguments: Any) -> None:
-        if self.binary is None:  # the interpreter never has one
+        binary = self.binary
+        if binary is None:  # the interpreter never has one
             self.binary = self.kernel[grid](*arguments, *self.fixed, **self.options)
         else:
-            self.binary[grid](*arguments, *self.fixed, stream=current_stream(self.device.index))
+            stream, no_hooks = current_stream(self.index), (None, None, None)
+            binary.run(
+                *grid,
+                stream,
+                binary.function,
+                binary.packed_metadata,
+                *no_hooks,
+                *arguments,
+                *self.fixed,
+            )

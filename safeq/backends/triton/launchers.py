@@ -13,7 +13,12 @@ from safeq.backends.specs import AdapterSpec, Launch, Math, WeightSpec
 from safeq.backends.triton.compiled import Compiled
 from safeq.backends.triton.tuning import Multiply, Outer, Tile
 from safeq.dropout import Mask
-from safeq.triton_kernels.adapter import expand_kernel, outer_kernel, project_kernel, sum_parts_kernel
+from safeq.triton_kernels.adapter import (
+    expand_kernel,
+    outer_kernel,
+    project_kernel,
+    sum_parts_kernel,
+)
 from safeq.triton_kernels.dequantize import dequantize_kernel
 from safeq.triton_kernels.multiply import multiply_kernel
 from safeq.weights import QuantizedWeight
@@ -35,7 +40,15 @@ def _weight_constants(spec: WeightSpec) -> tuple[Any, ...]:
 
 
 def _compile_adapter_kernel(kernel: Any, spec: AdapterSpec, tile: Tile, *more: Any) -> Compiled:
-    constants = spec.width, spec.rank, spec.is_a, *_math_constants(spec.math), tile.rows, tile.columns, tile.ranks
+    constants = (
+        spec.width,
+        spec.rank,
+        spec.is_a,
+        *_math_constants(spec.math),
+        tile.rows,
+        tile.columns,
+        tile.ranks,
+    )
     return Compiled(kernel, spec.device, *constants, *more, warps=tile.warps, stages=tile.stages)
 
 
@@ -65,10 +78,17 @@ def _summer(device: torch.device, parts: int) -> Callable[[Tensor, Tensor], Tens
 def dequantize(spec: WeightSpec, tile: Tile) -> Launch:
     _, n, k, *_ = spec.format
     constants = *_weight_constants(spec), tile.rows, tile.columns, tile.ranks
-    kernel = Compiled(dequantize_kernel, spec.device, *constants, warps=tile.warps, stages=tile.stages)
+    kernel = Compiled(
+        dequantize_kernel, spec.device, *constants, warps=tile.warps, stages=tile.stages
+    )
     grid = ceil_div(n, tile.rows) * ceil_div(k, tile.columns), 1, 1
 
-    def launch(weight: QuantizedWeight, A: Tensor | None = None, B: Tensor | None = None, scaling: float = 0.0) -> Tensor:
+    def launch(
+        weight: QuantizedWeight,
+        A: Tensor | None = None,
+        B: Tensor | None = None,
+        scaling: float = 0.0,
+    ) -> Tensor:
         out = torch.empty(n, k, dtype=spec.math.compute, device=spec.device)
         kernel(grid, weight.data, weight.scales, weight.tables, A, B, out, scaling)
         return out
@@ -83,7 +103,17 @@ def _project_in_parts(spec: AdapterSpec, tile: Tile) -> Launch:
     def launch(t: Tensor, factor: Tensor, scaling: float, mask: Mask | None) -> Tensor:
         rows, (seed, threshold) = t.numel() // spec.width, mask or _NO_MASK
         low = _floats(spec.device, tile.parts * rows, spec.rank)
-        kernel((ceil_div(rows, tile.rows), rank_tiles, tile.parts), t, narrow(factor), seed, low, rows, threshold, scaling, tile.parts)
+        kernel(
+            (ceil_div(rows, tile.rows), rank_tiles, tile.parts),
+            t,
+            narrow(factor),
+            seed,
+            low,
+            rows,
+            threshold,
+            scaling,
+            tile.parts,
+        )
         return low
 
     return launch
@@ -102,16 +132,28 @@ def project(spec: AdapterSpec, tile: Tile) -> Launch:
 def outer(spec: AdapterSpec, variant: Outer) -> Launch:
     tile, device, narrow = variant.tile, spec.device, _narrower(spec)
     kernel = _compile_adapter_kernel(outer_kernel, spec, tile)
-    grid = strips, _, parts = ceil_div(spec.width, tile.columns), ceil_div(spec.rank, tile.ranks), tile.parts
+    grid = strips, _, parts = (
+        ceil_div(spec.width, tile.columns),
+        ceil_div(spec.rank, tile.ranks),
+        tile.parts,
+    )
     add_parts, add_strips = _summer(device, parts), _summer(device, strips)
     project_apart = project(spec, variant.projection) if variant.projection else None
 
-    def launch(t: Tensor, low: Tensor, factor: Tensor, scaling: float, mask: Mask | None) -> tuple[Tensor, Tensor | None]:
+    def launch(
+        t: Tensor, low: Tensor, factor: Tensor, scaling: float, mask: Mask | None
+    ) -> tuple[Tensor, Tensor | None]:
         rows, (seed, threshold) = t.numel() // spec.width, mask or _NO_MASK
         gradient = torch.empty_like(factor)
         shares = _floats(device, parts, spec.width, spec.rank) if parts > 1 else gradient
-        projected = _floats(device, strips, rows, spec.rank) if spec.projects and not project_apart else None
-        kernel(grid, t, narrow(low), factor, seed, shares, projected, rows, threshold, scaling, parts)
+        projected = (
+            _floats(device, strips, rows, spec.rank)
+            if spec.projects and not project_apart
+            else None
+        )
+        kernel(
+            grid, t, narrow(low), factor, seed, shares, projected, rows, threshold, scaling, parts
+        )
         if parts > 1:
             add_parts(shares, gradient)
         if projected is not None:
@@ -125,9 +167,17 @@ def expand(spec: AdapterSpec, tile: Tile) -> Launch:
     kernel = _compile_adapter_kernel(expand_kernel, spec, tile, spec.accumulates)
     across, narrow = ceil_div(spec.width, tile.columns), _narrower(spec)
 
-    def launch(out: Tensor, low: Tensor, factor: Tensor, bias: Tensor | None, mask: Mask | None) -> None:
+    def launch(out: Tensor, low: Tensor, factor: Tensor, mask: Mask | None) -> None:
         rows, (seed, threshold) = out.numel() // spec.width, mask or _NO_MASK
-        kernel((ceil_div(rows, tile.rows) * across, 1, 1), out, narrow(low), narrow(factor), bias, seed, rows, threshold)
+        kernel(
+            (ceil_div(rows, tile.rows) * across, 1, 1),
+            out,
+            narrow(low),
+            narrow(factor),
+            seed,
+            rows,
+            threshold,
+        )
 
     return launch
 
@@ -136,8 +186,17 @@ def multiply(spec: WeightSpec, variant: Multiply) -> Launch:
     _, n, k, *_ = spec.format
     depth, width = (n, k) if spec.transposed else (k, n)
     tile, splits, projection = variant.tile, variant.tile.parts, variant.projection
-    constants = *_weight_constants(spec), spec.transposed, tile.columns, tile.rows, variant.step, tile.ranks
-    kernel = Compiled(multiply_kernel, spec.device, *constants, warps=tile.warps, stages=tile.stages)
+    constants = (
+        *_weight_constants(spec),
+        spec.transposed,
+        tile.columns,
+        tile.rows,
+        variant.step,
+        tile.ranks,
+    )
+    kernel = Compiled(
+        multiply_kernel, spec.device, *constants, warps=tile.warps, stages=tile.stages
+    )
     add_up = _summer(spec.device, splits)
     project_input = _project_in_parts(spec.projection(), projection) if projection else None
     low_parts = projection.parts if projection else 1
@@ -152,7 +211,20 @@ def multiply(spec: WeightSpec, variant: Multiply) -> Launch:
         shares = _floats(spec.device, splits, rows, width) if splits > 1 else out
         grid = ceil_div(rows, tile.rows), ceil_div(width, tile.columns), splits
         up = A if spec.transposed else B
-        kernel(grid, weight.data, weight.scales, weight.tables, x, bias, low, up, shares, rows, low_parts, splits)
+        kernel(
+            grid,
+            weight.data,
+            weight.scales,
+            weight.tables,
+            x,
+            bias,
+            low,
+            up,
+            shares,
+            rows,
+            low_parts,
+            splits,
+        )
         if splits > 1:
             add_up(shares, out)
 

@@ -62,9 +62,13 @@ def _outer(spec: AdapterSpec) -> Outer:
     # Reading t once costs a quarter of it in partial sums, which pays if it overflows the L2.
     beyond_l2 = spec.rows * spec.width * spec.dtype.itemsize > hardware(spec.device).l2_bytes
     at_once = spec.projects and spec.rank <= 16 and beyond_l2 and not _is_wide(spec)
-    rows, columns = (32, 256) if at_once else (64, 128) if ranks > 32 and not _is_wide(spec) else (64, 64)
+    rows, columns = (
+        (32, 256) if at_once else (64, 128) if ranks > 32 and not _is_wide(spec) else (64, 64)
+    )
     programs = ceil_div(spec.width, columns) * ceil_div(spec.rank, ranks)
-    parts = _parts(spec, programs, spec.rows // (256 if ranks > 32 else 512), 1 if ranks > 32 else 2)
+    parts = _parts(
+        spec, programs, spec.rows // (256 if ranks > 32 else 512), 1 if ranks > 32 else 2
+    )
     tile = Tile(rows, columns, ranks, 8 if ranks > 64 else 4, 3, parts)
     return Outer(tile, _project(spec) if spec.projects and not at_once else None)
 
@@ -80,11 +84,22 @@ def _multiply(spec: WeightSpec) -> Multiply | str:
         tokens, features, step, stages, per_processor = 16, 64, 32, 2, 8
     elif not spec.transposed and (exact or spec.rows == 1):
         many = width >= 64 * hardware(spec.device).processors
-        tokens, features, step, stages, per_processor = (1, 16, 256, 3, 4) if many else (1, 8, 512, 1, 4)
+        tokens, features, step, stages, per_processor = (
+            (1, 16, 256, 3, 4) if many else (1, 8, 512, 1, 4)
+        )
     else:
-        tokens, features, step, stages, per_processor = (16, 64, 128, 3, 8) if spec.rows <= 16 else (64, 64, 64, 4, 4)
+        tokens, features, step, stages, per_processor = (
+            (16, 64, 128, 3, 8) if spec.rows <= 16 else (64, 64, 64, 4, 4)
+        )
     programs = ceil_div(spec.rows, tokens) * ceil_div(width, features)
-    tile = Tile(tokens, features, ranks, 4, stages, _parts(spec, programs, min(depth // step, 8), per_processor))
+    tile = Tile(
+        tokens,
+        features,
+        ranks,
+        4,
+        stages,
+        _parts(spec, programs, min(depth // step, 8), per_processor),
+    )
     projection = _project(spec.projection()) if spec.rank and not spec.given_low else None
     return Multiply(tile, step, projection)
 
