@@ -78,7 +78,7 @@ def _scramble(value: tl.tensor) -> tl.tensor:
 def drop(
     values: tl.tensor, seed: tl.tensor, threshold: tl.tensor, rows: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
-    """Zero where `safeq.dropout.kept` is false. Without a seed, nothing is dropped."""
+    """Zero where `safeq.dropout.Mask.factors` is. Without a seed, nothing is dropped."""
     if seed is not None:
         row_keys = _scramble(_scramble(rows) ^ tl.load(seed))
         column_keys = _scramble(_scramble(columns) ^ tl.load(seed + 1))

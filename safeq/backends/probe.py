@@ -8,13 +8,14 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from safeq.backends import reference
 from safeq.backends.specs import AdapterSpec, Launch, Spec, WeightSpec
-from safeq.dropout import mask_of
+from safeq.dropout import Mask
 from safeq.weights import Format, QuantizedWeight
 from safeq.weights.format import SCALE_SCALES_AT
 from safeq.weights.layouts import padded_shape
 
 _ROWS = 19
 _SCALING = 0.75
+_DROPOUT = 0.25
 
 
 def _shorten(size: int) -> int:
@@ -89,7 +90,7 @@ class Inputs:
         )
         shape = (spec.rank, spec.width) if spec.is_a else (spec.width, spec.rank)
         factor = self.floats(*shape, dtype=spec.factor_dtype)
-        mask = mask_of(self.integers(2, torch.int32), 0.25) if spec.masked else None
+        mask = Mask(self.integers(2, torch.int32), _DROPOUT) if spec.masked else None
         if spec.kernel == "project":
             return t, factor, _SCALING, mask
         if spec.kernel == "outer":
@@ -105,6 +106,8 @@ def arguments(spec: Spec, device: torch.device) -> tuple[Any, ...]:
             return QuantizedWeight(
                 value.format, move(value.data), move(value.scales), move(value.tables)
             )
+        if isinstance(value, Mask):
+            return Mask(move(value.seed), _DROPOUT)
         return value.to(device) if isinstance(value, Tensor) else value
 
     inputs = Inputs()

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from safeq.backends.specs import AdapterSpec, Launch, Spec, WeightSpec
-from safeq.dropout import Mask, kept
+from safeq.dropout import Mask
 from safeq.weights import QuantizedWeight
 from safeq.weights.format import SCALE_CODEBOOK_AT, SCALE_OFFSET_AT, SCALE_SCALES_AT
 from safeq.weights.layouts import untile
@@ -19,9 +19,15 @@ def _block_scales(weight: QuantizedWeight, tables: Tensor) -> Tensor:
     size, scales = weight.format.nested_blocksize, weight.scales
     if not size:
         return scales
-    inner = tables[SCALE_CODEBOOK_AT:].index_select(0, pad(scales, (0, -len(scales) % size)).int())
-    inner.view(-1, size).mul_(tables[SCALE_SCALES_AT:, None]).add_(tables[SCALE_OFFSET_AT])
-    return inner[: len(scales)]
+    count = scales.shape[0]
+    _, codebook, offset, outer = tables.tensor_split(
+        (SCALE_CODEBOOK_AT, SCALE_OFFSET_AT, SCALE_SCALES_AT)
+    )
+    if count % size:
+        scales = pad(scales, (0, -count % size))
+    values = codebook.index_select(0, scales.int())
+    values.view(-1, size).mul_(outer.unsqueeze(1)).add_(offset)
+    return values[:count] if count % size else values
 
 
 def _decode_int8(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
@@ -45,7 +51,9 @@ def decode(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     scales = _block_scales(weight, tables)
     if data.is_cpu and kind != "custom" and k % blocksize == 0 and blocksize < 2048:
         # Three times as fast. On other shapes it compiles a fallback or misplaces scales.
-        return torch.ops.bitsandbytes.dequantize_4bit(data, scales, blocksize, kind, (n, k), dtype)
+        return torch.ops.bitsandbytes.dequantize_4bit.default(
+            data, scales, blocksize, kind, (n, k), dtype
+        )
     # bitsandbytes stores the even element in the high nibble.
     pairs = torch.cartesian_prod(tables[:16], tables[:16])
     padded = pad(data, (0, len(scales) * blocksize // 2 - len(data)))
@@ -55,7 +63,7 @@ def decode(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
 
 def _matrix(t: Tensor, dtype: torch.dtype, mask: Mask | None = None) -> Tensor:
     t = t.view(-1, t.shape[-1]).to(dtype)
-    return t if mask is None else torch.where(kept(mask, *t.shape), t, 0)
+    return t if mask is None else t * mask.factors(t)
 
 
 def _thin(spec: AdapterSpec, factor: Tensor) -> Tensor:
@@ -101,13 +109,15 @@ def multiply(
     scaling: float,
     low: Tensor | None,
 ) -> None:
-    """out = x W^T + low B^T + bias, or if transposed x W + low A. By default low = scaling x A^T."""
-    x, dtype = x.view(-1, x.shape[-1]), spec.math.adapter
+    """out = x W^T + low B^T + bias, or transposed, x W + low A. By default low = scaling x A^T."""
+    x = x.view(-1, x.shape[-1])
     result = _base_product(spec, x, weight)
     target = out.data.view_as(result)
     if A is None or B is None:
         target.copy_(result)
     else:
+        # For a few rows, casting the factors and starting a 16-bit product outlast the product.
+        dtype = torch.float32 if spec.rows <= 32 and A.dtype == torch.float32 else spec.math.adapter
         low, scaling = (linear(x.to(dtype), A.to(dtype)), scaling) if low is None else (low, 1.0)
         term = low.to(dtype) @ (A if spec.transposed else B.T).to(dtype)
         torch.add(result.to(out.dtype), term, alpha=scaling, out=target)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from safeq.backends.specs import Math
-from safeq.dropout import kept, mask_of
+from safeq.dropout import Mask
 from safeq.ops import passes
 from safeq.ops.passes import Update, Wanted, ready, ready_weight
 from safeq.weights import QuantizedWeight
@@ -29,7 +29,7 @@ def _update(
     if seed is None:
         return Update(ready(A), ready(B), scaling, None)
     scaling = scaling / (1 - dropout) if dropout < 1 else 0.0
-    return Update(ready(A), ready(B), scaling, mask_of(ready(seed), dropout))
+    return Update(ready(A), ready(B), scaling, Mask(ready(seed), dropout))
 
 
 def forward(
@@ -73,7 +73,7 @@ def backward(
     dx = (rows.to(math.compute) @ passes.dequantize(weight, math.compute)).to(x_dtype)
     dA = dB = None
     if update is not None and A is not None and B is not None:
-        keep = 1 if update.mask is None else kept(update.mask, *dx.shape)
+        keep = 1 if update.mask is None else update.mask.factors(dx).to(math.adapter)
         rows, a, b = (t.to(math.adapter) for t in (rows, A, B))
         back = rows @ b * update.scaling
         dx = dx + (back @ a * keep).to(x_dtype)

@@ -7,7 +7,9 @@ from tests.kernels.oracle import MANY, Case
 
 
 def mask_for(device, probability, rows, columns):
-    return dropout.kept(dropout.mask_of(dropout.draw_seed(device), probability), rows, columns)
+    return dropout.Mask(dropout.draw_seed(device), probability).factors(
+        torch.empty(rows, columns, dtype=torch.float64)
+    )
 
 
 @pytest.mark.parametrize("rows", [1, 20, MANY])

@@ -24,7 +24,6 @@ from safeq.triton_kernels.multiply import multiply_kernel
 from safeq.weights import QuantizedWeight
 
 _DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
-_NO_MASK = (None, 0)
 
 
 def _math_constants(dtypes: Math) -> tuple[Any, str]:
@@ -50,6 +49,10 @@ def _compile_adapter_kernel(kernel: Any, spec: AdapterSpec, tile: Tile, *more: A
         tile.ranks,
     )
     return Compiled(kernel, spec.device, *constants, *more, warps=tile.warps, stages=tile.stages)
+
+
+def _mask_arguments(mask: Mask | None) -> tuple[Tensor | None, int]:
+    return (None, 0) if mask is None else (mask.seed, mask.threshold)
 
 
 def _floats(device: torch.device, *shape: int) -> Tensor:
@@ -101,7 +104,7 @@ def _project_in_parts(spec: AdapterSpec, tile: Tile) -> Launch:
     rank_tiles, narrow = ceil_div(spec.rank, tile.ranks), _narrower(spec)
 
     def launch(t: Tensor, factor: Tensor, scaling: float, mask: Mask | None) -> Tensor:
-        rows, (seed, threshold) = t.numel() // spec.width, mask or _NO_MASK
+        rows, (seed, threshold) = t.numel() // spec.width, _mask_arguments(mask)
         low = _floats(spec.device, tile.parts * rows, spec.rank)
         kernel(
             (ceil_div(rows, tile.rows), rank_tiles, tile.parts),
@@ -143,7 +146,7 @@ def outer(spec: AdapterSpec, variant: Outer) -> Launch:
     def launch(
         t: Tensor, low: Tensor, factor: Tensor, scaling: float, mask: Mask | None
     ) -> tuple[Tensor, Tensor | None]:
-        rows, (seed, threshold) = t.numel() // spec.width, mask or _NO_MASK
+        rows, (seed, threshold) = t.numel() // spec.width, _mask_arguments(mask)
         gradient = torch.empty_like(factor)
         shares = _floats(device, parts, spec.width, spec.rank) if parts > 1 else gradient
         projected = (
@@ -168,7 +171,7 @@ def expand(spec: AdapterSpec, tile: Tile) -> Launch:
     across, narrow = ceil_div(spec.width, tile.columns), _narrower(spec)
 
     def launch(out: Tensor, low: Tensor, factor: Tensor, mask: Mask | None) -> None:
-        rows, (seed, threshold) = out.numel() // spec.width, mask or _NO_MASK
+        rows, (seed, threshold) = out.numel() // spec.width, _mask_arguments(mask)
         kernel(
             (ceil_div(rows, tile.rows) * across, 1, 1),
             out,
