@@ -23,3 +23,11 @@ class Format(NamedTuple):
     blocksize: int = 0  # weights per scale, a power of two from 32; 0 for int8 (one a row)
     nested_blocksize: int = 0  # scales per second-level scale, a power of two; 0 if not nested
     layout: Layout = "row"
+
+    def describe(self) -> str:
+        """The format in a few words, without the shape."""
+        if self.kind == "int8":
+            return "int8" if self.layout == "row" else f"int8 in the {self.layout} layout"
+        name = "4-bit with a custom codebook" if self.kind == "custom" else self.kind.upper()
+        levels = "double" if self.nested_blocksize else "single"
+        return f"{name}, {levels} quant, blocksize {self.blocksize}"

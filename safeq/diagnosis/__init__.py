@@ -1,0 +1,66 @@
+"""`check`: everything that would ruin a model's first training step, reported at once."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from safeq.diagnosis.checkpointing import find_checkpointing_faults
+from safeq.diagnosis.state import report_state
+from safeq.diagnosis.trial import try_step
+from safeq.report import Finding, Report
+
+__all__ = ["check"]
+
+
+def check(model: nn.Module, batch: Any = None) -> Report:
+    """Report every problem found in `model`, each with its place and its fix.
+
+    With a `batch` (the model's keyword arguments, or a tuple of positional ones), also try a forward
+    and a backward pass in training mode. Weights, gradients, modes and random state stay as they are.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"check takes a torch.nn.Module, not {type(model).__name__}")
+    report = report_state(model)
+    report.findings += [*find_checkpointing_faults(model), *_data_parallel(model)]
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        fix = "Add an adapter with get_peft_model, or load one with is_trainable=True."
+        report.findings.append(
+            Finding("nothing-trainable", "", "No parameter requires a gradient.", fix)
+        )
+    if batch is not None:
+        # The trial runs on one device, and without DDP's exchange of gradients.
+        wrappers = nn.DataParallel, nn.parallel.DistributedDataParallel
+        findings = try_step(model.module if isinstance(model, wrappers) else model, batch)
+        known = {(finding.code, finding.message) for finding in report.findings}
+        report.findings += [f for f in findings if (f.code, f.message) not in known]
+    return report
+
+
+def _data_parallel(model: nn.Module) -> Iterator[Finding]:
+    fix = (
+        "Read labels.device rather than model.device, show one GPU (CUDA_VISIBLE_DEVICES=0), or "
+        "use DDP (accelerate launch)."
+    )
+    wrapped = [
+        name for name, module in model.named_modules() if isinstance(module, nn.DataParallel)
+    ]
+    for name in wrapped:
+        message = "DataParallel hides the model's attributes, such as `device` and `config`."
+        yield Finding("data-parallel", name, message, fix)
+    if not wrapped and _trainer_would_wrap(model):
+        message = (
+            f"{torch.cuda.device_count()} GPUs are visible to one process, so Trainer will wrap the "
+            "model in DataParallel, which has no `device` attribute."
+        )
+        yield Finding("data-parallel", "", message, fix, "warning")
+
+
+def _trainer_would_wrap(model: nn.Module) -> bool:
+    if torch.cuda.device_count() < 2 or getattr(model, "is_loaded_in_8bit", False):
+        return False
+    launched = "LOCAL_RANK" in os.environ or torch.distributed.is_initialized()
+    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+    return not launched and len(gpus) < 2

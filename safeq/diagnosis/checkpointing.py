@@ -1,0 +1,61 @@
+"""Gradient checkpointing that was asked for by setting a flag, and so never set up."""
+
+from functools import partial
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from safeq.report import Finding, Severity
+
+_FLAG = "gradient_checkpointing"
+_FUNCTION = "_gradient_checkpointing_func"
+
+
+def find_checkpointing_faults(model: nn.Module, severity: Severity = "error") -> list[Finding]:
+    message = (
+        "gradient_checkpointing was set by hand. transformers then keeps every activation, or "
+        f"fails for want of {_FUNCTION}."
+    )
+    fix = "Call model.gradient_checkpointing_enable(), or safeq.patch(model), which sets it up."
+    code = "checkpointing-not-enabled"
+    return [Finding(code, name, message, fix, severity) for name in _half_enabled(model)]
+
+
+def repair_checkpointing(model: nn.Module) -> list[Finding]:
+    """Finish setting up checkpointing wherever the flag asks for it."""
+    findings = find_checkpointing_faults(model, "repaired")
+    # The reentrant kind gives adapters no gradient when the embeddings are frozen.
+    function = partial(checkpoint, use_reentrant=False)
+    for module in _half_enabled(model).values():
+        blocks = _blocks(module)
+        for target in [module, *([] if any(map(_flagged, blocks)) else blocks)]:
+            setattr(target, _FLAG, True)
+            vars(target).setdefault(_FUNCTION, function)
+    return findings
+
+
+def _half_enabled(model: nn.Module) -> dict[str, nn.Module]:
+    found = {}
+    for name, module in model.named_modules():
+        if _flagged(module) and _follows_transformers(module):
+            blocks = _blocks(module)
+            if _FUNCTION not in vars(module) or (blocks and not any(map(_flagged, blocks))):
+                found[name] = module
+    return found
+
+
+def _flagged(module: nn.Module) -> bool:
+    return bool(vars(module).get(_FLAG))  # not getattr, which peft forwards to the wrapped model
+
+
+def _follows_transformers(module: nn.Module) -> bool:
+    """A user's own module may have a flag of the same name, and act on it by itself."""
+    return any(
+        kind.__module__.startswith(("transformers.", "peft.")) for kind in type(module).mro()
+    )
+
+
+def _blocks(module: nn.Module) -> list[nn.Module]:
+    """The modules inside `module` that can checkpoint."""
+    inner = (block for block in module.modules() if block is not module)
+    return [block for block in inner if _FLAG in vars(block) or hasattr(type(block), _FLAG)]

@@ -1,0 +1,109 @@
+"""Validating a whole model before anything in it is changed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from safeq.errors import QuantStateError
+from safeq.report import Finding
+from safeq.weights.faults import fault, naming
+from safeq.weights.fields import Reading
+from safeq.weights.format import Format
+from safeq.weights.live import holds_floats, is_sharded, keeps_floats, plain_torch, quantized_layers
+from safeq.weights.stock import relink
+from safeq.weights.watch import WATCH, adopt, examine, settle, watch_of
+
+Outcome = Reading | QuantStateError | str  # a string says why there is nothing to read
+
+
+def survey(model: nn.Module) -> Iterator[tuple[str, Any, Outcome]]:
+    """Validate each bitsandbytes layer in turn, changing nothing."""
+    offloaded = {
+        inner
+        for module in model.modules()
+        for hook in _hooks(module)
+        if getattr(hook, "offload", False)
+        for inner in module.modules()
+    }
+    owners: dict[int, tuple[str, Reading]] = {}
+    for name, layer in quantized_layers(model):
+        outcome: Outcome
+        if is_sharded(layer):
+            outcome = "sharded by FSDP, and validated when it runs"
+        elif layer in offloaded and layer.weight.is_meta:
+            outcome = "offloaded, and validated when it runs"
+        elif holds_floats(layer) and layer.weight.is_meta:
+            outcome = "not loaded yet, and validated when it runs"
+        elif keeps_floats(layer):
+            outcome = "float weights (has_fp16_weights)"
+        else:
+            try:
+                outcome = examine(layer, name)
+                _refuse_shared_scales(name, outcome, owners)
+            except QuantStateError as error:
+                outcome = error
+        yield name, layer, outcome
+
+
+@dataclass
+class Plan:
+    """The repairs that a model needs, all known to be possible."""
+
+    findings: list[Finding] = field(default_factory=list)
+    formats: dict[str, Format | str] = field(default_factory=dict)
+    _steps: list[tuple[str, Any, Reading | None]] = field(default_factory=list)
+
+    def apply(self) -> None:
+        with plain_torch():
+            for name, layer, reading in self._steps:
+                watch_of(layer).name = name
+                if isinstance(self.formats[name], Format):
+                    adopt(layer, reading or examine(layer))
+                    relink(layer)
+        self._steps.clear()
+
+
+def plan_repairs(model: nn.Module) -> Plan:
+    """Validate every layer, and raise the first `QuantStateError` before anything has changed."""
+    plan = Plan()
+    for name, layer, outcome in survey(model):
+        if isinstance(outcome, QuantStateError):
+            raise outcome
+        if isinstance(outcome, str):
+            plan.formats[name] = outcome
+            plan._steps.append((name, layer, None))
+            continue
+        plan.formats[name] = outcome.weight.format._replace(layout="row")
+        plan.findings += [
+            Finding(repair.code, name, repair.message, "safeq.patch repaired it.", "repaired")
+            for repair in outcome.repairs
+        ]
+        # A repaired weight may be a copy. Reading it again later keeps one alive at a time.
+        plan._steps.append((name, layer, None if outcome.repairs else outcome))
+    return plan
+
+
+def release(layer: Any) -> None:
+    """Leave the layer as stock bitsandbytes needs it, and forget it."""
+    watch_of(layer).let_go()  # a cleared CB matters to stock alone, and is not in the signature
+    settle(layer)
+    del layer.__dict__[WATCH]
+
+
+def _hooks(module: nn.Module) -> tuple[Any, ...]:
+    hook = module.__dict__.get("_hf_hook")
+    return getattr(hook, "hooks", (hook,))
+
+
+def _refuse_shared_scales(
+    name: str, reading: Reading, owners: dict[int, tuple[str, Reading]]
+) -> None:
+    if reading.repairs:
+        return
+    owner, other = owners.setdefault(reading.weight.scales.data_ptr(), (name, reading))
+    if other.sample.data != reading.sample.data:
+        found = f"the very tensor that {owner} uses for other bytes"
+        with naming(name):
+            raise fault("foreign-state", "scales", "the layer's own", found)

@@ -1,0 +1,181 @@
+"""Keeping a layer's validated view current while its tensors are replaced, moved and edited."""
+
+import statistics
+import weakref
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from safeq.errors import QuantStateError
+from safeq.weights.faults import fault, naming
+from safeq.weights.fields import Reading, Sample
+from safeq.weights.live import (
+    holds_floats,
+    is_sharded,
+    is_writable,
+    keeps_floats,
+    plain_torch,
+    read_layer,
+)
+from safeq.weights.quantized import QuantizedWeight
+from safeq.weights.signatures import Signature, signature, signed_objects
+from safeq.weights.stock import write
+
+WATCH = "_safeq_watch"  # the layer's attribute
+
+
+class Watch:
+    """What was last validated in one layer."""
+
+    def __init__(self, name: str = "", sample: Sample | None = None) -> None:
+        self.name = name
+        self.sample = sample
+        self.signature: Signature | None = None  # of `weight`; None once its parameter is gone
+        self.weight: QuantizedWeight | None = None
+        self.validated: Signature | None = None  # when the values were last read
+        self.pinned: list[Any] = []
+        self.parameter: weakref.ref[torch.Tensor] | None = None
+        self.reusable: tuple[Any, ...] | None = None  # what a view of lent bytes is made from
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Watch, (self.name, self.sample)  # a copy of the layer validates its own tensors
+
+    def let_go(self, _: object = None) -> None:
+        """Stop holding the packed bytes, so that offloading frees them."""
+        self.signature = self.weight = None
+
+    def hold(self, layer: Any, weight: QuantizedWeight | None, signed: Signature) -> None:
+        self.parameter = weakref.ref(layer.weight, self.let_go)
+        self.weight = weight
+        self.signature = signed
+
+
+def current_weight(layer: Any) -> QuantizedWeight | None:
+    """The layer's validated weight, or None if it keeps floats (`has_fp16_weights`).
+
+    While nothing changes this returns the same object and reads no tensor values. After a change
+    it validates again, repairs what it can, and raises `QuantStateError` otherwise.
+    """
+    signed = signature(layer)
+    watch = layer.__dict__.get(WATCH)
+    if watch is not None and watch.signature == signed:
+        return watch.weight
+    watch = watch_of(layer)
+    with plain_torch():
+        if keeps_floats(layer):
+            watch.sample = None
+            watch.hold(layer, None, signed)
+            return None
+        return _reuse(layer, watch, signed) or adopt(layer, examine(layer))
+
+
+def last_weight(layer: Any) -> QuantizedWeight | None:
+    """The view that was last validated, if any, whether or not it is still current."""
+    watch = getattr(layer, WATCH, None)
+    return None if watch is None else watch.weight
+
+
+def watch_of(layer: Any) -> Watch:
+    if WATCH not in layer.__dict__:
+        layer.__dict__[WATCH] = Watch()
+    return layer.__dict__[WATCH]
+
+
+def examine(layer: Any, name: str = "") -> Reading:
+    """Validate the layer, also against what it held before. Nothing changes."""
+    watch = layer.__dict__.get(WATCH) or Watch()
+    name = name or watch.name
+    reading = read_layer(layer, name)
+    if watch.sample is not None and not holds_floats(layer):
+        with naming(name):
+            _refuse_foreign(watch, reading.sample, signature(layer))
+    return reading
+
+
+def adopt(layer: Any, reading: Reading) -> QuantizedWeight:
+    """Write a reading's repairs into the layer, and remember it as the layer's weight."""
+    watch = watch_of(layer)
+    if reading.repairs and is_writable(layer):
+        write(layer, reading.weight, reading.storage)
+        reading = read_layer(layer, watch.name)
+    weight, packed = reading.weight, layer.weight
+    watch.sample = reading.sample
+    watch.pinned = signed_objects(layer)
+    watch.validated = signature(layer)
+    watch.reusable = None
+    if weight.data.data_ptr() == packed.data_ptr():
+        watch.reusable = _outline(packed), weight.format, weight.scales, weight.tables
+    watch.hold(layer, weight, watch.validated)
+    return weight
+
+
+def settle(layer: Any) -> None:
+    """Bring the view up to date if the layer has a sound one. Its next call reports damage."""
+    if is_writable(layer) and not holds_floats(layer):
+        with suppress(QuantStateError):
+            current_weight(layer)
+
+
+def edited_in_secret(layer: Any, reading: Reading) -> bool:
+    """Whether values have changed under an unchanged signature, as edits through `.data` do."""
+    watch = layer.__dict__.get(WATCH)
+    if watch is None or watch.weight is None or watch.signature != signature(layer):
+        return False
+    held, found = watch.weight.tables, reading.weight.tables
+    stale = held is not None and found is not None and not torch.equal(held, found)
+    return stale or watch.sample != reading.sample
+
+
+def _outline(packed: torch.Tensor) -> tuple[Any, ...]:
+    return packed.dtype, packed.shape, packed.device, packed.is_contiguous()
+
+
+def _reuse(layer: Any, watch: Watch, signed: Signature) -> QuantizedWeight | None:
+    """A view of the bytes that FSDP lends for this call, without a host sync."""
+    packed = getattr(layer, "weight", None)
+    if packed is None or watch.reusable is None or watch.validated is None:
+        return None
+    outline, form, scales, tables = watch.reusable
+    lent = is_sharded(layer) or not isinstance(packed, nn.Parameter)
+    same_state = signed[1] == watch.validated[1]
+    if not (lent and same_state and signed[0][0] and _outline(packed) == outline):
+        return None
+    data = packed.data.view(-1)
+    if form.kind != "int8":
+        data = data.view(torch.uint8)[: (form.out_features * form.in_features + 1) // 2]
+    weight = QuantizedWeight(form, data, scales, tables)
+    watch.hold(layer, weight, signed)
+    return weight
+
+
+def _refuse_foreign(watch: Watch, now: Sample, signed: Signature) -> None:
+    """Raise if only one of bytes and scales was replaced, and by something unrelated.
+
+    Both are well-formed, so only their history shows it. An edit in place is taken as meant.
+    """
+    before, then = watch.sample, watch.validated
+    assert before is not None
+    same_bytes = then is None or then[0][:2] == signed[0][:2]
+    same_scales = then is None or then[1] == signed[1]
+    bytes_edited = then is not None and then[0][0] == signed[0][0] and not same_bytes
+    scales_edited = then is not None and then[1][0] == signed[1][0] and then[1][1] != signed[1][1]
+    if same_bytes and before.data == now.data and not scales_edited:
+        if not _proportional(before.scales, now.scales):
+            found = "unrelated scales beside the same bytes, as from another layer"
+            raise fault("foreign-state", "scales", "those the bytes were quantized with", found)
+    elif same_scales and before.scales == now.scales and not bytes_edited:
+        kept = sum(old == new for old, new in zip(before.data, now.data, strict=False))
+        if 2 * kept < len(before.data):
+            found = "unrelated bytes beside the same scales, as from another layer"
+            raise fault("foreign-state", "weight", "the bytes that the scales belong to", found)
+
+
+def _proportional(before: list[float], now: list[float]) -> bool:
+    """Whether most scales are unchanged, but for rounding and one common factor."""
+    ratios = [new / old for old, new in zip(before, now, strict=False) if old]
+    if not ratios:
+        return True
+    factor = statistics.median(ratios)
+    return 2 * sum(abs(ratio - factor) <= 0.02 * abs(factor) for ratio in ratios) >= len(ratios)
