@@ -1,7 +1,7 @@
 """The dropout mask: one function of a seed and a position, the same on every backend.
 
-The backward pass computes the mask again. The seed is a tensor drawn from torch's generator, so checkpointing
-restores it and CUDA graphs do not freeze it.
+The backward pass computes the mask again. The seed is a tensor drawn from torch's generator, so
+checkpointing restores it and CUDA graphs do not freeze it.
 """
 
 import torch

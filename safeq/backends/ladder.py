@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from safeq.backends import cuda, probe, reference, triton
-from safeq.backends.specs import Backend, Launch, Spec
+from safeq.backends.specs import AdapterSpec, Backend, Launch, Spec
 from safeq.errors import BackendError
 
 NAMES = ("cuda", "triton", "torch")
@@ -73,6 +73,9 @@ def _choose(spec: Spec) -> Kernel:
             if _key(name, spec, variant) not in _verdicts:
                 if not _capturing(spec.device):
                     _verify(name, spec, variant)
+                    # Compile now, so that a new length never stalls a run.
+                    for other in spec.at_other_lengths() if isinstance(spec, AdapterSpec) else ():
+                        kernel_for(other)
                     return _choose(spec)
                 if _forced is not None:
                     raise BackendError(

@@ -59,6 +59,17 @@ class AdapterSpec(NamedTuple):
     projects: bool = False
     accumulates: bool = False
 
+    def at_other_lengths(self) -> list["AdapterSpec"]:
+        """What the same layer asks for with far fewer or far more rows."""
+        if self.kernel == "expand":
+            sides = {(self.is_a, self.masked), (False, False)}
+            return [
+                self._replace(is_a=a, masked=m, accumulates=on)
+                for a, m in sides
+                for on in (False, True)
+            ]
+        return [self._replace(rows=rows) for rows in (8, 2**12, 2**17)]
+
 
 Spec = WeightSpec | AdapterSpec
 Launch = Callable[..., Any]

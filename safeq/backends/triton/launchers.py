@@ -66,8 +66,7 @@ def _narrower(spec: AdapterSpec) -> Callable[[Tensor], Tensor]:
 
 
 def _summer(device: torch.device, parts: int) -> Callable[[Tensor, Tensor], Tensor]:
-    at_once = 4 if parts <= 4 else 16
-    size = 1024 // at_once
+    at_once, size = 8, 256
     kernel = Compiled(sum_parts_kernel, device, parts, at_once, size, warps=4)
 
     def add_up(shares: Tensor, out: Tensor) -> Tensor:

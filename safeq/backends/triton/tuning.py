@@ -1,7 +1,6 @@
 """Tile sizes for the Triton kernels, from the problem's shape and the device's properties.
 
-They were measured on an H100. Only `parts` depends on the number of rows, and kernels take it at
-run time, so a new length compiles nothing once its side of each threshold has been seen.
+They were measured on an H100. Kernels take the number of rows and `parts` at run time.
 """
 
 from typing import NamedTuple
