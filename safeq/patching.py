@@ -9,6 +9,7 @@ from torch import nn
 from safeq import backends, ops
 from safeq import graphs as cuda_graphs
 from safeq import merging as merging  # registers the swap-in for peft's tuner
+from safeq.diagnosis.checkpointing import repair_checkpointing
 from safeq.nn import LoraLinear, QuantizedLinear, adoption, lora
 from safeq.nn.hooks import forward_replaced
 from safeq.report import Finding, Report
@@ -25,7 +26,7 @@ def patch(model: nn.Module, *, graphs: bool = False) -> Report:
     _check_model(model, "patch")
     plan = plan_repairs(model)
     plan.apply()
-    report = Report(findings=[*plan.findings])
+    report = Report(findings=[*plan.findings, *repair_checkpointing(model)])
     if not plan.formats:
         message = "The model has no bitsandbytes layers, so safeq has nothing to run."
         fix = "Load it with quantization_config=BitsAndBytesConfig(...)."
