@@ -18,8 +18,8 @@ __all__ = ["check"]
 def check(model: nn.Module, batch: Any = None) -> Report:
     """Report every problem found in `model`, each with its place and its fix.
 
-    With a `batch` (the model's keyword arguments, or a tuple of positional ones), also try a forward
-    and a backward pass in training mode. Weights, gradients, modes and random state stay as they are.
+    With a `batch` (the model's keyword arguments, or a tuple of positional ones), also try a
+    training step. Weights, gradients, modes and random state stay as they are.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"check takes a torch.nn.Module, not {type(model).__name__}")
@@ -52,8 +52,8 @@ def _data_parallel(model: nn.Module) -> Iterator[Finding]:
         yield Finding("data-parallel", name, message, fix)
     if not wrapped and _trainer_would_wrap(model):
         message = (
-            f"{torch.cuda.device_count()} GPUs are visible to one process, so Trainer will wrap the "
-            "model in DataParallel, which has no `device` attribute."
+            f"{torch.cuda.device_count()} GPUs are visible to one process, so Trainer will wrap "
+            "the model in DataParallel, which has no `device` attribute."
         )
         yield Finding("data-parallel", "", message, fix, "warning")
 

@@ -56,7 +56,7 @@ def find_misnamed_labels(model: nn.Module, batch: Any) -> list[Finding]:
 def _assigned_late(symptom: str) -> Finding:
     message = (
         f"{symptom}, as when `outputs.loss` is assigned after the output object was built. "
-        "accelerate's mixed-precision wrapper rebuilds the object from its keys, and drops the loss."
+        "accelerate's mixed-precision wrapper rebuilds the object from its keys, without the loss."
     )
     fix = 'Pass loss= to the output\'s constructor, or set outputs["loss"].'
     return Finding("no-loss", "output", message, fix)

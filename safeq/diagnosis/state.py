@@ -60,5 +60,5 @@ def _wrapped_as_plain(model: nn.Module) -> Iterator[Finding]:
                 f"peft wrapped this {type(layer).__name__} as an unquantized layer. Its adapter "
                 "may be made in the packed bytes' dtype, and merging would add to those bytes."
             )
-            fix = "Set model.is_loaded_in_4bit or model.is_loaded_in_8bit to True before get_peft_model."
+            fix = "Set model.is_loaded_in_4bit (or _8bit) to True before get_peft_model."
             yield Finding("wrapped-as-plain", parent, message, fix)

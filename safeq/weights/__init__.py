@@ -5,7 +5,7 @@ This is the only package that knows bitsandbytes' attribute names and state-dict
 
 from safeq.weights.format import Format
 from safeq.weights.guarded import GuardedLayer
-from safeq.weights.live import compute_dtype, keeps_floats, quantized_layers
+from safeq.weights.live import compute_dtype, is_sharded, keeps_floats, quantized_layers
 from safeq.weights.quantized import QuantizedWeight
 from safeq.weights.repairs import plan_repairs, release
 from safeq.weights.signatures import signature
@@ -18,6 +18,7 @@ __all__ = [
     "QuantizedWeight",
     "compute_dtype",
     "current_weight",
+    "is_sharded",
     "keeps_floats",
     "last_weight",
     "plan_repairs",

@@ -11,7 +11,14 @@ from safeq.report import Finding
 from safeq.weights.faults import fault, naming
 from safeq.weights.fields import Reading
 from safeq.weights.format import Format
-from safeq.weights.live import holds_floats, is_sharded, keeps_floats, plain_torch, quantized_layers
+from safeq.weights.live import (
+    find_state,
+    holds_floats,
+    is_sharded,
+    keeps_floats,
+    plain_torch,
+    quantized_layers,
+)
 from safeq.weights.stock import relink
 from safeq.weights.watch import WATCH, adopt, examine, settle, watch_of
 
@@ -33,7 +40,7 @@ def survey(model: nn.Module) -> Iterator[tuple[str, Any, Outcome]]:
         if is_sharded(layer):
             outcome = "sharded by FSDP, and validated when it runs"
         elif layer in offloaded and layer.weight.is_meta:
-            outcome = "offloaded, and validated when it runs"
+            outcome = _offloaded(name, layer)
         elif holds_floats(layer) and layer.weight.is_meta:
             outcome = "not loaded yet, and validated when it runs"
         elif keeps_floats(layer):
@@ -90,6 +97,19 @@ def release(layer: Any) -> None:
     watch_of(layer).let_go()  # a cleared CB matters to stock alone, and is not in the signature
     settle(layer)
     del layer.__dict__[WATCH]
+
+
+def _offloaded(name: str, layer: Any) -> QuantStateError | str:
+    """accelerate brings back an int8 layer's scales with its weight, but not a 4-bit layer's."""
+    scales = getattr(find_state(layer, layer.weight), "absmax", None)
+    if not getattr(scales, "is_meta", False):
+        return "offloaded, and validated when it runs"
+    remedy = (
+        "Keep 4-bit layers on a device, or load with a device_map and "
+        "llm_int8_enable_fp32_cpu_offload=True, which leaves offloaded blocks dense."
+    )
+    found = "scales that offloading has discarded"
+    return QuantStateError(name, "absmax", "values", found, remedy, "on-meta")
 
 
 def _hooks(module: nn.Module) -> tuple[Any, ...]:

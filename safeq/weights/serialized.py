@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from safeq.weights.faults import fault, naming, show
-from safeq.weights.fields import Fields4bit, FieldsInt8, Reading, Repair, Shape
+from safeq.weights.fields import Fields4bit, FieldsInt8, Reading, Repair, Shape, spread
 from safeq.weights.four_bit import resolve_4bit
 from safeq.weights.int8 import resolve_int8
 from safeq.weights.stock import stock_data, stock_state
@@ -26,6 +26,30 @@ STATE_KEYS = _KEYS_4BIT + _KEYS_INT8  # what a layer saves beside "weight" and "
 
 _LONGEST_METADATA = 4096
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
+
+
+def quantized_prefixes(tensors: Mapping[str, Any]) -> list[str]:
+    """The key prefixes of quantized layers, including those that have lost all their state."""
+    prefixes = {
+        key.removesuffix(suffix): None
+        for key in tensors
+        for suffix in STATE_KEYS
+        if key == suffix or key.endswith(f".{suffix}")
+    }
+    for key in tensors:
+        prefix = key.removesuffix("weight")
+        if key.rpartition(".")[2] == "weight" and prefix not in prefixes:
+            weight = tensors[key]
+            if isinstance(weight, torch.Tensor) and weight.dim() == 2:
+                column = weight.shape[1] == 1 and len(weight) >= 512 and bool(prefixes)
+                if weight.dtype in (torch.int8, torch.uint8) or (column and _is_bytes(weight)):
+                    prefixes[prefix] = None
+    return list(prefixes)
+
+
+def _is_bytes(column: torch.Tensor) -> bool:
+    """Packed bytes typed as floats span the dtype's range, as no trained weight does."""
+    return not bool((spread(column[:, 0], 512).float().abs() < 1e4).all())
 
 
 def read_state_dict(
