@@ -16,8 +16,7 @@ from safeq.nn import adoption, lora
 from safeq.nn.base import saving_with_adapters
 from safeq.nn.dense import dense_layer
 from safeq.nn.hooks import loaded, share_hooks
-from safeq.weights import quantized_layers
-from safeq.weights.live import is_sharded
+from safeq.weights import is_sharded, quantized_layers
 
 _GIB = 2**30
 

@@ -100,8 +100,8 @@ def _describe(report: Report, name: str, outer: nn.Module, base: Any, form: Form
     if isinstance(form, str) or weight is None:
         kernels = str(form)
     else:
-        kernels = f"{form.kind}{', double quant' if form.nested_blocksize else ''}"
-        kernels += f" on {ops.routes(weight, getattr(base, 'compute_dtype', None))}"
+        routes = ops.routes(weight, getattr(base, "compute_dtype", None))
+        kernels = f"{form.describe()} on {routes}"
     report.add_route(f"{_adapter_route(outer, base)}; {kernels}", name)
 
 
