@@ -80,6 +80,13 @@ def test_offloaded_int8_layers(device, patch_first):
     assert_exact(safeq.merge(model, dtype=x.dtype, device=device)(x), exact)
 
 
+def test_offloaded_4bit_layers_are_refused_by_name(device):
+    model = lora_model("nf4", device)
+    accelerate.cpu_offload(model, execution_device=device)
+    with pytest.raises(safeq.QuantStateError, match="offloading"):
+        safeq.patch(model)
+
+
 @pytest.mark.parametrize("gather", [False, True])
 def test_a_model_with_dense_blocks_on_disk(device, tmp_path, gather):
     """What `from_pretrained` builds for a `device_map` that names "cpu" or "disk"."""
