@@ -10,7 +10,18 @@ from safeq.weights import QuantizedWeight
 
 
 def _weight_of(source: torch.nn.Module | QuantizedWeight) -> QuantizedWeight:
-    return source if isinstance(source, QuantizedWeight) else QuantizedWeight.from_layer(source)
+    if isinstance(source, QuantizedWeight):
+        return source
+    if not isinstance(source, torch.nn.Module):
+        raise TypeError(
+            f"expected a quantized layer or a QuantizedWeight, not {type(source).__name__}"
+        )
+    if any(getattr(module, "merged_terms", ()) for module in source.modules()):
+        raise RuntimeError(
+            "The layer's quantized weight lacks the adapter that is merged into it. Call "
+            "safeq.merge(model) for dense weights that include it, or unmerge_adapter() first."
+        )
+    return QuantizedWeight.from_layer(source)
 
 
 def dequantize(
