@@ -95,6 +95,10 @@ class Bench:
         stack = stacks.build(case, depth, self.device)
         if contenders.is_ours(self.contender):
             safeq.patch(stack.model)
+        elif self.contender != contenders.REPACKED:
+            for module in stack.model.modules():
+                if hasattr(module, "support_avx512bf16_for_cpu"):
+                    module.support_avx512bf16_for_cpu = False
         return stack
 
     def _stack(self, case: Case, depth: int) -> stacks.Stack:

@@ -7,6 +7,9 @@ from benchmarks.cases import Case
 
 SAFEQ, TRITON, TORCH, PEFT, UNSLOTH = "safeq", "safeq-triton", "safeq-torch", "peft", "unsloth"
 FLOOR = "dense"  # an unquantized weight with no adapter, or a plain copy
+# On an AVX512-BF16 CPU, stock in eval mode rewrites a 4-bit weight for a fused kernel, which rounds
+# the scales and computes in bfloat16 whatever was asked. "peft" has that switched off.
+REPACKED = "peft-repacked"
 FORCED_BACKEND = {TRITON: "triton", TORCH: "torch"}
 
 
@@ -16,7 +19,14 @@ def is_ours(contender: str) -> bool:
 
 def available(device: torch.device) -> list[str]:
     if device.type == "cpu":
-        return [SAFEQ, PEFT, FLOOR]  # safeq's default is torch there
+        from bitsandbytes.functional import has_avx512bf16
+
+        return [
+            SAFEQ,
+            PEFT,
+            *[REPACKED] * has_avx512bf16(),
+            FLOOR,
+        ]  # safeq's default is torch there
     optional = [UNSLOTH] if peers.installed("unsloth") else []
     return [SAFEQ, TRITON, TORCH, PEFT, *optional, FLOOR]
 
@@ -28,6 +38,8 @@ def takes_part(contender: str, case: Case) -> bool:
         return contender in (SAFEQ, PEFT)
     if contender == FLOOR:
         return case.group != "dequantize"
+    if contender == REPACKED:
+        return case.group in ("forward", "host") and case.format != "int8"
     if contender == TORCH:
         return case.model == "8B"  # the last resort is slow, and these shapes show by how much
     if contender == UNSLOTH:

@@ -6,7 +6,7 @@ from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
 from benchmarks.cases import LAYER_GROUPS, Case
-from benchmarks.contenders import FLOOR, PEFT, SAFEQ, TRITON, UNSLOTH, is_ours
+from benchmarks.contenders import FLOOR, PEFT, REPACKED, SAFEQ, TRITON, UNSLOTH, is_ours
 from benchmarks.outcomes import Outcome
 
 LARGE = 4096 * 14336  # weights; below it a launch's fixed cost shows
@@ -37,10 +37,12 @@ class Figure(NamedTuple):
 
 
 def figures(outcomes: Sequence[Outcome], on_gpu: bool) -> list[Figure]:
-    """The targets that these outcomes bear on. Only one of them is set for a CPU."""
+    """The targets that these outcomes bear on. On a CPU: never to be slower than stock."""
     layers = [o for o in outcomes if o.group in LAYER_GROUPS]
     over_peft = _speedups(layers, over=PEFT)
     found = [Figure("Every layer case over peft + bitsandbytes: the worst", over_peft, 1, min)]
+    name = "4-bit forward over bitsandbytes' repacked bfloat16 CPU kernel: the worst"
+    found.append(Figure(name, _speedups(layers, over=REPACKED), 1, min))
     if on_gpu:
         tuned = [o for o in layers if not o.held_out]
         found = [*_layers(tuned), *_bandwidth(tuned, outcomes), *found, *_startup(outcomes)]

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from bitsandbytes.functional import has_avx512bf16
 
 from benchmarks import calls
 from benchmarks.bench import Bench
@@ -55,6 +56,14 @@ def test_a_wrong_result_is_refused(fault, culprit, device, monkeypatch):
     monkeypatch.setattr(calls, "forward", lambda _, __, layer, ___: lambda x: fault(layer, x))
     with pytest.raises(WrongResult, match=culprit):
         Bench("safeq", device).prepare(TRAINING)
+
+
+@pytest.mark.skipif(not has_avx512bf16(), reason="bitsandbytes repacks only on AVX512-BF16")
+def test_only_the_repacked_contender_gives_up_float32():
+    case = Case.parse("forward", "test 256>192 fp4 fp32 r8 x3")
+    plain, _ = Bench("peft", torch.device("cpu")).prepare(case)
+    repacked, _ = Bench("peft-repacked", torch.device("cpu")).prepare(case)
+    assert plain < 1e-5 and repacked > 1e-3
 
 
 def test_leaving_out_the_adapter_is_refused(device, monkeypatch):

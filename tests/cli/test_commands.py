@@ -39,9 +39,11 @@ def test_info_gives_each_backend_or_its_reason(device, capsys):
     assert main(["info"]) == 0
     out = capsys.readouterr().out
     assert f"safeq {safeq.__version__}" in out and "bitsandbytes" in out
-    for backend, reason in backends.availability(torch.empty(0, device=device).device).items():
+    reasons = backends.availability(torch.empty(0, device=device).device)
+    for backend, reason in reasons.items():
         assert f"{backend:7} {f'no: {reason}' if reason else 'yes'}" in out
-    assert out.count("dequantize + dense product") == 2
+    best = next(backend for backend, reason in reasons.items() if reason is None)
+    assert f"4-bit {best}" in out and f"int8  {best}" in out
 
 
 def test_info_says_why_a_forced_backend_cannot_run(capsys, monkeypatch):
