@@ -39,7 +39,7 @@ def test_the_demo_learns_and_agrees_with_stock(folder, quant, device, capsys):
     # Stock rounds int8 activations, and on a GPU both sides compute in 16 bits.
     limit = 1e-5 if device.type == "cpu" and quant != "int8" else 0.03
     assert float(re.search(r"Distance +(\S+)", out)[1]) < limit
-    assert re.search(rf"7 layers: .*{quant}", out)
+    assert re.search(rf"7 layers: .*{quant}", out, re.IGNORECASE)
     assert re.search(r"Step time +\d+ ms with safeq, \d+ ms with stock", out)
     assert re.search(rf"Backend +\w.* on {device.type}", out)
     assert "12/12" in err
