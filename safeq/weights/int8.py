@@ -67,7 +67,7 @@ def resolve_int8(fields: FieldsInt8) -> Reading:
 
 def holds_quantized_integers(floats: torch.Tensor) -> bool:
     """Whether a float weight is in fact int8 data that was cast."""
-    return holds_integers(floats, -127, 127) and bool(floats.abs().max() == 127)
+    return holds_integers(floats, -127, 127) and bool(floats.float().abs().max() == 127)
 
 
 def _integers(stored: torch.Tensor, repairs: list[Repair]) -> torch.Tensor:

@@ -13,6 +13,7 @@ Signature = tuple[tuple[Any, ...], tuple[Any, ...]]
 def signature(layer: Any) -> Signature:
     """Identities, addresses and versions: one tuple for the packed bytes, one for their state.
 
+    Each starts with the main tensor's address, then what counts edits in place.
     It reads no tensor values, so edits through `.data` or to inference tensors leave it as it is.
     Identities can be reused once their objects die: see `signed_objects`.
     """
@@ -34,14 +35,19 @@ def signature(layer: Any) -> Signature:
 
             first = find_state(layer, weight).__dict__
             absmax, second = first["absmax"], first["state2"]
-            if second is None:
-                edits = absmax._version, first["code"]._version
-                return packed, (absmax.data_ptr(), edits, *map(id, first.values()))
-            second = second.__dict__
-            outer, code = second["absmax"], second["code"]
-            others = outer._version, code._version, first["offset"]._version, first["code"]._version
-            nested = outer.data_ptr(), id(outer), id(code), second["blocksize"], others
-            return packed, (absmax.data_ptr(), absmax._version, nested, *map(id, first.values()))
+            versioned = not absmax.is_inference()
+            edits: Any = versioned and (absmax._version, first["code"]._version)
+            if second is not None:
+                second = second.__dict__
+                outer, code = second["absmax"], second["code"]
+                edits = versioned and (
+                    *edits,
+                    outer._version,
+                    code._version,
+                    first["offset"]._version,
+                )
+                second = outer.data_ptr(), id(outer), id(code), second["blocksize"]
+            return packed, (absmax.data_ptr(), edits, second, *map(id, first.values()))
         except (AttributeError, KeyError, RuntimeError):
             return _marks(weight), tuple(map(_marks, signed_objects(layer)))
 
