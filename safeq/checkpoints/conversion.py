@@ -72,7 +72,8 @@ def _write_weights(
         elif owner[key] + "weight" not in tensors:
             checkpoint.read(owner[key])  # raises: scales without their weight
 
-    weight_map, size, kinds = {}, 0, set[str]()
+    weight_map: dict[str, str] = {}
+    size, kinds = 0, set[str]()
     with tqdm(total=sum(map(len, keys.values())), desc="Converting", unit="tensor") as progress:
         for number, shard in enumerate(shards, 1):
             content: dict[str, torch.Tensor] = {}

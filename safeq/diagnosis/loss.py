@@ -31,8 +31,8 @@ def find_loss(
     if expected and not _has_labels(batch, expected):
         message = f"The batch has no `{expected[0]}`, so the model computes no loss."
         fix = f"Add `{expected[0]}` to the batch. For a causal language model, copy input_ids."
-    elif expected and hasattr(model.forward, "__wrapped__") and isinstance(output, Mapping):
-        return None, [_assigned_late("The batch has labels, but the rebuilt output has no loss")]
+    elif isinstance(output, Mapping) and hasattr(vars(model).get("forward"), "__wrapped__"):
+        return None, [_assigned_late("The wrapped forward returns no loss")]
     else:
         message = f"The model returns a {type(output).__name__} without a loss."
         fix = "Return the loss first or under the key `loss`, or use a model class with a head."

@@ -66,7 +66,8 @@ def resolve_4bit(fields: Fields4bit) -> Reading:
         code = tables[:SCALE_CODEBOOK_AT] = CODEBOOKS[kind]
         repairs.append(Repair(f"The codebook was not exactly {kind}'s."))
     sample = Sample(some_bytes.tolist(), some_scales.tolist())
-    _require_sound_scales(*map(float, host_ends), sample, kind)
+    least, most = map(float, host_ends)
+    _require_sound_scales(least, most, sample, kind)
 
     blocksize = _blocksize(fields, shape, len(scales), data, code, repairs)
     dtype = fields.dtype

@@ -36,7 +36,7 @@ class GuardedLayer(nn.Module):
         if holds_floats(self):
             super()._apply(fn, recurse)  # bitsandbytes quantizes on the first move to a device
         elif is_sharded(self):
-            packed = self._parameters.get("weight")
+            packed: Any = self._parameters.get("weight")
             super()._apply(lambda t: carry(t, fn) if t is packed else fn(t), recurse)
             move_state(self, fn)
         else:

@@ -5,7 +5,7 @@ import pytest
 import torch
 from accelerate.utils import convert_outputs_to_fp32
 from torch import nn
-from transformers.modeling_outputs import CausalLMOutput
+from transformers.modeling_outputs import BaseModelOutput
 
 import safeq
 from tests.builders import (
@@ -109,12 +109,12 @@ def test_no_loss_because_it_was_assigned_late(device):
             self.inner = lora_model("nf4", device)
 
         def forward(self, x, labels=None):
-            output = CausalLMOutput(logits=self.inner(x))
-            output.loss = (output.logits - labels).square().mean()
+            output = BaseModelOutput(last_hidden_state=self.inner(x))
+            output.loss = (output.last_hidden_state - labels).square().mean()
             return output
 
     model, batch = Late(), dict(x=torch.randn(2, 128, device=device), labels=torch.zeros(()))
     assert "assigned after" in finding(safeq.check(model, batch), "no-loss").message
     model.forward = convert_outputs_to_fp32(model.forward)
-    assert model(**batch).loss is None
+    assert model(**batch).get("loss") is None
     assert "assigned after" in finding(safeq.check(model, batch), "no-loss").message
