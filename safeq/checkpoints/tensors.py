@@ -4,12 +4,13 @@ import os
 import pickle
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
+from torch._subclasses import FakeTensor, FakeTensorMode
 
 from safeq.checkpoints.files import Files
 from safeq.errors import CheckpointError
@@ -35,9 +36,10 @@ class Tensors(Mapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         path = self.shard_of[key]
         opened = self._open(path)
-        if isinstance(opened, dict):
-            return opened[key]
         with _reading(path):
+            if isinstance(opened, dict):
+                value = opened[key]
+                return _map(path, value) if isinstance(value, FakeTensor) else value
             tensor = opened.get_tensor(key)
         self._bytes_read += tensor.nbytes
         return tensor
@@ -64,8 +66,10 @@ class Tensors(Mapping[str, Any]):
 
 
 def _load_pickled(path: Path) -> dict[str, Any]:
+    """Tensors without their data, but with its place. Files from before torch 1.6 load whole."""
     try:
-        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        with FakeTensorMode() if zipfile.is_zipfile(path) else nullcontext():
+            content = torch.load(path, "cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise ValueError("it holds more than tensors, and is not safe to unpickle") from None
     if not isinstance(content, dict) or not all(isinstance(key, str) for key in content):
@@ -76,6 +80,16 @@ def _load_pickled(path: Path) -> dict[str, Any]:
         ):
             raise ValueError(f"{key} claims the shape {list(value.shape)} without the data for it")
     return content
+
+
+def _map(path: Path, outline: FakeTensor) -> torch.Tensor:
+    """One tensor on a mapping of its own, so that its pages are released with it."""
+    stored: Any = outline.untyped_storage()
+    start = stored._checkpoint_offset
+    whole = torch.from_file(str(path), shared=False, size=path.stat().st_size, dtype=torch.uint8)
+    values = whole[start : start + stored.nbytes()].view(outline.dtype)
+    offset = values.storage_offset() + outline.storage_offset()
+    return values.as_strided(outline.shape, outline.stride(), offset)
 
 
 @contextmanager
