@@ -48,6 +48,25 @@ def test_gradients_equal_eager_bit_for_bit_with_dropout(device, repeatable, kind
     assert_replayed(training_of(replayed), replayed=4, captured=2)
 
 
+def test_a_short_batch_equals_the_eager_one_padded_by_hand(device, repeatable):
+    eager, replayed = pair(device, dtype=torch.bfloat16, lora=dict(lora_dropout=0.3))
+    batch = padded_batch(device, (40, 23))
+    padded = {
+        name: torch.nn.functional.pad(tensor, (0, 16), value=-100 if name == "labels" else 0)
+        for name, tensor in batch.items()
+    }
+    states = []
+    for model, inputs in ((replayed, batch), (eager, padded)):
+        torch.manual_seed(1)
+        stack = model.base_model.model.model
+        del inputs["labels"]
+        states.append(stack(**inputs).last_hidden_state[:, :40])
+        states[-1].sum().backward()
+    assert torch.equal(*states)
+    assert torch.equal(gradients(replayed), gradients(eager))
+    assert_replayed(training_of(replayed), replayed=2)
+
+
 def test_default_attention_in_16_bits_is_as_close_to_float32_as_eager(device):
     exact, _ = pair(device)
     eager, replayed = pair(device, dtype=torch.bfloat16)
