@@ -11,7 +11,7 @@ from safeq.backends.hardware import Hardware, ceil_div, hardware
 from safeq.backends.specs import WeightSpec
 
 STEP = 64  # inputs that the tiled kernel takes at once
-_TABLE_BYTES = 34 << 10  # of the 4-bit decoder in shared memory
+_TABLE_BYTES = 33872  # of the 4-bit decoder in shared memory
 _MOST_RANK = 1024  # keeps offsets into the adapter within 32 bits
 
 
@@ -49,10 +49,10 @@ FEW_ROWS_TILES = (
     Tile(64, 16, 8),
 )
 TILINGS = (
-    Tiling(Tile(128, 32, 4), 4, 3, 0.42, 0.30, 3.0, False),
-    Tiling(Tile(128, 64, 4), 5, 2, 0.45, 0.37, 4.0, True),
-    Tiling(Tile(128, 128, 4), 5, 1, 0.56, 0.56, 5.0, False),
-    Tiling(Tile(256, 128, 8), 5, 1, 0.82, 0.82, 6.0, True),
+    Tiling(Tile(128, 32, 4), 4, 3, 0.52, 0.24, 3.0, False),
+    Tiling(Tile(128, 64, 4), 5, 2, 0.62, 0.33, 3.4, True),
+    Tiling(Tile(128, 128, 4), 5, 1, 0.57, 0.57, 4.7, False),
+    Tiling(Tile(256, 128, 8), 5, 1, 0.84, 0.84, 5.5, True),
 )
 
 
@@ -82,16 +82,17 @@ def _few_rows(spec: WeightSpec, gpu: Hardware) -> Variant | str:
 
 
 def _shared_bytes(tiling: Tiling, bits: int) -> int:
+    """The size of `Tiled::Shared`."""
     features, tokens, warps = tiling.tile
     stages = tiling.stages - (bits == 8 and warps == 8)
     return (
         stages * (128 * tokens + 8 * bits * features)
         + 32 * (features + 8)
-        + (33872 if bits == 4 else 16)
+        + (_TABLE_BYTES if bits == 4 else 16)
     )
 
 
-def tiled_time(spec: WeightSpec, gpu: Hardware, tiling: Tiling, splits: int) -> float:
+def _tiled_time(spec: WeightSpec, gpu: Hardware, tiling: Tiling, splits: int) -> float:
     kind, n, k, *_ = spec.format
     depth, width = (n, k) if spec.transposed else (k, n)
     resident = min(
@@ -101,6 +102,8 @@ def tiled_time(spec: WeightSpec, gpu: Hardware, tiling: Tiling, splits: int) -> 
         ceil_div(width, tiling.tile.features) * ceil_div(spec.rows, tiling.tile.tokens) * splits
     )
     load = ceil_div(blocks, gpu.processors)
+    if resident > 1 and 2 * blocks > gpu.processors:
+        load = max(load, 2)  # blocks crowd onto the processors that the projection leaves free
     waves = ceil_div(load, resident)
     step = max(waves * tiling.step_alone, load * tiling.step_shared)
     summing = 1.5 + splits * spec.rows * width * 2e-6 if splits > 1 else 0
@@ -114,16 +117,18 @@ def _tiled(spec: WeightSpec, gpu: Hardware) -> Variant | str:
     # Fusing saves a pass over the weight and a launch, but multiplies more slowly than cuBLAS.
     if spec.rows > 512:
         return "dequantizing for cuBLAS is faster"
+    bits = 8 if kind == "int8" else 4
     options = [
         (tiling, splits)
         for tiling in TILINGS
         if (tiling.transposes or not spec.transposed)
-        and _shared_bytes(tiling, 8 if kind == "int8" else 4) <= gpu.shared_bytes
+        and 4 * tiling.tile.tokens >= min(spec.rows, 256)
+        and _shared_bytes(tiling, bits) <= gpu.shared_bytes
         for splits in (1, 2, 3, 4, 6, 8, 16)
     ]
     if not options:
         return "the device has too little shared memory"
-    tiling, splits = min(options, key=lambda option: tiled_time(spec, gpu, *option))
+    tiling, splits = min(options, key=lambda option: _tiled_time(spec, gpu, *option))
     projecting_blocks = ceil_div(spec.rows, 8 if spec.rows <= 64 else 32) * ceil_div(spec.rank, 16)
     return Variant(
         tiling.tile, splits, max(min(gpu.processors // max(projecting_blocks, 1), k // 512, 8), 1)
@@ -136,11 +141,9 @@ def _multiply(spec: WeightSpec, gpu: Hardware) -> Variant | str:
         return f"the rank is above {_MOST_RANK}"
     variant = _tiled(spec, gpu)
     # The few-rows kernel starts faster, but reads the weight again for every 16 rows.
-    passes = ceil_div(spec.rows, 16)
-    if not spec.transposed and (
-        passes == 1 or passes * n * k <= 2**23 or (passes <= 4 and isinstance(variant, str))
-    ):
-        few_rows = _few_rows(spec, gpu) if passes <= 4 else variant
+    most_rows = 64 if isinstance(variant, str) else 32 if n * k <= 2**22 else 16
+    if spec.rows <= most_rows and not spec.transposed:
+        few_rows = _few_rows(spec, gpu)
         variant = variant if isinstance(few_rows, str) else few_rows
     if isinstance(variant, str) or (spec.rank and not spec.given_low):
         return variant
