@@ -22,13 +22,13 @@ Weight located(Weight weight, Address data, Address scales, Address tables) {
   return weight;
 }
 
-void run_dequantize(const Weight& format, Address data, Address scales, Address tables, Address out, int dtype,
-                    Address stream) {
+void run_dequantize(const Weight& format, Address data, Address scales, Address tables, Address out,
+                    int dtype, Address stream) {
   dequantize(located(format, data, scales, tables), at(out), Dtype(dtype), at(stream));
 }
 
-void run_fold(Product p, Address data, Address scales, Address tables, Address out, Address A, Address B,
-              float scaling, Address stream) {
+void run_fold(Product p, Address data, Address scales, Address tables, Address out, Address A,
+              Address B, float scaling, Address stream) {
   p.weight = located(p.weight, data, scales, tables);
   p.out = at(out);
   p.A = at(A);
@@ -38,8 +38,9 @@ void run_fold(Product p, Address data, Address scales, Address tables, Address o
 }
 
 // One call launches the projection, the product and the sum of its splits.
-void run_product(Product p, int rows, Address data, Address scales, Address tables, Address x, Address bias,
-                 Address out, Address A, Address B, float scaling, Address low, Address partial, Address stream) {
+void run_product(Product p, int rows, Address data, Address scales, Address tables, Address x,
+                 Address bias, Address out, Address A, Address B, float scaling, Address low,
+                 Address partial, Address stream) {
   p.weight = located(p.weight, data, scales, tables);
   p.rows = rows;
   p.x = at(x);
@@ -60,15 +61,17 @@ PYBIND11_MODULE(_C, module) {
   module.def("compiled_architecture", &compiled_architecture);
 
   py::class_<Weight>(module, "Format")
-      .def(py::init([](int bits, int out_features, int in_features, int block_shift, int nested_shift, int layout) {
-        return Weight{nullptr, nullptr, nullptr, bits, out_features, in_features, block_shift, nested_shift, Layout(layout)};
+      .def(py::init([](int bits, int out_features, int in_features, int block_shift,
+                       int nested_shift, int layout) {
+        return Weight{nullptr,     nullptr,     nullptr,      bits,          out_features,
+                      in_features, block_shift, nested_shift, Layout(layout)};
       }))
       .def("dequantize", &run_dequantize);
 
   py::class_<Product>(module, "Product")
-      .def(py::init([](const Weight& format, bool transposed, int x_dtype, int bias_dtype, int out_dtype,
-                       int adapter_dtype, int rank, int low_parts, bool projects, int features, int tokens, int warps,
-                       int splits) {
+      .def(py::init([](const Weight& format, bool transposed, int x_dtype, int bias_dtype,
+                       int out_dtype, int adapter_dtype, int rank, int low_parts, bool projects,
+                       int features, int tokens, int warps, int splits) {
         Product p{};
         p.weight = format;
         p.transposed = transposed;

@@ -14,7 +14,8 @@ __device__ inline int64_t group_start(int i) {
 }
 
 template <class T>
-__device__ inline void store_group(T* out, int64_t start, int64_t count, const float (&values)[kGroup]) {
+__device__ inline void store_group(T* out, int64_t start, int64_t count,
+                                   const float (&values)[kGroup]) {
   if (start + kGroup <= count) return store_as<T, kGroup>(out, start, values);
 #pragma unroll
   for (int j = 0; j < kGroup; ++j)
@@ -36,7 +37,8 @@ __global__ void __launch_bounds__(kThreads) dequantize_4bit_kernel(Weight w, T* 
     words[i] = 0;
     if (start + kGroup <= count) words[i] = *reinterpret_cast<const uint32_t*>(w.data + start / 2);
     else
-      for (int j = 0; start + j < count; j += 2) words[i] |= uint32_t(w.data[(start + j) / 2]) << 4 * j;
+      for (int j = 0; start + j < count; j += 2)
+        words[i] |= uint32_t(w.data[(start + j) / 2]) << 4 * j;
   }
   scales.decode(w, w.tables);
 #pragma unroll
@@ -52,12 +54,16 @@ __global__ void __launch_bounds__(kThreads) dequantize_4bit_kernel(Weight w, T* 
 __device__ inline int64_t int8_offset(const Weight& w, int64_t r, int c) {
   const int64_t n = w.out_features, panel = c / 32 * 32, inner = c % 32;
   switch (w.layout) {
-    case Layout::row: return r * w.in_features + c;
-    case Layout::col32: return panel * n + 32 * r + inner;
+    case Layout::row:
+      return r * w.in_features + c;
+    case Layout::col32:
+      return panel * n + 32 * r + inner;
     case Layout::col_turing:
-      return panel * ((n + 7) & ~7) + 256 * (r >> 3) + 128 * (r & 1) + 16 * (inner >> 2) + 2 * (r & 6) + (c & 3);
+      return panel * ((n + 7) & ~7) + 256 * (r >> 3) + 128 * (r & 1) + 16 * (inner >> 2) +
+             2 * (r & 6) + (c & 3);
     default:
-      return panel * ((n + 31) & ~31) + 1024 * (r >> 5) + 128 * (r & 6) + 8 * (r & 24) + 32 * (r & 1) + inner;
+      return panel * ((n + 31) & ~31) + 1024 * (r >> 5) + 128 * (r & 6) + 8 * (r & 24) +
+             32 * (r & 1) + inner;
   }
 }
 
@@ -71,12 +77,14 @@ __global__ void __launch_bounds__(kThreads) dequantize_int8_kernel(Weight w, T* 
 #pragma unroll
   for (int i = 0; i < kGroups; ++i) {
     // 32-bit division is several times faster, and a count of groups fits.
-    const uint32_t group = min(group_start(i), count - kGroup) / kGroup, groups_in_row = w.in_features / kGroup;
+    const uint32_t group = min(group_start(i), count - kGroup) / kGroup,
+                   groups_in_row = w.in_features / kGroup;
     const int row = group / groups_in_row, column = group % groups_in_row * kGroup;
     scales[i] = static_cast<const float*>(w.scales)[row];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const int64_t at = kTiled ? int8_offset(w, row, column + 4 * h) : int64_t(group) * kGroup + 4 * h;
+      const int64_t at =
+          kTiled ? int8_offset(w, row, column + 4 * h) : int64_t(group) * kGroup + 4 * h;
       bytes[i][h] = *reinterpret_cast<const Vector<int8_t, 4>*>(w.data + at);
     }
   }
@@ -95,7 +103,8 @@ __global__ void __launch_bounds__(kThreads) dequantize_ragged_int8_kernel(Weight
   const int row = blockIdx.x;
   const float scale = static_cast<const float*>(w.scales)[row];
   for (int column = threadIdx.x; column < w.in_features; column += kThreads)
-    out[int64_t(row) * w.in_features + column] = T(exact_int8(w.data[int8_offset(w, row, column)], scale));
+    out[int64_t(row) * w.in_features + column] =
+        T(exact_int8(w.data[int8_offset(w, row, column)], scale));
 }
 
 }  // namespace
@@ -106,8 +115,10 @@ void dequantize(const Weight& w, void* out, Dtype dtype, Stream stream) {
     using T = decltype(zero);
     T* typed = static_cast<T*>(out);
     if (w.bits == 4) launch<dequantize_4bit_kernel<T>>(blocks, kThreads, 0, stream, w, typed);
-    else if (w.in_features % kGroup) launch<dequantize_ragged_int8_kernel<T>>(w.out_features, kThreads, 0, stream, w, typed);
-    else if (w.layout == Layout::row) launch<dequantize_int8_kernel<T, false>>(blocks, kThreads, 0, stream, w, typed);
+    else if (w.in_features % kGroup)
+      launch<dequantize_ragged_int8_kernel<T>>(w.out_features, kThreads, 0, stream, w, typed);
+    else if (w.layout == Layout::row)
+      launch<dequantize_int8_kernel<T, false>>(blocks, kThreads, 0, stream, w, typed);
     else launch<dequantize_int8_kernel<T, true>>(blocks, kThreads, 0, stream, w, typed);
   });
 }

@@ -19,13 +19,15 @@ __device__ inline uint32_t load_low(const Product& p, int token, int rank) {
   const int parts = token < p.rows && rank < p.rank ? p.low_parts : 0;
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < kMostLowParts; ++i) sum += i < parts ? __ldcg(p.low + (first + i * stride)) : 0.f;
+  for (int i = 0; i < kMostLowParts; ++i)
+    sum += i < parts ? __ldcg(p.low + (first + i * stride)) : 0.f;
   return to_tf32(sum);
 }
 
 // The lane's share of mma's left operand from B. Past the matrix's edge it repeats the edge.
 template <class AdapterT>
-__device__ inline void load_b(uint32_t (&operand)[4], const Product& p, const AdapterT* B, int feature, int rank) {
+__device__ inline void load_b(uint32_t (&operand)[4], const Product& p, const AdapterT* B,
+                              int feature, int rank) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const uint32_t row = min(feature + i % 2 * 8, p.weight.out_features - 1);
@@ -75,14 +77,16 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) few_rows_kernel(Prod
 #pragma unroll
       for (int h = 0; h < 2; ++h)
         chunk.weights[tile][h] = bits_as<Vector<uint32_t, 4>>(
-            load_streaming(weights + (min(16 * tile + 8 * h + g, features - 1) * row_bytes + input / (8 / kBits))));
+            load_streaming(weights + (min(16 * tile + 8 * h + g, features - 1) * row_bytes +
+                                      input / (8 / kBits))));
   };
   auto fetch_x = [&](typename S::Chunk& chunk, int input) {
 #pragma unroll
     for (int n = 0; n < kGroups; ++n)
       if (input < k && first_token + 8 * n + g < p.rows)
 #pragma unroll
-        for (int i = 0; i < S::kRun / 8; ++i) chunk.x[n][i] = reinterpret_cast<const Vector<uint32_t, 4>*>(x + 8 * n * k + input)[i];
+        for (int i = 0; i < S::kRun / 8; ++i)
+          chunk.x[n][i] = reinterpret_cast<const Vector<uint32_t, 4>*>(x + 8 * n * k + input)[i];
   };
 
   typename S::BlockScales scales(w, &shared + 1, first_feature, features);
@@ -101,7 +105,8 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) few_rows_kernel(Prod
   for (int d = 0; d < kDepth; ++d) {
     fetch_x(ring[d], first_input + d * kStride);
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) fetch_weights(ring[d], tile, first_input + d * kStride);
+    for (int tile = 0; tile < kTiles; ++tile)
+      fetch_weights(ring[d], tile, first_input + d * kStride);
   }
 
   const float bias = load_bias(p, first_feature + threadIdx.x % S::kFeatures);
@@ -119,7 +124,8 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) few_rows_kernel(Prod
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         uint32_t scale[2] = {};
-        if (input < k) scale[0] = scales.pair(2 * tile, input), scale[1] = scales.pair(2 * tile + 1, input);
+        if (input < k)
+          scale[0] = scales.pair(2 * tile, input), scale[1] = scales.pair(2 * tile + 1, input);
 #pragma unroll
         for (int pair = 0; pair < S::kRun / 2; pair += 2) {
           uint32_t operand[4];
@@ -131,7 +137,8 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) few_rows_kernel(Prod
           }
 #pragma unroll
           for (int n = 0; n < kGroups; ++n)
-            mma<T>(sums[tile][n], operand, chunk.x[n][pair / 4].at[pair % 4], chunk.x[n][pair / 4].at[pair % 4 + 1]);
+            mma<T>(sums[tile][n], operand, chunk.x[n][pair / 4].at[pair % 4],
+                   chunk.x[n][pair / 4].at[pair % 4 + 1]);
         }
         fetch_weights(chunk, tile, input + kDepth * kStride);
       }
@@ -144,10 +151,12 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) few_rows_kernel(Prod
     uint32_t up[kTiles][4], low[kGroups][2];
     await_low(p);
 #pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i) low[i / 2][i % 2] = load_low(p, first_token + i / 2 * 8 + g, rank + q + i % 2 * 4);
+    for (int i = 0; i < 2 * kGroups; ++i)
+      low[i / 2][i % 2] = load_low(p, first_token + i / 2 * 8 + g, rank + q + i % 2 * 4);
     with_type(p.B, p.adapter_dtype, [&](auto B) {
 #pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) load_b(up[tile], p, B, first_feature + 16 * tile + g, rank + q);
+      for (int tile = 0; tile < kTiles; ++tile)
+        load_b(up[tile], p, B, first_feature + 16 * tile + g, rank + q);
     });
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile)
@@ -167,11 +176,13 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) few_rows_kernel(Prod
   static_assert(S::kThreads % S::kFeatures == 0, "a thread keeps one feature's bias");
   const int feature = threadIdx.x % S::kFeatures, tokens = min(S::kTokens, p.rows - first_token);
   if (feature >= features) return;
-  for (int token = threadIdx.x / S::kFeatures; token < tokens; token += S::kThreads / S::kFeatures) {
+  for (int token = threadIdx.x / S::kFeatures; token < tokens;
+       token += S::kThreads / S::kFeatures) {
     float sum = bias;
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) sum += shared.partial[i][token][feature];
-    store<1>(p.out, p.out_dtype, int64_t(first_token + token) * w.out_features + first_feature + feature, &sum);
+    store<1>(p.out, p.out_dtype,
+             int64_t(first_token + token) * w.out_features + first_feature + feature, &sum);
   }
 }
 
@@ -194,9 +205,12 @@ void multiply_few_rows(const Product& p, Stream stream) {
     for_bits(p.weight, [&](auto bits) {
       using T = decltype(zero);
       constexpr int kBits = decltype(bits)::value;
-      const bool launched = try_launch<T, kBits, 1, 1, 8, 2>(p, stream) || try_launch<T, kBits, 2, 1, 4, 2>(p, stream) ||
-                            try_launch<T, kBits, 2, 1, 16, 1>(p, stream) || try_launch<T, kBits, 4, 1, 8, 1>(p, stream) ||
-                            try_launch<T, kBits, 2, 2, 16, 1>(p, stream) || try_launch<T, kBits, 4, 2, 8, 1>(p, stream);
+      const bool launched = try_launch<T, kBits, 1, 1, 8, 2>(p, stream) ||
+                            try_launch<T, kBits, 2, 1, 4, 2>(p, stream) ||
+                            try_launch<T, kBits, 2, 1, 16, 1>(p, stream) ||
+                            try_launch<T, kBits, 4, 1, 8, 1>(p, stream) ||
+                            try_launch<T, kBits, 2, 2, 16, 1>(p, stream) ||
+                            try_launch<T, kBits, 4, 2, 8, 1>(p, stream);
       if (!launched) throw std::runtime_error("the few-rows kernel has no such tile");
     });
   });

@@ -26,7 +26,8 @@ struct Scales<T, 4, kRows, kThreads> {
     return padded((8 * kRows * w.in_features >> w.block_shift) + 12) * sizeof(T);
   }
 
-  __device__ Scales(const Weight& w, void* shared, int first_feature, int features) : w(w), shared(static_cast<T*>(shared)) {
+  __device__ Scales(const Weight& w, void* shared, int first_feature, int features)
+      : w(w), shared(static_cast<T*>(shared)) {
     const int64_t start = int64_t(first_feature) * w.in_features;
     const uint32_t lead = uint32_t(start) & ((4 << w.block_shift) - 1);
     first = (start - lead) >> w.block_shift;
@@ -34,7 +35,8 @@ struct Scales<T, 4, kRows, kThreads> {
     lane_start = lead + threadIdx.x % 32 / 4 * w.in_features;
     const int shift = w.nested_shift < 0 ? 2 : 0;
     if (threadIdx.x * 128 < count << shift)
-      prefetch_to_l2(static_cast<const char*>(w.scales) + (uint64_t(first) << shift) + threadIdx.x * 128);
+      prefetch_to_l2(static_cast<const char*>(w.scales) + (uint64_t(first) << shift) +
+                     threadIdx.x * 128);
   }
 
   __device__ void request(uint32_t at = 4 * threadIdx.x) {
@@ -54,7 +56,9 @@ struct Scales<T, 4, kRows, kThreads> {
   }
 
   __device__ uint32_t pair(int i, int input) const {
-    return bits_as<uint16_t>(shared[padded((lane_start + 8 * i * w.in_features + input) >> w.block_shift)]) * 0x10001u;
+    return bits_as<uint16_t>(
+               shared[padded((lane_start + 8 * i * w.in_features + input) >> w.block_shift)]) *
+           0x10001u;
   }
 };
 
@@ -68,7 +72,8 @@ struct Scales<T, 8, kRows, kThreads> {
 
   __host__ static size_t shared_bytes(const Weight&) { return 0; }
 
-  __device__ Scales(const Weight& w, void*, int first_feature, int) : w(w), lane_feature(first_feature + threadIdx.x % 32 / 4) {}
+  __device__ Scales(const Weight& w, void*, int first_feature, int)
+      : w(w), lane_feature(first_feature + threadIdx.x % 32 / 4) {}
 
   __device__ void request() {
     loads.request(w, [&](int i) { return min(lane_feature + 8 * i, w.out_features - 1); });

@@ -22,10 +22,12 @@ __device__ inline void stage_a(RankStep* steps, const Product& p, int first_colu
     for (int step = 0; 16 * step < p.rank; ++step) {
       float a[16];
 #pragma unroll
-      for (int j = 0; j < 16; ++j) a[j] = 16 * step + j < p.rank ? float(A[int64_t(16 * step + j) * k + column]) : 0.f;
+      for (int j = 0; j < 16; ++j)
+        a[j] = 16 * step + j < p.rank ? float(A[int64_t(16 * step + j) * k + column]) : 0.f;
 #pragma unroll
       for (int q = 0; q < 4; ++q)
-        steps[step][c / 32][tile / 2][4 * g + q][tile % 2] = {pack<T>(a[4 * q], a[4 * q + 1]), pack<T>(a[4 * q + 2], a[4 * q + 3])};
+        steps[step][c / 32][tile / 2][4 * g + q][tile % 2] = {pack<T>(a[4 * q], a[4 * q + 1]),
+                                                              pack<T>(a[4 * q + 2], a[4 * q + 3])};
     }
   });
   __syncthreads();
@@ -36,30 +38,39 @@ __global__ void __launch_bounds__(kThreads, 2) fold_kernel(Product p, int block_
   extern __shared__ uint4 memory[];
   auto steps = reinterpret_cast<RankStep*>(memory);
   const Weight& w = p.weight;
-  const int n = w.out_features, k = w.in_features, lane = threadIdx.x % 32, g = lane / 4, q = lane % 4;
+  const int n = w.out_features, k = w.in_features, lane = threadIdx.x % 32, g = lane / 4,
+            q = lane % 4;
   const int first_column = blockIdx.x * kColumns, groups = min(kGroups, (k - first_column) / 32);
   await_previous_kernel();
   const float code = kBits == 4 ? w.tables[lane % 16] : 0.f;
   stage_a<T>(steps, p, first_column);
 
   const int end = min(int(blockIdx.y + 1) * block_rows, n);
-  for (int first = blockIdx.y * block_rows + threadIdx.x / 32 * 16; first < end; first += kRowsAtOnce) {
+  for (int first = blockIdx.y * block_rows + threadIdx.x / 32 * 16; first < end;
+       first += kRowsAtOnce) {
     const int rows[2] = {min(first + g, n - 1), min(first + 8 + g, n - 1)};
-    const int64_t starts[2] = {int64_t(rows[0]) * k + first_column + 8 * q, int64_t(rows[1]) * k + first_column + 8 * q};
+    const int64_t starts[2] = {int64_t(rows[0]) * k + first_column + 8 * q,
+                               int64_t(rows[1]) * k + first_column + 8 * q};
 
     // Lane q of a row loads the scale of its q-th run of 64 columns.
     ScaleLoads<kBits, 2> scales;
-    scales.request(w, [&](int h) { return Decoder<T, kBits, kThreads>::scale_index(w, rows[h], min(first_column + 64 * q, k - 1)); });
+    scales.request(w, [&](int h) {
+      return Decoder<T, kBits, kThreads>::scale_index(w, rows[h],
+                                                      min(first_column + 64 * q, k - 1));
+    });
     Vector<uint32_t, kBits / 4> packed[kGroups][2] = {};
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i)
-      if (i / 2 < groups) packed[i / 2][i % 2] = reinterpret_cast<const Vector<uint32_t, kBits / 4>*>(w.data)[(starts[i % 2] >> 3) + i / 2 * 4];
+      if (i / 2 < groups)
+        packed[i / 2][i % 2] = reinterpret_cast<const Vector<uint32_t, kBits / 4>*>(
+            w.data)[(starts[i % 2] >> 3) + i / 2 * 4];
     uint32_t b[kSteps][4];
     with_type(p.B, p.adapter_dtype, [&](auto B) {
 #pragma unroll
       for (int i = 0; i < 2 * kSteps; ++i) {
         float four[4] = {};
-        if (i / 2 * 16 + 4 * q < p.rank) load_as_floats<4>(four, B, int64_t(rows[i % 2]) * p.rank + i / 2 * 16 + 4 * q);
+        if (i / 2 * 16 + 4 * q < p.rank)
+          load_as_floats<4>(four, B, int64_t(rows[i % 2]) * p.rank + i / 2 * 16 + 4 * q);
         b[i / 2][i % 2] = pack<T>(four[0], four[1]);
         b[i / 2][i % 2 + 2] = pack<T>(four[2], four[3]);
       }
@@ -83,7 +94,8 @@ __global__ void __launch_bounds__(kThreads, 2) fold_kernel(Product p, int block_
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         const auto& words = packed[group][h].at;
-        const float own = scales.values[h].at[0], scale = kBits == 4 ? __shfl_sync(~0u, own, group / 2, 4) : own;
+        const float own = scales.values[h].at[0],
+                    scale = kBits == 4 ? __shfl_sync(~0u, own, group / 2, 4) : own;
         float values[8];
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
@@ -100,8 +112,10 @@ __global__ void __launch_bounds__(kThreads, 2) fold_kernel(Product p, int block_
 template <class T, int kBits, int kSteps>
 bool try_launch(const Product& p, Stream stream) {
   if (p.rank > 16 * kSteps) return false;
-  const dim3 grid(ceil_div(p.weight.in_features, kColumns), ceil_div(p.weight.out_features, p.tile.features));
-  launch<fold_kernel<T, kBits, kSteps>>(grid, kThreads, ceil_div(p.rank, 16) * sizeof(RankStep), stream, p, p.tile.features);
+  const dim3 grid(ceil_div(p.weight.in_features, kColumns),
+                  ceil_div(p.weight.out_features, p.tile.features));
+  launch<fold_kernel<T, kBits, kSteps>>(grid, kThreads, ceil_div(p.rank, 16) * sizeof(RankStep),
+                                        stream, p, p.tile.features);
   return true;
 }
 

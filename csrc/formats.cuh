@@ -26,13 +26,15 @@ struct ScaleLoads {
     if (nested(w)) {
 #pragma unroll
       for (int i = 0; i < kRuns; ++i) {
-        indices[i] = *reinterpret_cast<const Indices*>(static_cast<const uint8_t*>(w.scales) + starts[i]);
+        indices[i] =
+            *reinterpret_cast<const Indices*>(static_cast<const uint8_t*>(w.scales) + starts[i]);
         values[i].at[0] = (w.tables + kScaleScalesAt)[starts[i] >> w.nested_shift];
       }
     } else {
 #pragma unroll
       for (int i = 0; i < kRuns; ++i)
-        values[i] = *reinterpret_cast<const Vector<float, kRun>*>(static_cast<const float*>(w.scales) + starts[i]);
+        values[i] = *reinterpret_cast<const Vector<float, kRun>*>(
+            static_cast<const float*>(w.scales) + starts[i]);
     }
   }
 
@@ -88,13 +90,15 @@ struct Decoder<T, 4, kThreads> {
     code = w.tables[threadIdx.x % 16];
 #pragma unroll
     for (int i = 0; i < kCopies; ++i)
-      copies[i] = w.nested_shift < 0 ? 0.f : w.tables[min(int(threadIdx.x) + i * kThreads, kScaleOffsetAt)];
+      copies[i] =
+          w.nested_shift < 0 ? 0.f : w.tables[min(int(threadIdx.x) + i * kThreads, kScaleOffsetAt)];
   }
 
   __device__ void prepare() {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i)
-      if (threadIdx.x + i * kThreads < kScaleScalesAt) shared.tables[threadIdx.x + i * kThreads] = copies[i];
+      if (threadIdx.x + i * kThreads < kScaleScalesAt)
+        shared.tables[threadIdx.x + i * kThreads] = copies[i];
     // bitsandbytes stores the even element in the high nibble.
     const float odd = __shfl_sync(~0u, code, threadIdx.x / 8 % 16);
 #pragma unroll

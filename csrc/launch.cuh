@@ -40,7 +40,8 @@ void launch(dim3 grid, int threads, size_t shared_bytes, Stream stream, Argument
   // Older code has no wait in it, even when it runs on a newer device, and must not start early.
   cudaLaunchAttribute start_early{cudaLaunchAttributeProgrammaticStreamSerialization};
   start_early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, static_cast<cudaStream_t>(stream),
+  const cudaLaunchConfig_t config{grid,         dim3(threads),
+                                  shared_bytes, static_cast<cudaStream_t>(stream),
                                   &start_early, architecture >= 90 ? 1u : 0u};
   require(cudaLaunchKernelEx(&config, kKernel, arguments...));
 }

@@ -11,7 +11,8 @@ __device__ inline void prefetch_weights(const Weight& w, int block, int blocks) 
   const int row_bytes = w.in_features / 8 * w.bits, line = threadIdx.x % 8;
   if (line * 128 < row_bytes && (line + 1) * w.out_features <= 1 << 15)
 #pragma unroll 1
-    for (int row = (block * blockDim.x + threadIdx.x) / 8; row < w.out_features; row += blocks * blockDim.x / 8)
+    for (int row = (block * blockDim.x + threadIdx.x) / 8; row < w.out_features;
+         row += blocks * blockDim.x / 8)
       prefetch_to_l2(w.data + int64_t(row) * row_bytes + line * 128);
 }
 
@@ -29,13 +30,16 @@ __device__ inline int feature_count(const Product& p) {
   return p.transposed ? p.weight.in_features : p.weight.out_features;
 }
 
-__device__ inline int adapter_bytes(const Product& p) { return p.adapter_dtype == Dtype::float32 ? 4 : 2; }
+__device__ inline int adapter_bytes(const Product& p) {
+  return p.adapter_dtype == Dtype::float32 ? 4 : 2;
+}
 
 // The rows of B for `features` features, or as much of them as there are threads to ask.
 __device__ inline void prefetch_b(const Product& p, int first_feature, int features) {
   const int row_bytes = p.rank * adapter_bytes(p);
   if (threadIdx.x * 128 < features * row_bytes)
-    prefetch_to_l2(static_cast<const char*>(p.B) + int64_t(first_feature) * row_bytes + threadIdx.x * 128);
+    prefetch_to_l2(static_cast<const char*>(p.B) + int64_t(first_feature) * row_bytes +
+                   threadIdx.x * 128);
 }
 
 __device__ inline float load_bias(const Product& p, int feature) {

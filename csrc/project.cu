@@ -7,17 +7,20 @@ namespace {
 
 constexpr int kWarps = 8, kRanks = 16;
 constexpr int kPrefetchBlocks = 96;  // that only prefetch, as a few rows leave the device idle
-constexpr int kChunk = 32;  // inputs that a warp takes at once, eight to a lane
+constexpr int kChunk = 32;           // inputs that a warp takes at once, eight to a lane
 
 // A block sums one part of the inputs for 16 ranks and 8 * kGroups tokens.
 template <class T, class AdapterT, int kGroups>
 __global__ void __launch_bounds__(32 * kWarps) project_kernel(Product p) {
   __shared__ float partial[kWarps][kGroups * 8][kRanks + 4];
-  const int k = p.weight.in_features, warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
-  const int first_token = blockIdx.x * kGroups * 8, first_rank = blockIdx.y * kRanks, part = blockIdx.z;
+  const int k = p.weight.in_features, warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4,
+            q = threadIdx.x % 4;
+  const int first_token = blockIdx.x * kGroups * 8, first_rank = blockIdx.y * kRanks,
+            part = blockIdx.z;
   if (part >= p.low_parts) {
     const int layer = gridDim.x * gridDim.y;
-    return prefetch_weights(p.weight, (part - p.low_parts) * layer + blockIdx.y * gridDim.x + blockIdx.x,
+    return prefetch_weights(p.weight,
+                            (part - p.low_parts) * layer + blockIdx.y * gridDim.x + blockIdx.x,
                             (gridDim.z - p.low_parts) * layer);
   }
 
@@ -25,10 +28,12 @@ __global__ void __launch_bounds__(32 * kWarps) project_kernel(Product p) {
   const T* x[kGroups];
 #pragma unroll
   for (int h = 0; h < 2; ++h)
-    a[h] = static_cast<const AdapterT*>(p.A) + int64_t(min(first_rank + 8 * h + g, p.rank - 1)) * k + 8 * q;
+    a[h] = static_cast<const AdapterT*>(p.A) +
+           int64_t(min(first_rank + 8 * h + g, p.rank - 1)) * k + 8 * q;
 #pragma unroll
   for (int n = 0; n < kGroups; ++n)
-    x[n] = static_cast<const T*>(p.x) + int64_t(min(first_token + 8 * n + g, p.rows - 1)) * k + 8 * q;
+    x[n] =
+        static_cast<const T*>(p.x) + int64_t(min(first_token + 8 * n + g, p.rows - 1)) * k + 8 * q;
   const int first = (part * kWarps + warp) * kChunk, stride = p.low_parts * kWarps * kChunk;
   if (!blockIdx.x)
 #pragma unroll 1
@@ -48,9 +53,10 @@ __global__ void __launch_bounds__(32 * kWarps) project_kernel(Product p) {
       const auto inputs = *reinterpret_cast<const Vector<T, 8>*>(x[n] + at);
 #pragma unroll
       for (int j = 0; j < 8; j += 2) {
-        const uint32_t operand[4] = {to_tf32(upper.at[j]), to_tf32(lower.at[j]), to_tf32(upper.at[j + 1]),
-                                     to_tf32(lower.at[j + 1])};
-        mma<float>(sums[n], operand, __float_as_uint(inputs.at[j]), __float_as_uint(inputs.at[j + 1]));
+        const uint32_t operand[4] = {to_tf32(upper.at[j]), to_tf32(lower.at[j]),
+                                     to_tf32(upper.at[j + 1]), to_tf32(lower.at[j + 1])};
+        mma<float>(sums[n], operand, __float_as_uint(inputs.at[j]),
+                   __float_as_uint(inputs.at[j + 1]));
       }
     }
   }
@@ -65,7 +71,8 @@ __global__ void __launch_bounds__(32 * kWarps) project_kernel(Product p) {
     float sum = 0;
 #pragma unroll
     for (int w = 0; w < kWarps; ++w) sum += partial[w][i / kRanks][i % kRanks];
-    if (token < p.rows && rank < p.rank) p.low[(int64_t(part) * p.rows + token) * p.rank + rank] = sum * p.scaling;
+    if (token < p.rows && rank < p.rank)
+      p.low[(int64_t(part) * p.rows + token) * p.rank + rank] = sum * p.scaling;
   }
 }
 

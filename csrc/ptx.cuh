@@ -37,8 +37,10 @@ __device__ inline void prefetch_to_l2(const void* pointer) {
 
 __device__ inline void copy_async(uint32_t to, const void* from, bool wanted) {
   asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }"
-      :: "r"(to), "l"(from), "r"(int(wanted)) : "memory");
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; "
+      "}" ::"r"(to),
+      "l"(from), "r"(int(wanted))
+      : "memory");
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -53,20 +55,25 @@ template <bool kTransposed>
 __device__ inline void load_matrices(uint32_t (&r)[4], uint32_t address) {
   if constexpr (kTransposed)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(address)
+                 : "memory");
   else
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(address)
+                 : "memory");
 }
 
 // c[16x8] += a b. Lane 4g + q holds c's rows g and g + 8, columns 2q and 2q + 1.
 // T is a 16-bit type (k = 16) or float, which stands for TF32 (k = 8).
 template <class T>
 __device__ inline void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define SAFEQ_MMA(shape, type)                                            \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "     \
-      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"             \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                    \
+#define SAFEQ_MMA(shape, type)                                \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type \
+      ".f32 "                                                 \
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])        \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, float>) SAFEQ_MMA("m16n8k8", "tf32");
   else if constexpr (std::is_same_v<T, half>) SAFEQ_MMA("m16n8k16", "f16");

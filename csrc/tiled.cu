@@ -21,15 +21,16 @@ struct Tiled {
     typename Decode::Shared decoder;
   };
 
-  __device__ static void accumulate(Sums& sums, Shared& shared, const Product& p, int first_feature, int first_token) {
+  __device__ static void accumulate(Sums& sums, Shared& shared, const Product& p, int first_feature,
+                                    int first_token) {
     const Weight& w = p.weight;
     const int inputs = kTransposed ? w.out_features : w.in_features, features = feature_count(p);
     const int first_step = inputs / kStep * blockIdx.z / p.splits;
     const int steps = inputs / kStep * (blockIdx.z + 1) / p.splits - first_step;
 
     Window<kTokens, kStep * sizeof(T), kThreads> x(
-        static_cast<const T*>(p.x) + int64_t(first_token) * inputs + first_step * kStep, inputs * sizeof(T),
-        threadIdx.x / 8, p.rows - first_token, kStep * sizeof(T));
+        static_cast<const T*>(p.x) + int64_t(first_token) * inputs + first_step * kStep,
+        inputs * sizeof(T), threadIdx.x / 8, p.rows - first_token, kStep * sizeof(T));
     auto weights = Stage::copier(w, first_feature, first_step * kStep);
     auto fetch = [&](int step, int stage) {
       if (step < steps) {
@@ -48,7 +49,8 @@ struct Tiled {
       scales.request(w, [&](int i) {
         const int2 at = Stage::scale_source(scale_item(i));
         const int feature = min(first_feature + at.x, features - 1), input = step * kStep + at.y;
-        return kTransposed ? decoder.scale_index(w, input, feature) : decoder.scale_index(w, feature, input);
+        return kTransposed ? decoder.scale_index(w, input, feature)
+                           : decoder.scale_index(w, feature, input);
       });
     };
     auto store_scales = [&](int panel) {
@@ -80,8 +82,10 @@ struct Tiled {
         publish_inputs();
 #pragma unroll
         for (int half_step = 0; half_step < 2; ++half_step) {
-          Stage::read(operands[half_step], decoder, shared.weights[stage], shared.scales[panel][step - start], half_step);
-          multiply<T, kTokens>(sums, operands[half_step], shared_address(shared.x[stage]), half_step);
+          Stage::read(operands[half_step], decoder, shared.weights[stage],
+                      shared.scales[panel][step - start], half_step);
+          multiply<T, kTokens>(sums, operands[half_step], shared_address(shared.x[stage]),
+                               half_step);
           if (half_step == 0) fetch(step + kAhead, next_stage);
         }
         stage = stage + 1 == kStages ? 0 : stage + 1;
@@ -93,7 +97,8 @@ struct Tiled {
   }
 
   template <class Out, int kWidth>
-  __device__ static void write(const Sums& sums, void* out, const Product& p, int warp_feature, int first_token) {
+  __device__ static void write(const Sums& sums, void* out, const Product& p, int warp_feature,
+                               int first_token) {
     const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4, features = feature_count(p);
 #pragma unroll
     for (int first = 0; first < 4; first += kWidth) {
@@ -101,22 +106,27 @@ struct Tiled {
       if (feature >= features) break;
       float bias[kWidth];
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) bias[i] = kTransposed || blockIdx.z ? 0.f : load_bias(p, feature + i);
+      for (int i = 0; i < kWidth; ++i)
+        bias[i] = kTransposed || blockIdx.z ? 0.f : load_bias(p, feature + i);
       Out* column = static_cast<Out*>(out) + int64_t(first_token + 2 * q) * features + feature;
 #pragma unroll
       for (int t = 0; t < kTokens / 4; ++t) {
         const int token = t / 2 * 8 + t % 2;
         float values[kWidth];
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) values[i] = sums[(first + i) / 2][t / 2 * 4 + (first + i) % 2 * 2 + t % 2] + bias[i];
-        if (first_token + 2 * q + token < p.rows) store_as<Out, kWidth>(column, token * features, values);
+        for (int i = 0; i < kWidth; ++i)
+          values[i] = sums[(first + i) / 2][t / 2 * 4 + (first + i) % 2 * 2 + t % 2] + bias[i];
+        if (first_token + 2 * q + token < p.rows)
+          store_as<Out, kWidth>(column, token * features, values);
       }
     }
   }
 
   template <class Out>
-  __device__ static void write(const Sums& sums, void* out, const Product& p, int warp_feature, int first_token) {
-    if (kTransposed || feature_count(p) % Stage::kAdjacent == 0) write<Out, Stage::kAdjacent>(sums, out, p, warp_feature, first_token);
+  __device__ static void write(const Sums& sums, void* out, const Product& p, int warp_feature,
+                               int first_token) {
+    if (kTransposed || feature_count(p) % Stage::kAdjacent == 0)
+      write<Out, Stage::kAdjacent>(sums, out, p, warp_feature, first_token);
     else write<Out, 1>(sums, out, p, warp_feature, first_token);
   }
 };
@@ -136,10 +146,12 @@ __global__ void __launch_bounds__(32 * kWarps) tiled_kernel(Product p) {
   await_inputs(p);
   S::accumulate(sums, shared, p, first_feature, first_token);
   await_low(p);
-  add_adapter<T, typename S::Stage, kTokens, S::kThreads>(sums, shared.x[0], p, warp_feature, first_token);
+  add_adapter<T, typename S::Stage, kTokens, S::kThreads>(sums, shared.x[0], p, warp_feature,
+                                                          first_token);
 
   void* out = p.splits > 1 ? p.partial + int64_t(blockIdx.z) * p.rows * feature_count(p) : p.out;
-  if (p.splits > 1 || p.out_dtype == Dtype::float32) S::template write<float>(sums, out, p, warp_feature, first_token);
+  if (p.splits > 1 || p.out_dtype == Dtype::float32)
+    S::template write<float>(sums, out, p, warp_feature, first_token);
   else S::template write<T>(sums, out, p, warp_feature, first_token);
 }
 
@@ -155,7 +167,8 @@ __global__ void __launch_bounds__(kSumThreads) sum_splits_kernel(Product p, int6
   float sums[kWidth] = {};
 #pragma unroll 8
   for (int split = 0; split < p.splits; ++split) {
-    const auto part = *reinterpret_cast<const Vector<float, kWidth>*>(p.partial + split * count + at);
+    const auto part =
+        *reinterpret_cast<const Vector<float, kWidth>*>(p.partial + split * count + at);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) sums[i] += part.at[i];
   }
@@ -169,11 +182,15 @@ bool try_launch(const Product& p, Stream stream) {
   const int features = kTransposed ? p.weight.in_features : p.weight.out_features;
   // Tokens first: blocks that run together then share weights in the L2.
   const dim3 grid(ceil_div(p.rows, kTokens), ceil_div(features, S::kFeatures), p.splits);
-  launch<tiled_kernel<T, kBits, kTransposed, kTokens, kWarps, kStages>>(grid, S::kThreads, sizeof(typename S::Shared), stream, p);
+  launch<tiled_kernel<T, kBits, kTransposed, kTokens, kWarps, kStages>>(
+      grid, S::kThreads, sizeof(typename S::Shared), stream, p);
   if (p.splits > 1) {
     const int64_t count = int64_t(p.rows) * features;
-    if (count % 4 == 0) launch<sum_splits_kernel<4>>(ceil_div(count, 4 * kSumThreads), kSumThreads, 0, stream, p, count);
-    else launch<sum_splits_kernel<1>>(ceil_div(count, kSumThreads), kSumThreads, 0, stream, p, count);
+    if (count % 4 == 0)
+      launch<sum_splits_kernel<4>>(ceil_div(count, 4 * kSumThreads), kSumThreads, 0, stream, p,
+                                   count);
+    else
+      launch<sum_splits_kernel<1>>(ceil_div(count, kSumThreads), kSumThreads, 0, stream, p, count);
   }
   return true;
 }
@@ -186,10 +203,12 @@ void multiply_tiled(const Product& p, Stream stream) {
       using T = decltype(zero);
       constexpr int kBits = decltype(bits)::value;
       constexpr int kWideStages = kBits == 4 ? 5 : 4;  // what fits an A100
-      const bool launched =
-          try_launch<T, kBits, false, 32, 4, 4>(p, stream) || try_launch<T, kBits, false, 64, 4, 5>(p, stream) ||
-          try_launch<T, kBits, false, 128, 4, 5>(p, stream) || try_launch<T, kBits, false, 128, 8, kWideStages>(p, stream) ||
-          try_launch<T, kBits, true, 64, 4, 5>(p, stream) || try_launch<T, kBits, true, 128, 8, kWideStages>(p, stream);
+      const bool launched = try_launch<T, kBits, false, 32, 4, 4>(p, stream) ||
+                            try_launch<T, kBits, false, 64, 4, 5>(p, stream) ||
+                            try_launch<T, kBits, false, 128, 4, 5>(p, stream) ||
+                            try_launch<T, kBits, false, 128, 8, kWideStages>(p, stream) ||
+                            try_launch<T, kBits, true, 64, 4, 5>(p, stream) ||
+                            try_launch<T, kBits, true, 128, 8, kWideStages>(p, stream);
       if (!launched) throw std::runtime_error("the tiled kernel has no such tile");
     });
   });

@@ -1,7 +1,8 @@
 // The adapter's term in the tiled product: its ranks are more inputs, 32 at a time.
 //
 // They multiply in bfloat16, whose range small adapters need. Beside a float16 base each value is
-// the sum of two bfloat16 terms, which is more than float16's precision. The rank is a multiple of 8.
+// the sum of two bfloat16 terms, which is more than float16's precision. The rank is a multiple
+// of 8.
 #pragma once
 
 #include "product.cuh"
@@ -17,7 +18,8 @@ __device__ inline uint32_t take_pair(float* values) {
   return pair;
 }
 
-// Lane 4g + q takes ranks 8q to 8q + 7 of both factors, and stores them where its operands expect them.
+// Lane 4g + q takes ranks 8q to 8q + 7 of both factors, and stores them where its operands expect
+// them.
 template <int kTerms, int kTokens, int kThreads>
 __device__ inline void stage_low(uint8_t* tile, const Product& p, int first_token, int rank) {
   constexpr int kItems = kTokens * 4 / kThreads;
@@ -29,7 +31,9 @@ __device__ inline void stage_low(uint8_t* tile, const Product& p, int first_toke
 #pragma unroll
       for (int item = 0; item < kItems; ++item) {
         float share[8];
-        load_as_floats<8>(share, p.low, (part * p.rows + min(first_token + row(item), p.rows - 1)) * p.rank + rank);
+        load_as_floats<8>(
+            share, p.low,
+            (part * p.rows + min(first_token + row(item), p.rows - 1)) * p.rank + rank);
 #pragma unroll
         for (int j = 0; j < 8; ++j) low[item][j] += share[j];
       }
@@ -38,22 +42,26 @@ __device__ inline void stage_low(uint8_t* tile, const Product& p, int first_toke
   for (int item = 0; item < kItems; ++item)
 #pragma unroll
     for (int chunk = 0; chunk < 4 * kTerms; ++chunk)
-      reinterpret_cast<uint32_t*>(tile + swizzled<128>(row(item), chunk))[threadIdx.x % 4] = take_pair(low[item] + chunk % 4 * 2);
+      reinterpret_cast<uint32_t*>(tile + swizzled<128>(row(item), chunk))[threadIdx.x % 4] =
+          take_pair(low[item] + chunk % 4 * 2);
   publish_inputs();
 }
 
 template <class T, class Stage, int kTokens, int kThreads>
-__device__ inline void add_adapter(TileSums<kTokens>& sums, uint8_t* tile, const Product& p, int warp_feature, int first_token) {
+__device__ inline void add_adapter(TileSums<kTokens>& sums, uint8_t* tile, const Product& p,
+                                   int warp_feature, int first_token) {
   constexpr int kTerms = std::is_same_v<T, half> ? 2 : 1;
   // The blocks that split a tile's inputs share out the ranks too.
   for (int first = 32 * blockIdx.z; first < p.rank; first += 32 * p.splits) {
     const int rank = first + threadIdx.x % 4 * 8;
     float up[4][8];
-    Stage::load_up(up, p, warp_feature, min(rank, p.rank - 8));  // past the last rank, `low` is zero
+    Stage::load_up(up, p, warp_feature,
+                   min(rank, p.rank - 8));  // past the last rank, `low` is zero
     stage_low<kTerms, kTokens, kThreads>(tile, p, first_token, rank);
     Operands operands[kTerms];
 #pragma unroll
-    for (int i = 0; i < 16 * kTerms; ++i) operand(operands[i / 16], i % 16 / 4, i % 4) = take_pair(up[i % 16 / 4] + i % 4 * 2);
+    for (int i = 0; i < 16 * kTerms; ++i)
+      operand(operands[i / 16], i % 16 / 4, i % 4) = take_pair(up[i % 16 / 4] + i % 4 * 2);
     multiply<bfloat16, kTokens>(sums, operands[0], shared_address(tile), 0);
     if constexpr (kTerms == 2) {
       multiply<bfloat16, kTokens>(sums, operands[0], shared_address(tile), 1);

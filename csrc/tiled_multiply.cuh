@@ -33,12 +33,14 @@ __device__ inline void publish_inputs() {
 
 // On Hopper it returns while this product is still running, but not the one before.
 template <class T, int kTokens>
-__device__ inline void multiply(TileSums<kTokens>& sums, const Operands& operands, uint32_t tile, int half_row) {
+__device__ inline void multiply(TileSums<kTokens>& sums, const Operands& operands, uint32_t tile,
+                                int half_row) {
   if constexpr (wgmma::kAvailable) {
     wgmma::begin();
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      wgmma::multiply<T, kTokens>(sums[i % 2], operands[i / 2][i % 2], wgmma::describe(tile) + 4 * half_row + i / 2 * 2);
+      wgmma::multiply<T, kTokens>(sums[i % 2], operands[i / 2][i % 2],
+                                  wgmma::describe(tile) + 4 * half_row + i / 2 * 2);
     wgmma::commit();
     wgmma::await<1>();
   } else {
@@ -48,7 +50,8 @@ __device__ inline void multiply(TileSums<kTokens>& sums, const Operands& operand
       uint32_t b[4];
       load_matrices<false>(b, tile + n * 1024 + swizzled<128>(lane % 8, 4 * half_row + lane / 8));
 #pragma unroll
-      for (int i = 0; i < 4; ++i) mma<T>(sums[i % 2] + 4 * n, operands[i / 2][i % 2], b[i / 2 * 2], b[i / 2 * 2 + 1]);
+      for (int i = 0; i < 4; ++i)
+        mma<T>(sums[i % 2] + 4 * n, operands[i / 2][i % 2], b[i / 2 * 2], b[i / 2 * 2 + 1]);
     }
   }
 }

@@ -71,7 +71,8 @@ struct WeightStage<T, kBits, false, kFeatures> {
     with_type(p.B, p.adapter_dtype, [&](auto B) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int row = min(warp_feature + feature(threadIdx.x % 32 / 4, i / 2, i % 2), p.weight.out_features - 1);
+        const int row = min(warp_feature + feature(threadIdx.x % 32 / 4, i / 2, i % 2),
+                            p.weight.out_features - 1);
         load_as_floats<8>(up[i], B, int64_t(row) * p.rank + rank);
       }
     });
@@ -88,15 +89,18 @@ struct WeightStage<T, kBits, false, kFeatures> {
       const int row = 32 * warp + 8 * i + g;
       Vector<uint32_t, 4> words;  // one for each eight inputs
       if constexpr (kBits == 4) {
-        words = *reinterpret_cast<const Vector<uint32_t, 4>*>(stage + swizzled<kRowBytes>(row, half_step));
+        words = *reinterpret_cast<const Vector<uint32_t, 4>*>(stage +
+                                                              swizzled<kRowBytes>(row, half_step));
       } else {
 #pragma unroll
         for (int j = 0; j < 4; ++j)
-          words.at[j] = reinterpret_cast<const uint32_t*>(stage + swizzled<kRowBytes>(row, 2 * half_step + j / 2))[j % 2 * 2 + q / 2];
+          words.at[j] = reinterpret_cast<const uint32_t*>(
+              stage + swizzled<kRowBytes>(row, 2 * half_step + j / 2))[j % 2 * 2 + q / 2];
       }
 #pragma unroll
       for (int j = 0; j < 4; ++j)
-        operand(operands, i, j) = multiply_pairs<T>(decoder.pair(words.at[j], q % (16 / kBits)), scale);
+        operand(operands, i, j) =
+            multiply_pairs<T>(decoder.pair(words.at[j], q % (16 / kBits)), scale);
     }
   }
 };
@@ -115,8 +119,8 @@ struct WeightStage<T, kBits, true, kFeatures> {
 
   __device__ static Copier copier(const Weight& w, int first_feature, int first_input) {
     const int pitch = w.in_features / 8 * kBits, skipped = first_feature / 8 * kBits;
-    return {w.data + int64_t(first_input) * pitch + skipped, pitch, int(threadIdx.x) / Copier::kChunks, kStep,
-            pitch - skipped};
+    return {w.data + int64_t(first_input) * pitch + skipped, pitch,
+            int(threadIdx.x) / Copier::kChunks, kStep, pitch - skipped};
   }
 
   __device__ static int slide(const Copier& copier) { return kStep * copier.pitch; }
@@ -130,8 +134,11 @@ struct WeightStage<T, kBits, true, kFeatures> {
   }
 
   __device__ static void prefetch_up(const Product& p, int first_feature) {
-    const int rank = threadIdx.x % 32, column = first_feature + threadIdx.x / 32 * 32, k = p.weight.in_features;
-    if (rank < p.rank && column < k) prefetch_to_l2(static_cast<const char*>(p.A) + (int64_t(rank) * k + column) * adapter_bytes(p));
+    const int rank = threadIdx.x % 32, column = first_feature + threadIdx.x / 32 * 32,
+              k = p.weight.in_features;
+    if (rank < p.rank && column < k)
+      prefetch_to_l2(static_cast<const char*>(p.A) +
+                     (int64_t(rank) * k + column) * adapter_bytes(p));
   }
 
   // Eight ranks of A for each of the lane's four features.
@@ -140,7 +147,8 @@ struct WeightStage<T, kBits, true, kFeatures> {
     with_type(p.A, p.adapter_dtype, [&](auto A) {
 #pragma unroll
       for (int first = 0; first < 4; first += kAdjacent) {
-        const int column = min(warp_feature + feature(threadIdx.x % 32 / 4, first / 2, 0), k - kAdjacent);
+        const int column =
+            min(warp_feature + feature(threadIdx.x % 32 / 4, first / 2, 0), k - kAdjacent);
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
           float run[kAdjacent];
@@ -156,12 +164,14 @@ struct WeightStage<T, kBits, true, kFeatures> {
   __device__ static void read(Operands& operands, const Decode& decoder, const uint8_t* stage,
                               const T* scales, int half_step) {
     const int warp = threadIdx.x / 32, row = 32 * half_step + threadIdx.x % 32;
-    const auto scale = reinterpret_cast<const Vector<uint32_t, 4>*>(scales)[warp / 2 * 8 + 4 * half_step + threadIdx.x % 4];
+    const auto scale = reinterpret_cast<const Vector<uint32_t, 4>*>(
+        scales)[warp / 2 * 8 + 4 * half_step + threadIdx.x % 4];
     constexpr int kChunks = kBits / 4;
     uint32_t words[kChunks][4];  // two bytes of one row, then the same two of the next
 #pragma unroll
     for (int c = 0; c < kChunks; ++c)
-      load_matrices<true>(words[c], shared_address(stage) + swizzled<kRowBytes>(row, kChunks * warp + c));
+      load_matrices<true>(words[c],
+                          shared_address(stage) + swizzled<kRowBytes>(row, kChunks * warp + c));
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       if constexpr (kBits == 4) {

@@ -16,7 +16,9 @@ __device__ inline uint64_t describe(uint32_t address) {
   return uint64_t((address & 0x3FFFF) >> 4) | 1ull << 16 | (1024ull >> 4) << 32 | 1ull << 62;
 }
 
-__device__ inline void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void publish_shared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 __device__ inline void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -36,13 +38,14 @@ __device__ inline void pin(float (&sums)[kCount]) {
 #define SAFEQ_16(i) SAFEQ_4(i), SAFEQ_4(i + 4), SAFEQ_4(i + 8), SAFEQ_4(i + 12)
 #define SAFEQ_TO_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define SAFEQ_TO_32 SAFEQ_TO_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define SAFEQ_TO_64                                                              \
-  SAFEQ_TO_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-              ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define SAFEQ_TYPED(type, n, sums, inputs, ...)                                        \
+#define SAFEQ_TO_64                                                      \
+  SAFEQ_TO_32                                                            \
+      ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+      ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define SAFEQ_TYPED(type, n, sums, inputs, ...)                                          \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" sums \
-               "}, " inputs ", 1, 1, 1, 0;"                                            \
-               : __VA_ARGS__                                                           \
+               "}, " inputs ", 1, 1, 1, 0;"                                              \
+               : __VA_ARGS__                                                             \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 #define SAFEQ_WGMMA(n, ...)                                                    \
   if constexpr (kTokens == n) {                                                \
