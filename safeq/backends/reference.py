@@ -1,5 +1,6 @@
 """Plain torch: what every kernel computes, the last fallback, and the CPU path."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -13,21 +14,26 @@ from safeq.weights.format import SCALE_CODEBOOK_AT, SCALE_OFFSET_AT, SCALE_SCALE
 from safeq.weights.layouts import untile
 
 _INT8_CHUNK = {"cpu": 2**17}  # weights decoded at once: the float32 steps then stay in the cache
+# Likewise for a product on a CPU, where a larger temporary would be paged in anew on every call.
+_PRODUCT_CHUNK = 2**22
 
 
 def _block_scales(weight: QuantizedWeight, tables: Tensor) -> Tensor:
     size, scales = weight.format.nested_blocksize, weight.scales
     if not size:
         return scales
-    count = scales.shape[0]
-    _, codebook, offset, outer = tables.tensor_split(
-        (SCALE_CODEBOOK_AT, SCALE_OFFSET_AT, SCALE_SCALES_AT)
-    )
-    if count % size:
-        scales = pad(scales, (0, -count % size))
-    values = codebook.index_select(0, scales.int())
-    values.view(-1, size).mul_(outer.unsqueeze(1)).add_(offset)
-    return values[:count] if count % size else values
+    starts = SCALE_CODEBOOK_AT, SCALE_OFFSET_AT, SCALE_SCALES_AT
+    _, codebook, offset, outer = tables.tensor_split(starts)
+    if _suits_bitsandbytes(weight):
+        expand = torch.ops.bitsandbytes.dequantize_blockwise.default
+        return expand(scales, outer, codebook, size, torch.float32).add_(offset)
+    return codebook[scales.int()].mul_(outer.repeat_interleave(size)[: len(scales)]).add_(offset)
+
+
+def _suits_bitsandbytes(weight: QuantizedWeight) -> bool:
+    """Its CPU kernels are three times as fast, but compile or misplace scales on other shapes."""
+    kind, _, k, _, blocksize, *_ = weight.format
+    return weight.data.is_cpu and kind in ("nf4", "fp4") and k % blocksize == 0 and blocksize < 2048
 
 
 def _decode_int8(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
@@ -49,8 +55,7 @@ def decode(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     if tables is None:
         return _decode_int8(weight, dtype)
     scales = _block_scales(weight, tables)
-    if data.is_cpu and kind != "custom" and k % blocksize == 0 and blocksize < 2048:
-        # Three times as fast. On other shapes it compiles a fallback or misplaces scales.
+    if _suits_bitsandbytes(weight):
         return torch.ops.bitsandbytes.dequantize_4bit.default(
             data, scales, blocksize, kind, (n, k), dtype
         )
@@ -84,18 +89,35 @@ def fold(spec: WeightSpec, weight: QuantizedWeight, A: Tensor, B: Tensor, scalin
     )
 
 
-def _base_product(spec: WeightSpec, x: Tensor, weight: QuantizedWeight) -> Tensor:
+def _slices(weight: QuantizedWeight, rows: int) -> Iterator[QuantizedWeight]:
+    """A 4-bit weight whose blocks do not straddle rows, so many rows at a time."""
+    assert weight.tables is not None
+    form, k = weight.format._replace(nested_blocksize=0), weight.format.in_features
+    scales = _block_scales(weight, weight.tables).split(rows * k // form.blocksize)
+    for data, part in zip(weight.data.split(rows * k // 2), scales, strict=True):
+        yield QuantizedWeight(
+            form._replace(out_features=2 * len(data) // k), data, part, weight.tables
+        )
+
+
+def _base_product(
+    spec: WeightSpec, x: Tensor, weight: QuantizedWeight, out: Tensor | None
+) -> Tensor:
+    """x W^T or x W in x's dtype, in `out` where that saves a copy."""
     kind, n, k, *_, layout = weight.format
     if kind == "int8" and layout == "row" and x.is_cpu and x.dtype == torch.bfloat16:
         # The integers are exact in bfloat16, so the scales can go to the smaller tensor.
         integers, scales = weight.data.view(n, k), weight.scales / 127
         if spec.transposed:
-            return (x * scales).to(x.dtype) @ integers.to(x.dtype)
+            return torch.mm((x * scales).to(x.dtype), integers.to(x.dtype), out=out)
         if len(x) <= 16 and k % 32 == 0:
             return torch._weight_int8pack_mm(x, integers, scales.to(x.dtype))
-        return (x @ integers.to(x.dtype).T).mul_(scales.to(x.dtype))
+        return torch.mm(x, integers.to(x.dtype).T, out=out).mul_(scales.to(x.dtype))
+    if n * k > _PRODUCT_CHUNK and not spec.transposed and _suits_bitsandbytes(weight):
+        parts = _slices(weight, max(_PRODUCT_CHUNK // k, 1))
+        return torch.cat([linear(x, decode(part, x.dtype)) for part in parts], 1, out=out)
     dense = decode(weight, x.dtype)
-    return x @ dense if spec.transposed else linear(x, dense)
+    return torch.mm(x, dense if spec.transposed else dense.T, out=out)
 
 
 def multiply(
@@ -110,17 +132,20 @@ def multiply(
     low: Tensor | None,
 ) -> None:
     """out = x W^T + low B^T + bias, or transposed, x W + low A. By default low = scaling x A^T."""
-    x = x.view(-1, x.shape[-1])
-    result = _base_product(spec, x, weight)
-    target = out.data.view_as(result)
-    if A is None or B is None:
+    x, target = x.view(-1, x.shape[-1]), out.data.view(-1, out.shape[-1])
+    result = _base_product(spec, x, weight, target if x.dtype == out.dtype else None)
+    if result is not target:
         target.copy_(result)
-    else:
+    if A is not None and B is not None:
         # For a few rows, casting the factors and starting a 16-bit product outlast the product.
         dtype = torch.float32 if spec.rows <= 32 and A.dtype == torch.float32 else spec.math.adapter
-        low, scaling = (linear(x.to(dtype), A.to(dtype)), scaling) if low is None else (low, 1.0)
-        term = low.to(dtype) @ (A if spec.transposed else B.T).to(dtype)
-        torch.add(result.to(out.dtype), term, alpha=scaling, out=target)
+        low, scaling = (
+            (linear(x.to(dtype), A.to(dtype)), scaling) if low is None else (low.to(dtype), 1.0)
+        )
+        up = (A if spec.transposed else B.T).to(dtype)
+        target.addmm_(low, up, alpha=scaling) if dtype == out.dtype else target.add_(
+            low @ up, alpha=scaling
+        )
     if bias is not None:
         target.add_(bias)
 

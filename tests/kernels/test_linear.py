@@ -1,9 +1,12 @@
+from unittest import mock
+
 import pytest
 import torch
 
 import safeq
 from safeq import ops
 from safeq.adapter import Adapter
+from safeq.backends import reference
 from tests.builders import relative_error
 from tests.kernels.oracle import MANY, SCALING, Case
 
@@ -170,6 +173,15 @@ def test_an_empty_batch(backend, dropout):
     y, dx, dA, dB, _ = case.results(lambda x: case.ours(x, dropout), case.input(2, 0))
     assert (y.shape, dx.shape) == ((2, 0, 128), (2, 0, 192))
     assert not dA.any() and not dB.any()
+
+
+@pytest.mark.parametrize("kind", ["nf4_nested", "fp4"])
+def test_a_large_weight_is_multiplied_in_slices_on_a_cpu(kind, monkeypatch):
+    monkeypatch.setattr(reference, "_PRODUCT_CHUNK", 50 * 192)
+    case = Case(kind, torch.device("cpu"), bias=True)
+    with mock.patch.object(reference, "_slices", wraps=reference._slices) as slices:
+        case.assert_accurate(case.input(12))
+    slices.assert_called_once()
 
 
 def test_results_repeat(backend):
