@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
+from safeq.backends import reference
 from safeq.backends.specs import Math
 from safeq.dropout import Mask
 from safeq.ops import passes
@@ -48,6 +50,25 @@ def forward(
         passes.product(
             y, ready(x), ready_weight(weight), bias, _update(A, B, seed, settings), settings.math
         )
+
+
+def in_plain_operations(
+    x: Tensor,
+    weight: QuantizedWeight,
+    bias: Tensor | None,
+    A: Tensor | None,
+    B: Tensor | None,
+    settings: Settings,
+) -> Tensor:
+    """The output, for torch.func and forward-mode gradients, which kernels cannot follow."""
+    (compute, adapter), scaling, dropout = settings
+    y = linear(
+        x.to(compute), reference.decode(weight, compute), None if bias is None else bias.to(compute)
+    )
+    if A is None or B is None:
+        return y
+    inputs = torch.nn.functional.dropout(x.to(adapter), dropout)
+    return y.float() + scaling * linear(linear(inputs, A.to(adapter)), B.to(adapter))
 
 
 def backward(

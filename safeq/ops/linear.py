@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from safeq.adapter import Adapter
 from safeq.dropout import draw_seed
@@ -45,6 +46,8 @@ class _SaveAndAllocate(torch.autograd.Function):
 
 
 def _refuse(name: str, t: Tensor, shape: str, device: torch.device) -> Exception:
+    if not isinstance(t, Tensor):
+        return TypeError(f"{name} is a {type(t).__name__}, not a tensor")
     if t.dtype not in FLOATS:
         return TypeError(f"{name} is {t.dtype}; safeq takes bfloat16, float16 or float32")
     if t.device != device:
@@ -103,7 +106,13 @@ def linear(
         x_dtype, compute_dtype, factor_dtype, "cuda" if x.is_cuda else device.type
     )
     settings = call.Settings(math, float(scaling), dropout)
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or not plain:
+    compiling = torch.compiler.is_compiling()
+    if not compiling and (
+        torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    ):
+        return call.in_plain_operations(x, weight, bias, A, B, settings).to(dtype)
+    # Whatever watches operators would not see a kernel fill the output.
+    if compiling or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or not plain:
         return registered.linear(x, bias, dtype, *registered.flatten(weight, A, B, seed, settings))
     if needs_grad and torch.is_grad_enabled():
         y = _SaveAndAllocate.apply(x, bias, A, B, (weight, seed, settings, dtype))

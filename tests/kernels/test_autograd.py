@@ -3,16 +3,18 @@ from functools import partial
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import (
     CheckpointPolicy,
     checkpoint,
     create_selective_checkpoint_contexts,
 )
 
+import safeq
 from safeq import backends, dropout
 from safeq.backends.specs import Math
 from safeq.ops import call, registered
-from tests.builders import relative_error
+from tests.builders import lora_model, relative_error
 from tests.kernels.oracle import MANY, SCALING, Case
 
 
@@ -111,6 +113,25 @@ def test_the_output_can_be_changed_in_place(device):
     x = case.input(2, 5)
     in_place = gradients(case, lambda x: case.ours(x).relu_(), x)
     assert torch.equal(in_place[1], gradients(case, lambda x: case.ours(x).relu(), x)[1])
+
+
+@pytest.mark.parametrize("kind", ["nf4_nested", "int8"])
+def test_function_transforms_and_forward_mode(device, kind):
+    case = Case(kind, device, dtype=torch.float32, bias=True)
+    x, tangent = case.input(10).detach(), case.input(10).detach()
+    slope = tangent.double() @ (case.dense + SCALING * case.B.double() @ case.A.double()).T
+    assert relative_error(torch.vmap(case.ours)(x), case.ours(x)) < 1e-6
+    assert relative_error(torch.func.jvp(case.ours, (x,), (tangent,))[1], slope) < 1e-6
+    with forward_ad.dual_level(), torch.no_grad():
+        dual = case.ours(forward_ad.make_dual(x, tangent))
+        assert relative_error(forward_ad.unpack_dual(dual).tangent, slope) < 1e-6
+
+
+def test_a_jit_trace_computes_the_layer(device):
+    model, x = lora_model("nf4", device).eval(), torch.randn(3, 128, device=device)
+    safeq.patch(model)
+    with torch.no_grad():
+        assert torch.equal(torch.jit.trace(model, x)(2 * x), model(2 * x))
 
 
 def test_second_derivatives(device):

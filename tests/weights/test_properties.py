@@ -63,7 +63,7 @@ def assert_right_or_named(read, exact):
 def test_mutated_live_state(kind, data):
     layer = quantized_layer(kind)
     exact = exact_weight(layer)
-    if data.draw(st.booleans(), "validated before"):
+    if data.draw(st.booleans(), label="validated before"):
         current_weight(layer)
     if kind == "int8" or data.draw(st.booleans()):
         edit(data.draw(st.sampled_from(TENSORS[kind])), data.draw(TENSOR_CHANGES))(layer)
