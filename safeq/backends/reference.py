@@ -143,9 +143,10 @@ def multiply(
             (linear(x.to(dtype), A.to(dtype)), scaling) if low is None else (low.to(dtype), 1.0)
         )
         up = (A if spec.transposed else B.T).to(dtype)
-        target.addmm_(low, up, alpha=scaling) if dtype == out.dtype else target.add_(
-            low @ up, alpha=scaling
-        )
+        if dtype == out.dtype:
+            target.addmm_(low, up, alpha=scaling)
+        else:
+            target.add_(low @ up, alpha=scaling)
     if bias is not None:
         target.add_(bias)
 
@@ -170,7 +171,10 @@ def expand(spec: AdapterSpec, out: Tensor, low: Tensor, factor: Tensor, mask: Ma
     """out = drop(low factor^T), plus what it held if the spec accumulates."""
     target = out.data.view(-1, spec.width)
     term = _matrix(low.to(spec.math.adapter) @ _thin(spec, factor).T, out.dtype, mask)
-    target.add_(term) if spec.accumulates else target.copy_(term)
+    if spec.accumulates:
+        target.add_(term)
+    else:
+        target.copy_(term)
 
 
 _KERNELS: dict[str, Launch] = {

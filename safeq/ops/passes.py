@@ -6,7 +6,7 @@ product's kernel depends on shape and format alone, so an adapter with B = 0 cha
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -102,17 +102,17 @@ def _dense_product(
     x, target = x.detach().view(-1, dense.shape[0]), out.data.view(-1, dense.shape[1])
     if start is not None:
         start = target if start is out else start.detach().to(out.dtype)
-    if out.dtype == x.dtype:
-        torch.mm(x, dense, out=target) if start is None else torch.addmm(
-            start, x, dense, out=target
-        )
-    elif unsupported_gpu(out.device):  # no 16-bit product with a float32 result there
-        product = torch.mm(x, dense, out=torch.empty_like(target, dtype=x.dtype))
-        target.copy_(product) if start is None else torch.add(start, product, out=target)
-    elif start is None:
-        torch.mm(x, dense, out_dtype=out.dtype, out=target)
+    options: dict[str, Any] = {"out": target}
+    if out.dtype != x.dtype:
+        if unsupported_gpu(out.device):  # no 16-bit product with a float32 result there
+            x, dense = x.float(), dense.float()
+        else:
+            options["out_dtype"] = out.dtype
+            start = None if start is None else start.expand_as(target)
+    if start is None:
+        torch.mm(x, dense, **options)
     else:
-        torch.addmm(start.expand_as(target), x, dense, out_dtype=out.dtype, out=target)
+        torch.addmm(start, x, dense, **options)
 
 
 def product(
@@ -139,20 +139,9 @@ def product(
     rank, factor_dtype = (0, None) if A is None or (transposed and mask) else (A.shape[0], A.dtype)
     rows, bias_dtype = row_bucket(x.numel() // x.shape[-1]), None if bias is None else bias.dtype
     given_low = rank > 0 and (transposed or mask is not None)
-    spec = WeightSpec(
-        "multiply",
-        device,
-        weight.format,
-        math,
-        rank,
-        factor_dtype,
-        rows,
-        out_dtype,
-        bias_dtype,
-        transposed,
-        given_low,
-    )
-    fused = kernel_for(spec)
+    sizes = weight.format, math, rank, factor_dtype, rows
+    options = out_dtype, bias_dtype, transposed, given_low
+    fused = kernel_for(WeightSpec("multiply", device, *sizes, *options))
     # torch's own product serves only where no kernel can dequantize either.
     is_fused = fused.backend != "torch" or _dequantizer(weight, compute).backend == "torch"
     if is_fused and (update is None or rank):
@@ -162,12 +151,11 @@ def product(
         return
 
     multiply_by = partial(_dense_product, out, inputs, transposed)
-
     if update is None:
         return multiply_by(dequantize(weight, compute), bias)
     # A float32 result keeps more of a small adapter than a 16-bit weight would.
     if mask is None and out_dtype != torch.float32:
-        fold = kernel_for(WeightSpec("fold", device, weight.format, math, rank, factor_dtype, rows))
+        fold = kernel_for(WeightSpec("fold", device, *sizes))
         if fold.backend != "torch":
             return multiply_by(fold(weight, A, B, scaling), bias)
 
