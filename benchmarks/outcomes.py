@@ -46,8 +46,10 @@ def collect(records: Iterable[Record]) -> list[Outcome]:
 
 
 def by_machine(runs: Iterable[Run]) -> list[Run]:
-    """One run for each kind of hardware, GPUs first. A later record replaces an earlier one."""
+    """One run for each kind of hardware, the fullest GPU's first. Later records replace earlier."""
     merged: dict[str, Run] = {}
     for run in runs:
         merged.setdefault(run.machine["name"], Run(run.machine)).records.extend(run.records)
-    return sorted(merged.values(), key=lambda run: run.machine["device"] == "cpu")
+    return sorted(
+        merged.values(), key=lambda run: (run.machine["device"] == "cpu", -len(run.records))
+    )

@@ -57,7 +57,8 @@ class Inputs:
                 form, self.integers(height * width, torch.uint8).view(torch.int8), self.floats(n)
             )
         data = self.integers((n * k + 1) // 2, torch.uint8)
-        blocks = -(-n * k // form.blocksize)
+        # The few-rows kernel loads four scales at once, and takes only weights that allow it.
+        blocks = -(-n * k // (4 * form.blocksize)) * 4
         if not form.nested_blocksize:
             return QuantizedWeight(form, data, self.floats(blocks), self.floats(16))
         tables = self.floats(SCALE_SCALES_AT + -(-blocks // form.nested_blocksize))

@@ -3,7 +3,10 @@
 Run as `python -m tests.kernels.offline CAPABILITY`, outside Triton's interpreter.
 """
 
+import re
+import subprocess
 import sys
+import tempfile
 from unittest import mock
 
 import torch
@@ -21,6 +24,7 @@ from safeq.weights import Format
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 SMALLEST_SHARED_MEMORY = 99 << 10  # of compute capabilities 8.6 and 8.9
+MOST_SPILLED_BYTES = 256  # a thread; a tile that is too large spills thousands
 
 
 def compile_only(capability):
@@ -69,12 +73,22 @@ def specs():
         yield adapter._replace(kernel="expand", accumulates=True)
 
 
+def spilled_bytes(binary):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 def main():
     binaries = compile_only(int(sys.argv[1]))
     for spec in specs():
         launch_small(spec, backend.choose(spec))
     for binary in binaries:
-        assert binary.asm["cubin"]
+        assert spilled_bytes(binary) <= MOST_SPILLED_BYTES, (binary.name, spilled_bytes(binary))
         assert binary.metadata.shared <= SMALLEST_SHARED_MEMORY, (
             binary.name,
             binary.metadata.shared,

@@ -107,7 +107,7 @@ def _fold(spec: WeightSpec) -> Tile | str:
     _, n, k, *_ = spec.format
     if 32 * spec.rows * (n + k) < max(spec.rank, 16) * n * k:
         return "applying the adapter to the rows is faster"
-    return Tile(32 if spec.rank <= 16 else 64, 128, _power_of_two(spec.rank, 32))
+    return Tile(32, 128, 16) if spec.rank <= 16 else Tile(64, 64, 32)
 
 
 def choose(spec: Spec) -> Tile | Outer | Multiply | str:
@@ -118,5 +118,7 @@ def choose(spec: Spec) -> Tile | Outer | Multiply | str:
             return Tile(16, 256, 16)
         return _fold(spec) if spec.kernel == "fold" else _multiply(spec)
     if spec.kernel == "expand":
+        if spec.math.adapter == torch.float32:  # larger float32 tiles spill registers
+            return Tile(32, 64, 16)
         return Tile(64, 128, 16) if spec.rank <= 16 else Tile(128, 128, 32, 4, 3)
     return _project(spec) if spec.kernel == "project" else _outer(spec)
