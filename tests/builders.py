@@ -18,6 +18,17 @@ FORMATS = {
     "int8_warm": {},  # after one stock forward: the scales are in `layer.state`
 }
 VOCABULARY = 128
+TINY_SIZES = dict(
+    vocab_size=VOCABULARY,
+    hidden_size=64,
+    intermediate_size=128,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    max_position_embeddings=512,
+    initializer_range=0.05,
+    pad_token_id=0,
+)
 
 
 def quantized_layer(
@@ -112,20 +123,9 @@ def load_llama(path, device="cpu", **options):
 
 def tiny_llama(kind="nf4", device="cpu", *, dtype=torch.bfloat16, seed=0, **config):
     """A two-block Llama with random weights, quantized by transformers."""
-    sizes = dict(
-        vocab_size=VOCABULARY,
-        hidden_size=64,
-        intermediate_size=128,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        max_position_embeddings=512,
-        initializer_range=0.05,
-        pad_token_id=0,
-    )
     with torch.random.fork_rng(devices=[]), tempfile.TemporaryDirectory() as folder:
         torch.default_generator.manual_seed(seed)
-        dense = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | config))
+        dense = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY_SIZES | config))
         dense.save_pretrained(folder)
         quantization = quantization_config(kind, dtype)
         return load_llama(folder, device, dtype=dtype, quantization_config=quantization)

@@ -63,33 +63,35 @@ def candidates(spec: Spec) -> Iterator[tuple[str, Hashable | str]]:
                 return
 
 
+def _first_taker(spec: Spec) -> tuple[str, Hashable]:
+    """The backend to try next, and its variant."""
+    for name, variant in candidates(spec):
+        if not isinstance(variant, str):
+            return name, variant
+        if name == _forced and variant in _verdicts.values():
+            raise BackendError(f"the {name} backend was forced, but {variant}")
+    return "torch", None
+
+
 def _choose(spec: Spec) -> Kernel:
     with _lock:
-        for name, variant in candidates(spec):
-            if isinstance(variant, str):
-                if name == _forced and variant in _verdicts.values():
-                    raise BackendError(f"the {name} backend was forced, but {variant}")
-                continue
-            if _key(name, spec, variant) not in _verdicts:
-                if not _capturing(spec.device):
-                    _verify(name, spec, variant)
-                    # Compile now, so that a new length never stalls a run.
-                    for other in spec.at_other_lengths() if isinstance(spec, AdapterSpec) else ():
-                        kernel_for(other)
-                    return _choose(spec)
-                if _forced is not None:
-                    raise BackendError(
-                        f"run this call once before capturing it, to check the {name} kernel"
-                    )
-                return Kernel(
-                    spec, "torch", reference.bind(spec)
-                )  # for now: checking would synchronize
-            kernel = Kernel(spec, name, _bind(name, spec, variant), variant)
-            break
-        else:
-            kernel = Kernel(spec, "torch", reference.bind(spec))
-        _chosen[spec] = kernel
-        return kernel
+        name, variant = _first_taker(spec)
+        if name == "torch" or _key(name, spec, variant) in _verdicts:
+            launch = reference.bind(spec) if name == "torch" else _bind(name, spec, variant)
+            kernel = _chosen[spec] = Kernel(spec, name, launch, variant)
+            return kernel
+        if not _capturing(spec.device):
+            _verify(name, spec, variant)
+            # Compile now, so that a new length never stalls a run.
+            for other in spec.at_other_lengths() if isinstance(spec, AdapterSpec) else ():
+                kernel_for(other)
+            return _choose(spec)
+        if _forced is not None:
+            raise BackendError(
+                f"run this call once before capturing it, to check the {name} kernel"
+            )
+        # Not remembered: torch stands in only because the check would synchronize.
+        return Kernel(spec, "torch", reference.bind(spec))
 
 
 def _bind(name: str, spec: Spec, variant: Hashable) -> Launch:

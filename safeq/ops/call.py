@@ -93,7 +93,7 @@ def backward(
     rows = dy.reshape(-1, n)
     dx = (rows.to(math.compute) @ passes.dequantize(weight, math.compute)).to(x_dtype)
     dA = dB = None
-    if update is not None and A is not None and B is not None:
+    if update is not None and A is not None and B is not None:  # `update` may hold detached copies
         keep = 1 if update.mask is None else update.mask.factors(dx).to(math.adapter)
         rows, a, b = (t.to(math.adapter) for t in (rows, A, B))
         back = rows @ b * update.scaling

@@ -9,19 +9,12 @@ import transformers
 
 import safeq
 from safeq import graphs
-from tests.builders import VOCABULARY, quantization_config, relative_error, with_lora
+from tests.builders import TINY_SIZES, VOCABULARY, quantization_config, relative_error, with_lora
 
-SIZES = dict(
-    vocab_size=VOCABULARY,
-    hidden_size=64,
-    intermediate_size=128,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    num_key_value_heads=2,
+SIZES = TINY_SIZES | dict(
     head_dim=16,
     max_position_embeddings=1024,
     initializer_range=0.1,
-    pad_token_id=0,
     bos_token_id=1,
     eos_token_id=None,
 )
