@@ -1,10 +1,11 @@
-"""Builds safeq._C with nvcc and ninja. Without nvcc the install is pure Python.
+"""Builds the CUDA kernels with nvcc and ninja, and the CPU's with g++. safeq runs without either.
 
 SAFEQ_CUDA_ARCHS lists what to build: architectures, and "ptx" for compute_80 code that any later
-GPU compiles when it loads it. "none" skips the extension.
+GPU compiles when it loads it. "none" skips the CUDA kernels.
 """
 
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
@@ -37,8 +39,8 @@ def ninja_command(*words: str) -> str:
 
 class BuildWithNinja(build_ext):
     def build_extension(self, ext: Extension) -> None:
-        import pybind11
-
+        if ext is not cuda:
+            return super().build_extension(ext)
         assert NVCC is not None
         folder = Path(self.build_temp)
         target = Path(self.get_ext_fullpath(ext.name))
@@ -63,9 +65,26 @@ class BuildWithNinja(build_ext):
         subprocess.run([sys.executable, "-m", "ninja", "-C", folder], check=True)
 
 
-extension = Extension(
-    "safeq._C",
-    sources=sorted(str(path) for path in Path("csrc").glob("*.c[up]*") if path.suffix != ".cuh"),
+def sources(*patterns: str) -> list[str]:
+    return sorted(str(path) for pattern in patterns for path in Path("csrc").glob(pattern))
+
+
+cuda = Extension("safeq._C", sources("*.cu", "*.cpp"))
+cpu = Extension(
+    "safeq._cpu",
+    sources("cpu/*.cpp"),
+    depends=sources("*.h", "cpu/*.h"),
+    include_dirs=[pybind11.get_include()],
+    extra_compile_args=[
+        *("-O3", "-g0", "-std=c++17", "-fvisibility=hidden"),
+        *("-fopenmp", "-ffp-contract=off"),
+    ],
+    extra_link_args=["-fopenmp"],
+    optional=True,
 )
-buildable = NVCC is not None and sys.platform == "linux" and ARCHITECTURES != ["none"]
-setup(ext_modules=[extension] if buildable else [], cmdclass={"build_ext": BuildWithNinja})
+extensions = []
+if sys.platform == "linux" and NVCC is not None and ARCHITECTURES != ["none"]:
+    extensions.append(cuda)
+if sys.platform == "linux" and platform.machine() == "x86_64":
+    extensions.append(cpu)
+setup(ext_modules=extensions, cmdclass={"build_ext": BuildWithNinja})

@@ -1,4 +1,4 @@
-// What the launchers take: pointers, sizes and a stream. safeq/backends/cuda.py vouches for them.
+// What the launchers take: pointers, sizes and a stream. safeq/backends/native.py vouches for them.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +7,9 @@ namespace safeq {
 
 enum class Dtype { float32, float16, bfloat16 };
 enum class Layout { row, col32, col_turing, col_ampere };
+
+// Positions in Weight::tables; safeq/weights/format.py has the same numbers.
+constexpr int kScaleCodebookAt = 16, kScaleOffsetAt = 272, kScaleScalesAt = 273;
 
 struct Weight {
   const uint8_t* data;
@@ -50,8 +53,11 @@ struct Product {
 
 using Stream = void*;
 
-// Each throws std::runtime_error if it cannot launch.
+// Both backends have these. Each throws if it cannot launch.
 void dequantize(const Weight& weight, void* out, Dtype dtype, Stream stream);
+void multiply(const Product& product, Stream stream);
+
+// The rest is CUDA's alone.
 // out = W + scaling B A, of which `product` gives the weight, the adapter and the output.
 void fold(const Product& product, Stream stream);
 void project(const Product& product, Stream stream);

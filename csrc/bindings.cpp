@@ -1,34 +1,16 @@
-// safeq._C. Sizes and types are bound once in a plan; a call passes addresses and a stream.
-#include <pybind11/pybind11.h>
+// safeq._C: the CUDA kernels.
+#include "plans.h"
 
-#include "api.h"
+namespace safeq {
 
-namespace py = pybind11;
-using namespace safeq;
-
-namespace {
-
-using Address = uintptr_t;
-
-template <class T = void>
-T* at(Address address) {
-  return reinterpret_cast<T*>(address);
+// One call launches the projection, the product and the sum of its splits.
+void multiply(const Product& p, Stream stream) {
+  if (p.projects) project(p, stream);
+  (p.tile.tokens <= 16 ? multiply_few_rows : multiply_tiled)(p, stream);
 }
 
-Weight located(Weight weight, Address data, Address scales, Address tables) {
-  weight.data = at<uint8_t>(data);
-  weight.scales = at(scales);
-  weight.tables = at<float>(tables);
-  return weight;
-}
-
-void run_dequantize(const Weight& format, Address data, Address scales, Address tables, Address out,
-                    int dtype, Address stream) {
-  dequantize(located(format, data, scales, tables), at(out), Dtype(dtype), at(stream));
-}
-
-void run_fold(Product p, Address data, Address scales, Address tables, Address out, Address A,
-              Address B, float scaling, Address stream) {
+static void run_fold(Product p, Address data, Address scales, Address tables, Address out,
+                     Address A, Address B, float scaling, Address stream) {
   p.weight = located(p.weight, data, scales, tables);
   p.out = at(out);
   p.A = at(A);
@@ -37,55 +19,9 @@ void run_fold(Product p, Address data, Address scales, Address tables, Address o
   fold(p, at(stream));
 }
 
-// One call launches the projection, the product and the sum of its splits.
-void run_product(Product p, int rows, Address data, Address scales, Address tables, Address x,
-                 Address bias, Address out, Address A, Address B, float scaling, Address low,
-                 Address partial, Address stream) {
-  p.weight = located(p.weight, data, scales, tables);
-  p.rows = rows;
-  p.x = at(x);
-  p.bias = at(bias);
-  p.out = at(out);
-  p.A = at(A);
-  p.B = at(B);
-  p.scaling = scaling;
-  p.low = at<float>(low);
-  p.partial = at<float>(partial);
-  if (p.projects) project(p, at(stream));
-  (p.tile.tokens <= 16 ? multiply_few_rows : multiply_tiled)(p, at(stream));
-}
-
-}  // namespace
+}  // namespace safeq
 
 PYBIND11_MODULE(_C, module) {
-  module.def("compiled_architecture", &compiled_architecture);
-
-  py::class_<Weight>(module, "Format")
-      .def(py::init([](int bits, int out_features, int in_features, int block_shift,
-                       int nested_shift, int layout) {
-        return Weight{nullptr,     nullptr,     nullptr,      bits,          out_features,
-                      in_features, block_shift, nested_shift, Layout(layout)};
-      }))
-      .def("dequantize", &run_dequantize);
-
-  py::class_<Product>(module, "Product")
-      .def(py::init([](const Weight& format, bool transposed, int x_dtype, int bias_dtype,
-                       int out_dtype, int adapter_dtype, int rank, int low_parts, bool projects,
-                       int features, int tokens, int warps, int splits) {
-        Product p{};
-        p.weight = format;
-        p.transposed = transposed;
-        p.x_dtype = Dtype(x_dtype);
-        p.bias_dtype = Dtype(bias_dtype);
-        p.out_dtype = Dtype(out_dtype);
-        p.adapter_dtype = Dtype(adapter_dtype);
-        p.rank = rank;
-        p.low_parts = low_parts;
-        p.projects = projects;
-        p.tile = {features, tokens, warps};
-        p.splits = splits;
-        return p;
-      }))
-      .def("fold", &run_fold)
-      .def("multiply", &run_product);
+  safeq::bind_plans(module).def("fold", &safeq::run_fold);
+  module.def("compiled_architecture", &safeq::compiled_architecture);
 }

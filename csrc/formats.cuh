@@ -5,9 +5,6 @@
 
 namespace safeq {
 
-// Positions in Weight::tables; safeq/weights/format.py has the same numbers.
-constexpr int kScaleCodebookAt = 16, kScaleOffsetAt = 272, kScaleScalesAt = 273;
-
 // kRuns runs of kRun consecutive scales, kept as loaded so that the loads' latency can pass
 // before they are decoded. A run starts on a multiple of its length.
 template <int kBits, int kRuns, int kRun = 1>

@@ -175,6 +175,13 @@ __global__ void __launch_bounds__(kSumThreads) sum_splits_kernel(Product p, int6
   store<kWidth>(p.out, p.out_dtype, at, sums);
 }
 
+void sum_splits(const Product& p, int64_t count, Stream stream) {
+  if (count % 4 == 0)
+    launch<sum_splits_kernel<4>>(ceil_div(count, 4 * kSumThreads), kSumThreads, 0, stream, p,
+                                 count);
+  else launch<sum_splits_kernel<1>>(ceil_div(count, kSumThreads), kSumThreads, 0, stream, p, count);
+}
+
 template <class T, int kBits, bool kTransposed, int kTokens, int kWarps, int kStages>
 bool try_launch(const Product& p, Stream stream) {
   using S = Tiled<T, kBits, kTransposed, kTokens, kWarps, kStages>;
@@ -184,14 +191,7 @@ bool try_launch(const Product& p, Stream stream) {
   const dim3 grid(ceil_div(p.rows, kTokens), ceil_div(features, S::kFeatures), p.splits);
   launch<tiled_kernel<T, kBits, kTransposed, kTokens, kWarps, kStages>>(
       grid, S::kThreads, sizeof(typename S::Shared), stream, p);
-  if (p.splits > 1) {
-    const int64_t count = int64_t(p.rows) * features;
-    if (count % 4 == 0)
-      launch<sum_splits_kernel<4>>(ceil_div(count, 4 * kSumThreads), kSumThreads, 0, stream, p,
-                                   count);
-    else
-      launch<sum_splits_kernel<1>>(ceil_div(count, kSumThreads), kSumThreads, 0, stream, p, count);
-  }
+  if (p.splits > 1) sum_splits(p, int64_t(p.rows) * features, stream);
   return true;
 }
 

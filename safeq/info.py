@@ -52,7 +52,7 @@ def _backends(device: torch.device) -> Iterator[str]:
     }
     for name, layer in layers.items():
         weight = QuantizedWeight.from_layer(layer.to(device))
-        if not (reasons["cuda"] and reasons["triton"]):
+        if sum(reason is None for reason in reasons.values()) > 1:  # more than torch
             _try_kernels(weight, device)
         yield f"    {name:6}{ops.routes(weight, torch.bfloat16)}"
 

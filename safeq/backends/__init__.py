@@ -1,4 +1,4 @@
-"""The kernels' three implementations, and the ladder that chooses among them."""
+"""The kernels' implementations, and the ladder that chooses among them."""
 
 from safeq.backends.ladder import availability, epoch, record, set_aside, use_backend
 

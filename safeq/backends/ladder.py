@@ -1,4 +1,4 @@
-"""Choosing a kernel: CUDA, then Triton, then torch, each checked before it is trusted."""
+"""Choosing a kernel: CUDA, Triton, the CPU's, then torch, each checked before it is trusted."""
 
 import contextlib
 import os
@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from safeq.backends import cuda, probe, reference, triton
+from safeq.backends import cpu, cuda, probe, reference, triton
 from safeq.backends.specs import AdapterSpec, Backend, Launch, Spec
 from safeq.errors import BackendError
 
-NAMES = ("cuda", "triton", "torch")
-BACKENDS: dict[str, Backend] = {"cuda": cuda, "triton": triton}
+NAMES = ("cuda", "triton", "cpu", "torch")
+BACKENDS: dict[str, Backend] = {"cuda": cuda, "triton": triton, "cpu": cpu}
 
 # Process-wide rather than per thread: backward passes and DataParallel run on other threads.
 _forced: str | None = os.environ.get("SAFEQ_BACKEND") or None
@@ -167,9 +167,10 @@ def _require(name: str, device: torch.device | None = None) -> None:
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run on "cuda", "triton" or "torch" in the block, in every thread, or raise `BackendError`.
+    """Run on "cuda", "triton", "cpu" or "torch" in the block, in every thread.
 
-    The CUDA backend has no training kernels of its own and leaves those to Triton.
+    One that cannot run raises `BackendError`. "cuda" leaves the adapter's gradients to Triton, and
+    "cpu" leaves them to torch.
     """
     global _forced
     _require(name)
@@ -194,7 +195,7 @@ def record() -> Iterator[list[tuple[str, str]]]:
 
 
 def availability(device: torch.device) -> dict[str, str | None]:
-    """For "cuda", "triton" and "torch": why it cannot run on `device`, or None if it can."""
+    """For each backend: why it cannot run on `device`, or None if it can."""
     return {
         name: backend.unavailable(device, name == _forced) for name, backend in BACKENDS.items()
     } | {"torch": None}

@@ -170,11 +170,13 @@ def outer(
 def expand(spec: AdapterSpec, out: Tensor, low: Tensor, factor: Tensor, mask: Mask | None) -> None:
     """out = drop(low factor^T), plus what it held if the spec accumulates."""
     target = out.data.view(-1, spec.width)
-    term = _matrix(low.to(spec.math.adapter) @ _thin(spec, factor).T, out.dtype, mask)
-    if spec.accumulates:
-        target.add_(term)
+    low, up = low.to(spec.math.adapter), _thin(spec, factor).T
+    if mask is None and low.dtype == out.dtype:
+        target.addmm_(low, up, beta=int(spec.accumulates))
+    elif spec.accumulates:
+        target.add_(_matrix(low @ up, low.dtype, mask))
     else:
-        target.copy_(term)
+        target.copy_(_matrix(low @ up, low.dtype, mask))
 
 
 _KERNELS: dict[str, Launch] = {

@@ -34,6 +34,10 @@ class WeightSpec(NamedTuple):
     transposed: bool = False
     given_low: bool = False
 
+    @property
+    def projects(self) -> bool:
+        return self.kernel == "multiply" and self.rank > 0 and not self.given_low
+
     def projection(self) -> "AdapterSpec":
         """For the scaling * x A^T that a product needs unless it is given."""
         assert self.factor_dtype is not None

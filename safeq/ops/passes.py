@@ -105,10 +105,10 @@ def _dense_product(
     options: dict[str, Any] = {"out": target}
     if out.dtype != x.dtype:
         if unsupported_gpu(out.device):  # no 16-bit product with a float32 result there
-            x, dense = x.float(), dense.float()
-        else:
-            options["out_dtype"] = out.dtype
-            start = None if start is None else start.expand_as(target)
+            target.copy_(x @ dense) if start is None else torch.add(start, x @ dense, out=target)
+            return
+        options["out_dtype"] = out.dtype
+        start = None if start is None else start.expand_as(target)
     if start is None:
         torch.mm(x, dense, **options)
     else:

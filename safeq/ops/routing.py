@@ -25,10 +25,13 @@ def routes(weight: QuantizedWeight, compute_dtype: torch.dtype | None) -> str:
         for name, specs in itertools.groupby(fused, _first_taker)
         if name
     ]
-    steps.append(f"{name} dequantize + cuBLAS" if (name := _first_taker(dense)) else "torch")
+    library = "cuBLAS" if device.type == "cuda" else "torch"
+    steps.append(f"{name} dequantize + {library}" if (name := _first_taker(dense)) else "torch")
 
-    reasons = {name: why for name, why in candidates(fused[0]) if isinstance(why, str)}
-    if len(reasons) > 1 and len(set(reasons.values())) == 1:
-        reasons = {" and ".join(reasons): reasons["cuda"]}
-    passed_over = "; ".join(f"{name}: {why}" for name, why in reasons.items())
+    reasons: dict[str, list[str]] = {}
+    for name, why in candidates(fused[0]):
+        if not isinstance(why, str):
+            break
+        reasons.setdefault(why, []).append(name)
+    passed_over = "; ".join(f"{' and '.join(names)}: {why}" for why, names in reasons.items())
     return ", then ".join(steps) + (f" ({passed_over})" if passed_over else "")

@@ -7,7 +7,7 @@ import torch
 Kind = Literal["nf4", "fp4", "custom", "int8"]  # custom: 4 bits, with a codebook of the user's
 Layout = Literal["row", "col32", "col_turing", "col_ampere"]
 
-# Positions in `QuantizedWeight.tables`; csrc/formats.cuh has the same numbers.
+# Positions in `QuantizedWeight.tables`; csrc/api.h has the same numbers.
 SCALE_CODEBOOK_AT = 16
 SCALE_OFFSET_AT = 272
 SCALE_SCALES_AT = 273

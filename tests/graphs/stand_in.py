@@ -1,4 +1,4 @@
-"""A CUDA graph's semantics on a CPU: ATen calls, recorded with the memory that they touched.
+"""A CUDA graph's semantics on a CPU: ATen calls and safeq's launches, with the memory they touched.
 
 As with the real thing, a capture changes no tensor and no random state, Python runs only once,
 host access is refused, addresses are frozen, and the pool holds rubbish between replays.
@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from safeq.backends import cpu, ladder
 from safeq.graphs.trial import HostAccessGuard
 
 # Their results are undefined, or constants that Python made.
@@ -56,6 +57,27 @@ class Tape(HostAccessGuard):
             self.calls.append((func, *tree_map_only(torch.Tensor, frozen, (args, kwargs)), fresh))
         return result
 
+    @contextlib.contextmanager
+    def recording_launches(self):
+        """The compiled kernels take bare addresses, and torch does not see them."""
+
+        def recorded(launch):
+            def record(*arguments):
+                self.calls.append((launch, arguments, {}, []))
+                launch(*arguments)
+
+            return record
+
+        with contextlib.ExitStack() as patches:
+            if cpu.unavailable(self.device, False) is None:
+                extension = cpu._extension()
+                for plan, name in (extension.Format, "dequantize"), (extension.Product, "multiply"):
+                    patches.enter_context(
+                        mock.patch.object(plan, name, recorded(getattr(plan, name)))
+                    )
+                patches.enter_context(mock.patch.object(ladder, "_chosen", {}))
+            yield
+
     def undo(self):
         for storage, before in self.overwritten.values():
             storage.copy_(before)
@@ -85,7 +107,8 @@ class TapeRecorder:
         tape, random_state = Tape(self.device), self.generator.get_state()
         try:
             # A real capture is no dispatch mode, so safeq's operation must not notice this one.
-            with tape, mock.patch("torch._C._len_torch_dispatch_stack", lambda: 0):
+            hidden = mock.patch("torch._C._len_torch_dispatch_stack", lambda: 0)
+            with tape, tape.recording_launches(), hidden:
                 function()
         finally:
             tape.undo()

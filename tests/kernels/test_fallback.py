@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -53,7 +54,8 @@ def plant(monkeypatch):
         monkeypatch.setattr(ladder, name, empty)
 
     def install(cuda, triton=lambda launch, spec: launch):
-        monkeypatch.setattr(ladder, "BACKENDS", {"cuda": Planted(cuda), "triton": Planted(triton)})
+        planted = {"cuda": Planted(cuda), "triton": Planted(triton), "cpu": mock.Mock(KERNELS=())}
+        monkeypatch.setattr(ladder, "BACKENDS", planted)
 
     return install
 
@@ -137,7 +139,7 @@ def test_cuda_cannot_be_forced_on_a_cpu():
 
 
 def test_an_unknown_backend_is_refused():
-    with pytest.raises(ValueError, match="cuda, triton, torch"), safeq.use_backend("cublas"):
+    with pytest.raises(ValueError, match="cuda, triton, cpu, torch"), safeq.use_backend("cublas"):
         pass
 
 
@@ -168,8 +170,6 @@ def test_older_and_other_gpus_are_passed_over(monkeypatch):
 
 def test_routes_say_what_runs_and_why(device):
     routes = ops.routes(Case("nf4", device).weight, torch.float16)
-    assert (
-        "cuda fused up to" in routes
-        if device.type == "cuda"
-        else routes.startswith("torch") and "not a CUDA" in routes
-    )
+    best = next(name for name, why in backends.availability(device).items() if why is None)
+    assert routes.startswith("torch" if best == "torch" else f"{best} fused up to")
+    assert ("(cuda and triton: not a CUDA device" in routes) == (device.type == "cpu")

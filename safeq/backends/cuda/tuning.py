@@ -8,23 +8,13 @@ from typing import NamedTuple
 import torch
 
 from safeq.backends.hardware import Hardware, ceil_div, hardware
+from safeq.backends.native import Tile, Variant
 from safeq.backends.specs import WeightSpec
 
 STEP = 64  # inputs that the tiled kernel takes at once
+MOST_ROWS = 512
 _TABLE_BYTES = 33872  # of the 4-bit decoder in shared memory
 _MOST_RANK = 1024  # keeps offsets into the adapter within 32 bits
-
-
-class Tile(NamedTuple):
-    features: int = 0
-    tokens: int = 0
-    warps: int = 0
-
-
-class Variant(NamedTuple):
-    tile: Tile = Tile()
-    splits: int = 1  # blocks that share one tile's sum
-    low_parts: int = 1  # likewise for x A^T
 
 
 class Tiling(NamedTuple):
@@ -88,7 +78,7 @@ def _shared_bytes(tiling: Tiling, bits: int) -> int:
     return (
         stages * (128 * tokens + 8 * bits * features)
         + 32 * (features + 8)
-        + (_TABLE_BYTES if bits == 4 else 16)
+        + (_TABLE_BYTES if bits == 4 else 2)
     )
 
 
@@ -115,7 +105,7 @@ def _tiled(spec: WeightSpec, gpu: Hardware) -> Variant | str:
     if k % STEP or (spec.transposed and n % STEP) or blocksize == 32:
         return f"its sizes and blocksize are not all multiples of {STEP}"
     # Fusing saves a pass over the weight and a launch, but multiplies more slowly than cuBLAS.
-    if spec.rows > 512:
+    if spec.rows > MOST_ROWS:
         return "dequantizing for cuBLAS is faster"
     bits = 8 if kind == "int8" else 4
     options = [
@@ -145,7 +135,7 @@ def _multiply(spec: WeightSpec, gpu: Hardware) -> Variant | str:
     if spec.rows <= most_rows and not spec.transposed:
         few_rows = _few_rows(spec, gpu)
         variant = variant if isinstance(few_rows, str) else few_rows
-    if isinstance(variant, str) or (spec.rank and not spec.given_low):
+    if isinstance(variant, str) or spec.projects:
         return variant
     return variant._replace(low_parts=1)
 

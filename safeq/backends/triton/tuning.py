@@ -99,7 +99,7 @@ def _multiply(spec: WeightSpec) -> Multiply | str:
         stages,
         _parts(spec, programs, min(depth // step, 8), per_processor),
     )
-    projection = _project(spec.projection()) if spec.rank and not spec.given_low else None
+    projection = _project(spec.projection()) if spec.projects else None
     return Multiply(tile, step, projection)
 
 

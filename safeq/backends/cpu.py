@@ -1,0 +1,53 @@
+"""The CPU backend: `safeq._cpu`, for the processors on which bitsandbytes has a fused kernel."""
+
+import functools
+import importlib
+from types import ModuleType
+
+import torch
+
+from safeq.backends import native
+from safeq.backends.specs import Launch, WeightSpec
+
+KERNELS: tuple[str, ...] = ("dequantize", "multiply")
+_FRESH_PAGES = 2**24  # from so many weights on, the system pages a dense copy in on every call
+
+
+def _extension() -> ModuleType:
+    return importlib.import_module("safeq._cpu")
+
+
+@functools.cache
+def unavailable(device: torch.device, forced: bool) -> str | None:
+    if device.type != "cpu":
+        return "not a CPU"
+    try:
+        return None if _extension().supported() else "the processor has no AVX512-BF16"
+    except ModuleNotFoundError:
+        return "safeq was installed without its CPU kernels, which need g++ on x86-64 Linux"
+    except ImportError as error:
+        return f"safeq._cpu does not load: {error}"
+
+
+def _most_rows(spec: WeightSpec) -> int:
+    """Beyond these, torch's product gains more than dequantizing for it costs."""
+    _, n, k, *_ = spec.format
+    if spec.math.compute != torch.bfloat16:
+        return 1024
+    if _extension().has_matrix_tiles():
+        return 32
+    return 1024 if n * k >= _FRESH_PAGES else 128
+
+
+def choose(spec: WeightSpec) -> native.Variant | str:
+    step = 32 if spec.kernel == "dequantize" else 64
+    _, _, k, _, blocksize, _, layout = spec.format
+    if layout != "row" or k % step or blocksize % step:
+        return f"its rows are tiled, or they and its blocks are not multiples of {step}"
+    if spec.transposed or spec.rows > _most_rows(spec):
+        return "dequantizing for torch's product is faster"
+    return native.Variant(low_parts=0)
+
+
+def bind(spec: WeightSpec, variant: native.Variant) -> Launch:
+    return native.bind(_extension(), spec, variant, stream=int)
