@@ -3,14 +3,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint format extension benchmark install-check clean
+.PHONY: demo test sanitize lint format extension benchmark install-check clean
 
-# Compiling the CUDA extension takes minutes, and the demo has no use for it without a GPU.
+# Compiling the CUDA kernels takes minutes, and the demo has no use for them without a GPU.
 demo: $(INSTALLED) $(if $(shell command -v nvidia-smi),extension)
 	$(BIN)/safeq demo $(ARGS)
 
 test: extension
 	$(BIN)/python -m pytest $(ARGS)
+
+# The CUDA kernels on the emulator, under AddressSanitizer. It must load before the C++ library.
+sanitize: $(INSTALLED)
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 CUDA_VISIBLE_DEVICES= \
+	$(BIN)/python -m pytest --capture=sys -k "cuda or tuning" \
+		$(patsubst %,tests/kernels/test_%.py,tiles tuning linear dequantize dropout) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -21,7 +28,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
-# Builds safeq._C if nvcc is installed. ninja recompiles only what changed.
+# Builds safeq._cpu, and safeq._C if nvcc is installed. Only what changed is compiled again.
 extension: $(INSTALLED)
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
@@ -32,7 +39,7 @@ install-check: $(INSTALLED)
 	.ci/install-check without-nvcc with-nvcc
 
 clean:
-	rm -rf build dist safeq/_C.*.so
+	rm -rf build dist safeq/*.so
 
 $(INSTALLED): requirements-dev.txt pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -50,6 +50,7 @@ def test_every_blocksize(backend, blocksize):
 
 @pytest.mark.parametrize("shape", [(37, 101), (3, 5), (33, 66), (1, 200), (65, 40)], ids=str)
 def test_blocks_and_bytes_that_straddle_rows(backend, shape):
+    backend.require_layout(shape[1])
     assert_equals_stock(
         backend, quantized_layer("fp4_nested", backend.device, shape=shape, dtype=torch.float16)
     )
@@ -65,6 +66,7 @@ def test_every_storage_dtype(backend, storage):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(136, 256), (37, 101)], ids=str)
 def test_int8_equals_bitsandbytes(backend, shape, dtype):
+    backend.require_layout(shape[1])
     backend.require(dtype)
     layer = quantized_layer("int8", backend.device, shape=shape)
     want = F.int8_vectorwise_dequant(layer.weight.CB, layer.weight.SCB)
@@ -74,6 +76,7 @@ def test_int8_equals_bitsandbytes(backend, shape, dtype):
 
 @pytest.mark.parametrize("layout", ["col32", "col_turing", "col_ampere"])
 def test_tiled_int8_is_read_directly(backend, layout):
+    backend.require_layout()
     golden = load_file(
         Path(__file__).parents[1] / "data" / "int8_layouts.safetensors", str(backend.device)
     )

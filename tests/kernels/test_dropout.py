@@ -25,7 +25,7 @@ def test_against_its_own_mask(backend, kind, shape, rank, rows):
     keep = mask_for(backend.device, 0.3, *x.shape) / 0.7
     for got, exact in zip(ours, case.exact(x, dy, keep), strict=True):
         assert relative_error(got, exact) <= torch.finfo(torch.float16).eps
-    assert ("project", "torch" if backend.name == "torch" else "triton") in backend.launched
+    assert ("project", "torch" if backend.leaves_some_to_torch else "triton") in backend.launched
     backend.assert_ran()
 
 

@@ -80,6 +80,7 @@ def test_ranks(backend, rank, rows):
     ids=str,
 )
 def test_awkward_shapes(backend, kind, shape, blocksize, rows):
+    backend.require_layout(shape[1])
     case = Case(kind, backend.device, shape=shape, blocksize=blocksize, bias=True)
     x = case.input(rows)
     # Stock is no yardstick here: on a CPU it misreads blocks that straddle rows.
@@ -179,7 +180,8 @@ def test_an_empty_batch(backend, dropout):
 def test_a_large_weight_is_multiplied_in_slices_on_a_cpu(kind, monkeypatch):
     monkeypatch.setattr(reference, "_PRODUCT_CHUNK", 50 * 192)
     case = Case(kind, torch.device("cpu"), bias=True)
-    with mock.patch.object(reference, "_slices", wraps=reference._slices) as slices:
+    spy = mock.patch.object(reference, "_slices", wraps=reference._slices)
+    with safeq.use_backend("torch"), spy as slices:
         case.assert_accurate(case.input(12))
     slices.assert_called_once()
 

@@ -1,4 +1,4 @@
-"""What only a GPU can show: every CUDA tile, huge offsets, streams, threads and graph capture."""
+"""What only a GPU can show: huge offsets, streams, threads and graph capture."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,62 +8,12 @@ import torch
 import safeq
 from safeq import backends, ops
 from safeq.adapter import Adapter
-from safeq.backends import cuda, probe
-from safeq.backends.cuda.tuning import FEW_ROWS_TILES, TILINGS, Tile, Variant
-from safeq.backends.specs import Math, WeightSpec
 from safeq.weights import Format, QuantizedWeight
 from tests.builders import relative_error
 from tests.kernels.oracle import MANY, Case
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU = torch.device("cuda", 0)
-FORMATS = {
-    "nested": Format("custom", 0, 0, torch.float32, 64, 256),
-    "single": Format("custom", 0, 0, torch.float32, 128),
-    "int8": Format("int8", 0, 0, torch.float32),
-}
-PRODUCTS = [
-    *((tile, False) for tile in FEW_ROWS_TILES),
-    *((tiling.tile, False) for tiling in TILINGS),
-    *((tiling.tile, True) for tiling in TILINGS if tiling.transposes),
-]
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize(("tile", "transposed"), PRODUCTS, ids=str)
-def test_every_cuda_tile(tile, transposed, form, dtype):
-    for n, k, rows, rank, splits, out_dtype in (
-        (1344 if transposed else 332, 1344, 2 * tile.tokens + 3, 72, 3, dtype),
-        (64 if transposed else 301, 512, 1, 5, 1, torch.float32),
-    ):
-        weight = FORMATS[form]._replace(out_features=n, in_features=k)
-        bias_dtype = None if transposed else torch.float32
-        spec = WeightSpec(
-            "multiply",
-            GPU,
-            weight,
-            Math(dtype, dtype),
-            rank,
-            torch.float32,
-            rows,
-            out_dtype,
-            bias_dtype,
-            transposed,
-            transposed,
-        )
-        variant = Variant(
-            tile, 1 if tile in FEW_ROWS_TILES else splits, 1 if transposed else splits
-        )
-        assert probe.disagreement(spec, cuda.bind(spec, variant)) is None
-
-
-@pytest.mark.parametrize("rank", [3, 32, 104])
-@pytest.mark.parametrize("form", FORMATS)
-def test_the_cuda_fold(form, rank):
-    weight = FORMATS[form]._replace(out_features=333, in_features=576)
-    spec = WeightSpec("fold", GPU, weight, Math(torch.float16, torch.float16), rank, torch.float32)
-    assert probe.disagreement(spec, cuda.bind(spec, Variant(Tile(256)))) is None
 
 
 @pytest.mark.parametrize("name", ["cuda", "triton"])
@@ -110,6 +60,7 @@ def test_a_huge_batch(shape):
 
 
 @pytest.mark.parametrize("rows", [1, 40, MANY])
+@pytest.mark.parametrize("backend", ["cuda", "triton", "torch"], indirect=True)
 def test_a_side_stream(backend, rows):
     case = Case("nf4_nested", GPU)
     x = case.input(rows)
@@ -185,7 +136,7 @@ def test_nothing_synchronizes_or_stays_allocated():
 )
 @pytest.mark.parametrize("x_dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_a_zero_adapter_changes_no_bit_at_real_sizes(shape, x_dtype):
-    form = FORMATS["int8"]._replace(out_features=shape[0], in_features=shape[1])
+    form = Format("int8", *shape, torch.float32)
     data = torch.randint(-127, 128, shape, dtype=torch.int8, device=GPU)
     weight = QuantizedWeight(form, data.flatten(), torch.rand(shape[0], device=GPU))
     A, B = torch.randn(16, shape[1], device=GPU), torch.zeros(shape[0], 16, device=GPU)

@@ -1,19 +1,23 @@
 """The CUDA tiles chosen for GPUs that the tests may not have."""
 
+import random
+
 import pytest
 import torch
 
+from safeq.backends import cuda, probe
 from safeq.backends.cuda import tuning
 from safeq.backends.hardware import Hardware
 from safeq.backends.specs import Math, WeightSpec
 from safeq.weights import Format
+from tests import emulator
 
 GPUS = {
     "A100": Hardware(80, 108, 163 << 10, 40 << 20),
     "RTX 3090": Hardware(86, 82, 99 << 10, 6 << 20),
     "H100": Hardware(90, 132, 227 << 10, 50 << 20),
 }
-BF16 = torch.bfloat16
+BF16, CPU = torch.bfloat16, torch.device("cpu")
 
 
 def product(kind, shape, rows, **fields):
@@ -25,6 +29,7 @@ def product(kind, shape, rows, **fields):
 @pytest.fixture(params=GPUS)
 def gpu(request, monkeypatch):
     monkeypatch.setattr(tuning, "hardware", lambda device: GPUS[request.param])
+    return GPUS[request.param]
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
@@ -51,3 +56,42 @@ def test_real_shapes_are_fused_whatever_the_adapter(gpu, kind, shape):
 )
 def test_a_refusal_names_its_cause(gpu, spec, reason):
     assert reason in tuning.choose(spec)
+
+
+def launch_emulated(spec, variant, architecture):
+    """Checks the result, and returns the shared memory that it took."""
+    spec, asked = spec._replace(device=CPU), emulator.largest_shared_bytes(architecture)
+    asked.value = 0
+    assert probe.disagreement(spec, cuda.bind(spec, variant)) is None, (spec, variant)
+    return asked.value
+
+
+@pytest.mark.parametrize("kind", ["custom", "int8"])
+@pytest.mark.parametrize("tiling", tuning.TILINGS, ids=lambda tiling: str(tiling.tile))
+def test_the_tuning_knows_each_tiles_shared_memory(emulate, tiling, kind):
+    emulate(80)
+    spec = product(kind, (64, 64), 1, out_dtype=BF16)
+    taken = launch_emulated(spec, tuning.Variant(tiling.tile), 80)
+    assert taken == tuning._shared_bytes(tiling, 8 if kind == "int8" else 4)
+
+
+def test_random_products_are_right_and_fit_the_device(gpu, emulate):
+    architecture, draw, launched = 90 if gpu.capability >= 90 else 80, random.Random(1), set()
+    emulate(architecture)
+    for _ in range(60):
+        transposed, rank = draw.random() < 0.3, draw.choice([0, 1, 8, 20, 130])
+        spec = product(
+            draw.choice(["custom", "int8"]),
+            (draw.randrange(64, 700, 64 if transposed else 1), draw.randrange(64, 1500, 32)),
+            draw.choice([1, 2, 7, 9, 16, 31, 40, 65, 129]),
+            rank=rank,
+            factor_dtype=draw.choice([BF16, torch.float32]) if rank else None,
+            out_dtype=draw.choice([BF16, torch.float32]),
+            transposed=transposed,
+            given_low=rank > 0 and (transposed or draw.random() < 0.3),
+        )
+        if not isinstance(variant := tuning.choose(spec), str):
+            launched.add(variant.tile)
+            for size in (spec, probe.miniature(spec)):
+                assert launch_emulated(size, variant, architecture) <= gpu.shared_bytes
+    assert len(launched) >= 3

@@ -1,0 +1,75 @@
+"""Every compiled kernel at its edges, whether or not the tuning would choose it there."""
+
+import itertools
+
+import pytest
+import torch
+
+from safeq.backends import cpu, cuda, probe
+from safeq.backends.cuda.tuning import FEW_ROWS_TILES, TILINGS
+from safeq.backends.native import Tile, Variant
+from safeq.backends.specs import Math, WeightSpec
+from safeq.weights import Format
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+FORMATS = {
+    "nested": Format("custom", 0, 0, FP32, 64, 256),
+    "single": Format("custom", 0, 0, FP32, 128),
+    "int8": Format("int8", 0, 0, FP32),
+}
+PRODUCTS = [
+    *((tile, False) for tile in FEW_ROWS_TILES),
+    *((tiling.tile, False) for tiling in TILINGS),
+    *((tiling.tile, True) for tiling in TILINGS if tiling.transposes),
+]
+
+
+@pytest.fixture(params=["gpu"] if torch.cuda.is_available() else [80, 90])
+def gpu(request, emulate):
+    if request.param == "gpu":
+        return torch.device("cuda", 0)
+    emulate(request.param)
+    return torch.device("cpu")
+
+
+def product(device, form, shape, dtype, rows, rank, out_dtype, transposed=False):
+    weight = FORMATS[form]._replace(out_features=shape[0], in_features=shape[1])
+    adapter, bias = (rank, FP32 if rank else None), None if transposed else FP32
+    return WeightSpec(
+        "multiply", device, weight, Math(dtype, dtype), *adapter, rows, out_dtype, bias,
+        transposed, given_low=transposed,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(("tile", "transposed"), PRODUCTS, ids=str)
+def test_every_cuda_tile(gpu, tile, transposed, form, dtype):
+    for shape, rows, rank, splits, out_dtype in (
+        ((1344, 320) if transposed else (332, 1344), 2 * tile.tokens + 3, 72, 3, dtype),
+        ((64 if transposed else 301, 512), 1, 5, 1, FP32),
+        ((1216, 64) if transposed else (36, 1216), 3, 8, 1, dtype),  # several panels of scales
+    ):
+        spec = product(gpu, form, shape, dtype, rows, rank, out_dtype, transposed)
+        variant = Variant(
+            tile, 1 if tile in FEW_ROWS_TILES else splits, 1 if transposed else splits
+        )
+        assert probe.disagreement(spec, cuda.bind(spec, variant)) is None
+
+
+@pytest.mark.parametrize("rank", [3, 32, 104])
+@pytest.mark.parametrize("form", FORMATS)
+def test_the_cuda_fold(gpu, form, rank):
+    weight = FORMATS[form]._replace(out_features=333, in_features=576)
+    spec = WeightSpec("fold", gpu, weight, Math(FP16, FP16), rank, FP32)
+    assert probe.disagreement(spec, cuda.bind(spec, Variant(Tile(256)))) is None
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize("form", FORMATS)
+def test_every_cpu_tile(cpu_kernels, form, dtype):
+    """Rows longer than a chunk, with blocks that straddle them, and a last panel of one row."""
+    for rows, rank in zip(range(1, 26), itertools.cycle([0, 5, 33, 16]), strict=False):
+        spec = product(torch.device("cpu"), form, (129, 2112), dtype, rows, rank, dtype)
+        spec = spec._replace(given_low=rank == 33)
+        assert probe.disagreement(spec, cpu.bind(spec, cpu.choose(spec))) is None, rows
