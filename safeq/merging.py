@@ -1,5 +1,6 @@
 """Turning a quantized model and its adapters into a dense model."""
 
+import inspect
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -54,6 +55,15 @@ class LoraModel(peft.LoraModel):
         """The same dense model as `safeq.merge`."""
         return _merge(self, None, None, progressbar, safe_merge, adapter_names)
 
+    def merge_adapter(self, *args: Any, **kwargs: Any) -> None:
+        if _calling_module().startswith("trl."):
+            raise RuntimeError(
+                "This version of TRL merges the adapter and sends the quantized weights to vLLM. "
+                "They cannot hold it, so vLLM would sample from the base model. Upgrade TRL: 1.21 "
+                "adds the adapter to a dense copy."
+            )
+        super().merge_adapter(*args, **kwargs)
+
     def delete_adapter(self, adapter_name: str) -> None:
         if lora.is_merged(self, adapter_name):
             raise ValueError(
@@ -68,6 +78,12 @@ class LoraModel(peft.LoraModel):
 
 
 adoption.register(LoraModel)
+
+
+def _calling_module() -> str:
+    """The name of the module whose code called into peft."""
+    modules = (entry.frame.f_globals.get("__name__", "") for entry in inspect.stack(0))
+    return next((name for name in modules if not name.startswith(("safeq.", "peft."))), "")
 
 
 def _merge(

@@ -146,6 +146,16 @@ def test_while_merged_the_adapter_saves_but_the_base_model_does_not(device, tmp_
         model.load_state_dict(model.state_dict())
 
 
+def test_trl_cannot_send_vllm_weights_that_lack_the_adapter(device):
+    model = lora_model("nf4", device)
+    safeq.patch(model)
+    with pytest.raises(RuntimeError, match="Upgrade TRL"):
+        exec(
+            "model.merge_adapter()", {"__name__": "trl.generation.vllm_generation", "model": model}
+        )
+    assert not projection(model).merged
+
+
 def test_transformers_dequantize_cannot_drop_a_merged_adapter(device):
     model = with_lora(tiny_llama("nf4", device))
     safeq.patch(model)
