@@ -49,5 +49,9 @@ def choose(spec: WeightSpec) -> native.Variant | str:
     return native.Variant(low_parts=0)
 
 
+def code_of(variant: native.Variant) -> native.Variant:
+    return variant
+
+
 def bind(spec: WeightSpec, variant: native.Variant) -> Launch:
     return native.bind(_extension(), spec, variant, stream=int)

@@ -4,21 +4,22 @@ import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
 
 import torch
 
 from safeq.backends import cpu, cuda, probe, reference, triton
-from safeq.backends.specs import AdapterSpec, Backend, Launch, Spec
+from safeq.backends.specs import Backend, Launch, Spec
 from safeq.errors import BackendError
 
 NAMES = ("cuda", "triton", "cpu", "torch")
 BACKENDS: dict[str, Backend] = {"cuda": cuda, "triton": triton, "cpu": cpu}
+Choice = TypeVar("Choice")
 
 # Process-wide rather than per thread: backward passes and DataParallel run on other threads.
 _forced: str | None = os.environ.get("SAFEQ_BACKEND") or None
-_chosen: dict[Spec, "Kernel"] = {}
+_chosen: dict[Hashable, Any] = {}  # a kernel for each spec, and what `remembered` keeps
 _verdicts: dict[Hashable, str | None] = {}  # per variant: None if sound, else what went wrong
 _failures: list[str] = []
 _logs: list[list[tuple[str, str]]] = []
@@ -48,6 +49,21 @@ class Kernel:
 
 def kernel_for(spec: Spec) -> Kernel:
     return _chosen.get(spec) or _choose(spec)
+
+
+def remembered(choose: Callable[..., Choice]) -> Callable[..., Choice]:
+    """Caches a function of a device and more that picks kernels, for as long as its picks hold."""
+
+    def cached(*arguments: Any) -> Choice:
+        choice = _chosen.get((choose, arguments))
+        if choice is None:
+            with _lock:
+                choice = choose(*arguments)
+                if not _capturing(arguments[0]):  # where torch may only be standing in
+                    _chosen[choose, arguments] = choice
+        return choice
+
+    return cached
 
 
 def candidates(spec: Spec) -> Iterator[tuple[str, Hashable | str]]:
@@ -82,9 +98,6 @@ def _choose(spec: Spec) -> Kernel:
             return kernel
         if not _capturing(spec.device):
             _verify(name, spec, variant)
-            # Compile now, so that a new length never stalls a run.
-            for other in spec.at_other_lengths() if isinstance(spec, AdapterSpec) else ():
-                kernel_for(other)
             return _choose(spec)
         if _forced is not None:
             raise BackendError(
@@ -107,7 +120,8 @@ def _bind(name: str, spec: Spec, variant: Hashable) -> Launch:
 
 
 def _key(name: str, spec: Spec, variant: Hashable) -> Hashable:
-    return name, probe.miniature(spec), variant
+    code = variant if isinstance(variant, str) else BACKENDS[name].code_of(variant)
+    return name, probe.miniature(spec), code
 
 
 def _verify(name: str, spec: Spec, variant: Hashable) -> None:
@@ -174,13 +188,15 @@ def use_backend(name: str) -> Iterator[None]:
     """
     global _forced
     _require(name)
-    previous, _forced = _forced, name
-    _chosen.clear()
+    with _lock:
+        previous, _forced = _forced, name
+        _chosen.clear()
     try:
         yield
     finally:
-        _forced = previous
-        _chosen.clear()
+        with _lock:
+            _forced = previous
+            _chosen.clear()
 
 
 @contextlib.contextmanager

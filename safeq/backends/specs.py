@@ -63,17 +63,6 @@ class AdapterSpec(NamedTuple):
     projects: bool = False
     accumulates: bool = False
 
-    def at_other_lengths(self) -> list["AdapterSpec"]:
-        """What the same layer asks for with far fewer or far more rows."""
-        if self.kernel == "expand":
-            sides = {(self.is_a, self.masked), (False, False)}
-            return [
-                self._replace(is_a=a, masked=m, accumulates=on)
-                for a, m in sides
-                for on in (False, True)
-            ]
-        return [self._replace(rows=rows) for rows in (8, 2**12, 2**17)]
-
 
 Spec = WeightSpec | AdapterSpec
 Launch = Callable[..., Any]
@@ -87,6 +76,9 @@ class Backend(Protocol):
 
     def choose(self, spec: Any) -> Hashable | str:
         """The variant (tile sizes and the like) that suits the spec, or why there is none."""
+
+    def code_of(self, variant: Any) -> Hashable:
+        """Equal for variants that run the same compiled code, which is then checked only once."""
 
     def bind(self, spec: Any, variant: Any) -> Launch:
         """A launcher for the spec. A variant is right for any number of rows and features."""

@@ -1,9 +1,12 @@
 """One call of the layer, forward and backward, as autograd and the registered ops both make it."""
 
-from typing import NamedTuple
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
+from torch.autograd import grad
 from torch.nn.functional import linear
 
 from safeq.backends import reference
@@ -21,17 +24,21 @@ class Settings(NamedTuple):
     scaling: float
     dropout: float
 
+    @property
+    def gain(self) -> float:
+        """The scaling, with dropout's 1 / (1 - p)."""
+        return self.scaling / (1 - self.dropout) if self.dropout < 1 else 0.0
+
 
 def _update(
     A: Tensor | None, B: Tensor | None, seed: Tensor | None, settings: Settings
 ) -> Update | None:
     if A is None or B is None:
         return None
-    _, scaling, dropout = settings
     if seed is None:
-        return Update(ready(A), ready(B), scaling, None)
-    scaling = scaling / (1 - dropout) if dropout < 1 else 0.0
-    return Update(ready(A), ready(B), scaling, Mask(ready(seed), dropout))
+        return Update(ready(A), ready(B), settings.scaling, None, (A.shape[0], A.dtype, False))
+    mask = Mask(ready(seed), settings.dropout)
+    return Update(ready(A), ready(B), settings.gain, mask, (A.shape[0], A.dtype, True))
 
 
 def forward(
@@ -58,17 +65,21 @@ def in_plain_operations(
     bias: Tensor | None,
     A: Tensor | None,
     B: Tensor | None,
+    seed: Tensor | None,
     settings: Settings,
 ) -> Tensor:
-    """The output, for torch.func and forward-mode gradients, which kernels cannot follow."""
-    (compute, adapter), scaling, dropout = settings
+    """The output, for the transforms and higher derivatives that kernels cannot follow."""
+    compute, adapter = settings.math
     y = linear(
         x.to(compute), reference.decode(weight, compute), None if bias is None else bias.to(compute)
     )
     if A is None or B is None:
         return y
-    inputs = torch.nn.functional.dropout(x.to(adapter), dropout)
-    return y.float() + scaling * linear(linear(inputs, A.to(adapter)), B.to(adapter))
+    inputs = x.to(adapter)
+    if seed is not None:
+        keep = Mask(seed, settings.dropout).factors(inputs.reshape(-1, x.shape[-1]))
+        inputs = inputs * keep.view(x.shape)
+    return y.float() + settings.gain * linear(linear(inputs, A.to(adapter)), B.to(adapter))
 
 
 def backward(
@@ -83,29 +94,26 @@ def backward(
     wanted: Wanted,
 ) -> tuple[Tensor | None, ...]:
     """dX, dA and dB, each None unless wanted."""
-    weight, update = ready_weight(weight), _update(A, B, seed, settings)
-    if dy.numel() and not torch.is_grad_enabled():
-        x = None if x is None else ready(x)
-        return passes.gradients(ready(dy), x, x_dtype, weight, update, settings.math, wanted)
-
-    # For create_graph=True and for empty batches: the same sums in differentiable operations.
-    math, (_, n, k, *_) = settings.math, weight.format
-    rows = dy.reshape(-1, n)
-    dx = (rows.to(math.compute) @ passes.dequantize(weight, math.compute)).to(x_dtype)
-    dA = dB = None
-    if update is not None and A is not None and B is not None:  # `update` may hold detached copies
-        keep = 1 if update.mask is None else update.mask.factors(dx).to(math.adapter)
-        rows, a, b = (t.to(math.adapter) for t in (rows, A, B))
-        back = rows @ b * update.scaling
-        dx = dx + (back @ a * keep).to(x_dtype)
-        if x is not None:
-            inputs = x.reshape(-1, k).to(math.adapter) * keep
-            dA, dB = (
-                (back.T @ inputs).to(A.dtype),
-                (rows.T @ (inputs @ a.T * update.scaling)).to(B.dtype),
-            )
-    results = dx.view(*dy.shape[:-1], k), dA, dB
-    return tuple(result if want else None for result, want in zip(results, wanted, strict=True))
+    k = weight.format.in_features
+    if torch.is_grad_enabled() or is_legacy_batchedtensor(dy):  # create_graph, is_grads_batched
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad(), torch.autocast(dy.device.type, enabled=False):
+            if x is None:  # dX does not depend on it
+                x = weight.data.new_zeros(*dy.shape[:-1], k, dtype=x_dtype).requires_grad_()
+            # Views, so that no path through an earlier use of the same tensors is counted.
+            own: list[Any] = [None if t is None else t.view_as(t) for t in (x, A, B)]
+            y = in_plain_operations(own[0], weight, None, own[1], own[2], seed, settings)
+            inputs = list(compress(own, wanted))
+            found = iter(inputs and grad(y, inputs, dy.to(y.dtype), create_graph=create_graph))
+        return tuple(next(found) if want else None for want in wanted)
+    if not dy.numel():
+        zeros = [None if t is None else torch.zeros_like(t) for t in (A, B)]
+        results = dy.new_zeros(*dy.shape[:-1], k, dtype=x_dtype), *zeros
+        return tuple(result if want else None for result, want in zip(results, wanted, strict=True))
+    x, update = None if x is None else ready(x), _update(A, B, seed, settings)
+    return passes.gradients(
+        ready(dy), x, x_dtype, ready_weight(weight), update, settings.math, wanted
+    )
 
 
 def bias_gradient(dy: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ class _SaveAndAllocate(torch.autograd.Function):
         )
         # The tables are the weight's own copy, which no offloading or sharding takes away.
         ctx.constants = weight.format, weight.tables, x.dtype, settings
-        return x.new_empty((*x.shape[:-1], weight.format.out_features), dtype=dtype)
+        return x.new_empty(*x.shape[:-1], weight.format.out_features, dtype=dtype)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -43,6 +43,10 @@ class _SaveAndAllocate(torch.autograd.Function):
             dy, x, x_dtype, weight, A, B, seed, settings, Wanted(wants_x, wants_a, wants_b)
         )
         return dx, call.bias_gradient(dy) if wants_bias else None, dA, dB, None
+
+
+# `Function.apply` is this, after some Python for torch.func, whose calls never come here.
+_save_and_allocate = super(torch.autograd.Function, _SaveAndAllocate).apply  # type: ignore[misc]
 
 
 def _refuse(name: str, t: Tensor, shape: str, device: torch.device) -> Exception:
@@ -110,12 +114,12 @@ def linear(
     if not compiling and (
         torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     ):
-        return call.in_plain_operations(x, weight, bias, A, B, settings).to(dtype)
+        return call.in_plain_operations(x, weight, bias, A, B, seed, settings).to(dtype)
     # Whatever watches operators would not see a kernel fill the output.
     if compiling or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or not plain:
         return registered.linear(x, bias, dtype, *registered.flatten(weight, A, B, seed, settings))
     if needs_grad and torch.is_grad_enabled():
-        y = _SaveAndAllocate.apply(x, bias, A, B, (weight, seed, settings, dtype))
+        y = _save_and_allocate(x, bias, A, B, (weight, seed, settings, dtype))
     else:
         y = torch.empty(*shape[:-1], n, dtype=dtype, device=device)
     call.forward(y, x, weight, bias, A, B, seed, settings)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from safeq.backends.hardware import hardware, unsupported_gpu
-from safeq.backends.ladder import Kernel, kernel_for
-from safeq.backends.specs import AdapterSpec, Math, WeightSpec, row_bucket
+from safeq.backends.specs import Math, row_bucket
 from safeq.dropout import Mask
+from safeq.ops import choices
 from safeq.weights import QuantizedWeight
 
 
@@ -25,6 +25,7 @@ class Update(NamedTuple):
     B: Tensor
     scaling: float
     mask: Mask | None
+    factors: choices.Factors
 
 
 class Wanted(NamedTuple):
@@ -46,52 +47,8 @@ def ready_weight(weight: QuantizedWeight) -> QuantizedWeight:
     return QuantizedWeight(weight.format, ready(weight.data), ready(weight.scales), weight.tables)
 
 
-def _dequantizer(weight: QuantizedWeight, dtype: torch.dtype) -> Kernel:
-    return kernel_for(
-        WeightSpec("dequantize", weight.data.device, weight.format, Math(dtype, dtype))
-    )
-
-
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-    return _dequantizer(weight, dtype)(weight)
-
-
-def _adapter_spec(
-    kernel: str,
-    t: Tensor,
-    update: Update,
-    is_a: bool,
-    math: Math,
-    projects: bool = False,
-    accumulates: bool = False,
-) -> AdapterSpec:
-    width, A, masked = t.shape[-1], update.A, is_a and update.mask is not None
-    sizes = row_bucket(t.numel() // width), width, t.dtype, A.shape[0], A.dtype
-    return AdapterSpec(kernel, t.device, math, *sizes, is_a, masked, projects, accumulates)
-
-
-def _side(update: Update, is_a: bool) -> tuple[Tensor, Mask | None]:
-    """Dropout acts on the input's side only."""
-    return (update.A, update.mask) if is_a else (update.B, None)
-
-
-def _project(t: Tensor, update: Update, is_a: bool, math: Math) -> Tensor:
-    factor, mask = _side(update, is_a)
-    return kernel_for(_adapter_spec("project", t, update, is_a, math))(
-        t, factor, update.scaling, mask
-    )
-
-
-def _outer(
-    t: Tensor, low: Tensor, update: Update, is_a: bool, math: Math, projects: bool = False
-) -> tuple[Tensor, Tensor]:
-    factor, mask = _side(update, is_a)
-    spec = _adapter_spec("outer", t, update, is_a, math, projects=projects)
-    return kernel_for(spec)(t, low, factor, update.scaling, mask)
-
-
-def _expander(out: Tensor, update: Update, is_a: bool, math: Math, accumulates: bool) -> Kernel:
-    return kernel_for(_adapter_spec("expand", out, update, is_a, math, accumulates=accumulates))
+    return choices.dequantizer(weight.data.device, weight.format, dtype)(weight)
 
 
 def _dense_product(
@@ -134,42 +91,33 @@ def product(
         return
 
     inputs = x if x.dtype == compute else x.detach().to(compute)
-    A, B, scaling, mask = update or (None, None, 0.0, None)
-    # Going back, the mask falls on the adapter's term after its product, so that cannot be fused.
-    rank, factor_dtype = (0, None) if A is None or (transposed and mask) else (A.shape[0], A.dtype)
-    rows, bias_dtype = row_bucket(x.numel() // x.shape[-1]), None if bias is None else bias.dtype
-    given_low = rank > 0 and (transposed or mask is not None)
-    sizes = weight.format, math, rank, factor_dtype, rows
-    options = out_dtype, bias_dtype, transposed, given_low
-    fused = kernel_for(WeightSpec("multiply", device, *sizes, *options))
-    # torch's own product serves only where no kernel can dequantize either.
-    is_fused = fused.backend != "torch" or _dequantizer(weight, compute).backend == "torch"
-    if is_fused and (update is None or rank):
-        if given_low and low is None and update is not None:
-            low = _project(x, update, True, math)
-        fused(out, inputs, weight, bias, A, B, scaling, low)
-        return
+    A, B, scaling, mask, factors = update or (None, None, 0.0, None, None)
+    form = weight.format
+    rows = row_bucket(x.numel() // (form.out_features if transposed else form.in_features))
+    bias_dtype = None if bias is None else bias.dtype
+    fused, fold, decode, project, add_term, write_term = choices.product(
+        device, rows, form, math, factors, x.dtype, out_dtype, bias_dtype, transposed
+    )
+    if project:
+        low = project(x, A, scaling, mask)
+    if fused and not add_term:
+        return fused(out, inputs, weight, bias, A, B, scaling, low)
 
     multiply_by = partial(_dense_product, out, inputs, transposed)
-    if update is None:
-        return multiply_by(dequantize(weight, compute), bias)
-    # A float32 result keeps more of a small adapter than a 16-bit weight would.
-    if mask is None and out_dtype != torch.float32:
-        fold = kernel_for(WeightSpec("fold", device, *sizes))
-        if fold.backend != "torch":
-            return multiply_by(fold(weight, A, B, scaling), bias)
-
-    term = _project(x, update, True, math) if low is None else low, *_side(update, transposed)
-    # Writing the term first saves a pass over an output too large for the cache. Otherwise it goes
-    # last: with a bias or few tiles, cuBLAS rounds differently when it accumulates.
-    if not is_fused and bias is None and 2 * out.nbytes > hardware(device).l2_bytes:
-        _expander(out, update, transposed, math, accumulates=False)(out, *term)
-        return multiply_by(dequantize(weight, compute), out)
-    if is_fused:
+    term = (low, A, mask) if transposed else (low, B, None)
+    if fused:
         fused(out, inputs, weight, bias, None, None, 0.0, None)
-    else:
-        multiply_by(dequantize(weight, compute), bias)
-    _expander(out, update, transposed, math, accumulates=True)(out, *term)
+    elif fold:
+        multiply_by(fold(weight, A, B, scaling), bias)
+    elif decode:
+        # Writing the term first saves a pass over an output too large for the cache. Otherwise it
+        # goes last: with a bias or few tiles, cuBLAS rounds differently when it accumulates.
+        if write_term and bias is None and 2 * out.nbytes > hardware(device).l2_bytes:
+            write_term(out, *term)
+            return multiply_by(decode(weight), out)
+        multiply_by(decode(weight), bias)
+    if add_term:
+        add_term(out, *term)
 
 
 def gradients(
@@ -183,20 +131,23 @@ def gradients(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """dX, dA and dB. x is needed only for the last two."""
     dx = dA = dB = back = None
-    if update is not None and x is not None:
+    _, n, k, *_ = weight.format
+    if update is not None:
+        A, B, scaling, mask, factors = update
+        call, outputs = (dy.device, row_bucket(dy.numel() // n), math, factors), (n, dy.dtype)
         # Each gradient needs the other side's projection. The wider side is read once for both.
-        if dy.shape[-1] >= x.shape[-1]:
-            dB, back = _outer(
-                dy, _project(x, update, True, math), update, False, math, projects=True
-            )
-            dA = _outer(x, back, update, True, math)[0] if wanted.A else None
+        if x is None:
+            back = choices.projection(*call, outputs)(dy, B, scaling, None) if wanted.x else None
+        elif n >= k:
+            project, both, last = choices.gradients(*call, outputs, (k, x.dtype), False)
+            dB, back = both(dy, project(x, A, scaling, mask), B, scaling, None)
+            dA = last(x, back, A, scaling, mask)[0] if wanted.A else None
         else:
-            back = _project(dy, update, False, math)
-            dA, forth = _outer(x, back, update, True, math, projects=True)
-            dB = _outer(dy, forth, update, False, math)[0] if wanted.B else None
+            project, both, last = choices.gradients(*call, (k, x.dtype), outputs, True)
+            back = project(dy, B, scaling, None)
+            dA, forth = both(x, back, A, scaling, mask)
+            dB = last(dy, forth, B, scaling, None)[0] if wanted.B else None
     if wanted.x:
-        if update is not None and back is None:
-            back = _project(dy, update, False, math)
-        dx = dy.new_empty((*dy.shape[:-1], weight.format.in_features), dtype=x_dtype)
-        product(dx, dy, weight, None, update, math, transposed=True, low=back)
+        dx = dy.new_empty(*dy.shape[:-1], k, dtype=x_dtype)
+        product(dx, dy, weight, None, update, math, True, back)
     return dx, dA if wanted.A else None, dB if wanted.B else None

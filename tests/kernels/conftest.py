@@ -26,11 +26,12 @@ class Backend:
         if self.name == "cpu" and inputs % 32:
             pytest.skip("the CPU kernels take only row-major weights with rows of 32s")
 
-    def assert_ran(self, *kernels):
+    def assert_ran(self, *kernels, float32=False):
         """Each of `kernels` ran here, and nothing that safeq has a kernel for fell to torch."""
         assert all((kernel, self.name) in self.launched for kernel in kernels), self.launched
         if self.name != "torch":
-            allowed = {"project", "outer", "expand"} if self.leaves_some_to_torch else set()
+            adapter = float32 or self.leaves_some_to_torch
+            allowed = {"project", "outer", "expand"} if adapter else set()
             assert {kernel for kernel, name in self.launched if name == "torch"} <= allowed
 
 

@@ -66,8 +66,9 @@ def specs():
         yield product._replace(bias_dtype=math.compute)
         if rows == 32:
             yield product._replace(transposed=True, given_low=True)
+        masked = rank != 16
         adapter = AdapterSpec(
-            "outer", GPU, math, 512 * rows, 14336, math.compute, rank, FP32, rank > 16, rank > 16
+            "outer", GPU, math, 512 * rows, 14336, math.compute, rank, FP32, masked, masked
         )
         yield adapter._replace(projects=True, rows=8192 if rank == 16 else adapter.rows)
         yield adapter._replace(kernel="expand", accumulates=True)

@@ -147,6 +147,21 @@ def test_second_derivatives(device):
         assert relative_error(got, want) < 1e-5
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_layer_used_twice_has_the_same_gradients_with_a_graph(device, frozen):
+    case = Case("nf4", device, shape=(128, 128), dtype=torch.float32)
+    x, factors = case.input(10), [t.requires_grad_(not frozen) for t in (case.A, case.B)]
+    leaves, loss = [x] if frozen else [x, *factors], case.ours(case.ours(x)).square().sum()
+    with_graph = torch.autograd.grad(loss, leaves, create_graph=True)
+    assert max(map(relative_error, with_graph, torch.autograd.grad(loss, leaves))) < 1e-6
+
+
+def test_a_vectorized_jacobian(device):
+    case = Case("nf4", device, dtype=torch.float32)
+    jacobian = torch.autograd.functional.jacobian(case.ours, case.input(), vectorize=True)
+    assert relative_error(jacobian, case.dense + SCALING * case.B.double() @ case.A.double()) < 1e-6
+
+
 @pytest.mark.parametrize(("kind", "probability"), [("nf4_nested", 0.0), ("int8", 0.1)])
 def test_the_registered_operators_pass_opcheck(device, kind, probability):
     case = Case(kind, device, dtype=torch.float32, bias=True)

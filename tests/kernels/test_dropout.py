@@ -29,6 +29,33 @@ def test_against_its_own_mask(backend, kind, shape, rank, rows):
     backend.assert_ran()
 
 
+def test_in_float32(backend):
+    case = Case("fp4", backend.device, dtype=torch.float32)
+    x = case.input(20)
+    torch.manual_seed(5)
+    *ours, dy = case.results(lambda x: case.ours(x, 0.3), x)
+    torch.manual_seed(5)
+    keep = mask_for(backend.device, 0.3, *x.shape) / 0.7
+    for got, exact in zip(ours, case.exact(x, dy, keep), strict=True):
+        assert relative_error(got, exact) <= 1e-6
+    serving = "torch" if backend.leaves_some_to_torch else "triton"
+    assert {(name, serving) for name in ("project", "outer", "expand")} <= set(backend.launched)
+
+
+def test_transforms_and_second_derivatives_draw_the_same_mask(device):
+    case = Case("nf4", device, dtype=torch.float32)
+    x = case.input(2, 10)
+
+    def layer(x):
+        torch.manual_seed(5)
+        return case.ours(x, 0.3)
+
+    y, *gradients, dy = case.results(layer, x)
+    assert relative_error(torch.func.jvp(layer, (x,), (x,))[0], y) < 1e-6
+    again = torch.autograd.grad(layer(x), (x, case.A, case.B), dy, create_graph=True)
+    assert max(map(relative_error, again, gradients)) < 1e-6
+
+
 def test_dropping_everything_leaves_the_base(backend):
     case = Case("nf4", backend.device)
     x = case.input(10)

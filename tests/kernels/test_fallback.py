@@ -28,6 +28,9 @@ class Planted:
     def choose(self, spec):
         return 0
 
+    def code_of(self, variant):
+        return variant
+
     def bind(self, spec, variant):
         return self.tamper(reference.bind(spec), spec)
 
@@ -129,7 +132,11 @@ def test_an_unchecked_kernel_is_not_captured(plant, device, monkeypatch):
     with backends.record() as launched:
         assert_right(Case("nf4", device))
     assert {backend for _, backend in launched} == {"torch"}
-    assert not ladder._verdicts and not any(spec.kernel == "dequantize" for spec in ladder._chosen)
+    assert not ladder._verdicts
+    monkeypatch.setattr(ladder, "_capturing", lambda device: False)
+    with pytest.warns(RuntimeWarning, match="set aside"), backends.record() as launched:
+        assert_right(Case("nf4", device))
+    assert ("dequantize", "triton") in launched
 
 
 def test_cuda_cannot_be_forced_on_a_cpu():

@@ -54,7 +54,7 @@ def test_float32_stays_float32(backend, kind, rows):
         dtype=torch.float32,
     )
     case.assert_accurate(case.input(rows))
-    backend.assert_ran()
+    backend.assert_ran(float32=True)
 
 
 @pytest.mark.parametrize("rows", [12, MANY])
@@ -111,7 +111,7 @@ def test_mixed_dtypes(backend, x_dtype, compute, adapter, autocast, rows):
     backend.require(x_dtype)
     case = Case("nf4", backend.device, compute_dtype=compute, adapter_dtype=adapter)
     case.assert_accurate(case.input(rows, dtype=x_dtype), autocast)
-    backend.assert_ran()
+    backend.assert_ran(float32=(autocast or compute) == torch.float32)
 
 
 @pytest.mark.parametrize("rows", [12, MANY])

@@ -9,12 +9,12 @@ import torch
 from torch.nn.functional import pad
 
 from safeq.backends import native
-from safeq.backends.cuda.tuning import FEW_ROWS_TILES, STEP, choose
+from safeq.backends.cuda.tuning import FEW_ROWS_TILES, STEP, choose, code_of
 from safeq.backends.hardware import current_stream, unsupported_gpu
 from safeq.backends.specs import Launch, WeightSpec
 from safeq.weights import QuantizedWeight
 
-__all__ = ["KERNELS", "bind", "choose", "unavailable"]
+__all__ = ["KERNELS", "bind", "choose", "code_of", "unavailable"]
 
 KERNELS: tuple[str, ...] = ("dequantize", "fold", "multiply")
 

@@ -149,6 +149,10 @@ def _fold(spec: WeightSpec, gpu: Hardware) -> Variant | str:
     return Variant(Tile(256 if n * k >= 2**24 else 128))
 
 
+def code_of(variant: Variant) -> tuple[Tile, bool]:
+    return variant.tile, variant.splits > 1
+
+
 def choose(spec: WeightSpec) -> Variant | str:
     if spec.kernel == "dequantize":
         return Variant()

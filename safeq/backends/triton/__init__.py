@@ -7,9 +7,9 @@ import torch
 
 from safeq.backends.hardware import unsupported_gpu
 from safeq.backends.specs import Launch, Spec
-from safeq.backends.triton.tuning import choose
+from safeq.backends.triton.tuning import choose, code_of
 
-__all__ = ["KERNELS", "bind", "choose", "unavailable"]
+__all__ = ["KERNELS", "bind", "choose", "code_of", "unavailable"]
 
 KERNELS: tuple[str, ...] = ("dequantize", "fold", "multiply", "project", "outer", "expand")
 

@@ -56,7 +56,7 @@ def _mask_arguments(mask: Mask | None) -> tuple[Tensor | None, int]:
 
 
 def _floats(device: torch.device, *shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device=device)
+    return torch.empty(*shape, dtype=torch.float32, device=device)
 
 
 def _narrower(spec: AdapterSpec) -> Callable[[Tensor], Tensor]:

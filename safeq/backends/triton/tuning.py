@@ -3,6 +3,7 @@
 They were measured on an H100. Kernels take the number of rows and `parts` at run time.
 """
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -110,6 +111,12 @@ def _fold(spec: WeightSpec) -> Tile | str:
     return Tile(32, 128, 16) if spec.rank <= 16 else Tile(64, 64, 32)
 
 
+def code_of(variant: Hashable) -> Hashable:
+    if isinstance(variant, Tile):
+        return variant._replace(parts=min(variant.parts, 2))
+    return tuple(map(code_of, variant)) if isinstance(variant, tuple) else variant
+
+
 def choose(spec: Spec) -> Tile | Outer | Multiply | str:
     if spec.device.type == "cpu" and torch.bfloat16 in spec.math:
         return "Triton's interpreter has no bfloat16 arithmetic"
@@ -117,6 +124,8 @@ def choose(spec: Spec) -> Tile | Outer | Multiply | str:
         if spec.kernel == "dequantize":
             return Tile(16, 256, 16)
         return _fold(spec) if spec.kernel == "fold" else _multiply(spec)
+    if spec.math.compute == torch.float32 and not spec.masked:
+        return "cuBLAS is faster in exact float32"
     if spec.kernel == "expand":
         if spec.math.adapter == torch.float32:  # larger float32 tiles spill registers
             return Tile(32, 64, 16)
