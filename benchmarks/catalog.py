@@ -133,5 +133,9 @@ def _cpu_rest() -> Iterator[Case]:
     for variant in VARIANTS:
         yield from _each("forward", [SMALL[0]], [1, 33], **{"rank": 16} | variant)
         yield from _each("training", [SMALL[0]], [128], **{"rank": 16} | variant)
+    yield from _each("forward", [UP, DOWN], [1, 7, 40, 300], rank=16)
+    yield from _each("forward", [QUERY], [1, 16], rank=16, **DEFAULTS)
+    yield from _each("forward", [QUERY], [1, 16], rank=16, format="int8")
+    yield from _each("training", [QUERY], [512], **TUNED)
     yield from _each("dequantize", [MEDIUM[2]])
     yield from _each("merge", [SMALL[2]], precision="mixed", rank=16)

@@ -21,12 +21,7 @@ def available(device: torch.device) -> list[str]:
     if device.type == "cpu":
         from bitsandbytes.functional import has_avx512bf16
 
-        return [
-            SAFEQ,
-            PEFT,
-            *[REPACKED] * has_avx512bf16(),
-            FLOOR,
-        ]  # safeq's default is torch there
+        return [SAFEQ, TORCH, PEFT, *[REPACKED] * has_avx512bf16(), FLOOR]
     optional = [UNSLOTH] if peers.installed("unsloth") else []
     return [SAFEQ, TRITON, TORCH, PEFT, *optional, FLOOR]
 
@@ -41,7 +36,7 @@ def takes_part(contender: str, case: Case) -> bool:
     if contender == REPACKED:
         return case.group in ("forward", "host") and case.format != "int8"
     if contender == TORCH:
-        return case.model == "8B"  # the last resort is slow, and these shapes show by how much
+        return case.model in ("135M", "8B")  # enough to show how slow the last resort is
     if contender == UNSLOTH:
         # It has no kernels for these cases, and hands them to peft.
         unfused = case.group == "training" and (case.bias or not case.rank)

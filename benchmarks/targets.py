@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
-from benchmarks.cases import LAYER_GROUPS, Case
-from benchmarks.contenders import FLOOR, PEFT, REPACKED, SAFEQ, TRITON, UNSLOTH, is_ours
+from benchmarks.cases import BF16, LAYER_GROUPS, Case
+from benchmarks.contenders import FLOOR, PEFT, REPACKED, SAFEQ, TORCH, TRITON, UNSLOTH, is_ours
 from benchmarks.outcomes import Outcome
 
 LARGE = 4096 * 14336  # weights; below it a launch's fixed cost shows
@@ -41,9 +41,9 @@ def figures(outcomes: Sequence[Outcome], on_gpu: bool) -> list[Figure]:
     layers = [o for o in outcomes if o.group in LAYER_GROUPS]
     over_peft = _speedups(layers, over=PEFT)
     found = [Figure("Every layer case over peft + bitsandbytes: the worst", over_peft, 1, min)]
-    name = "4-bit forward over bitsandbytes' repacked bfloat16 CPU kernel: the worst"
-    found.append(Figure(name, _speedups(layers, over=REPACKED), 1, min))
-    if on_gpu:
+    if not on_gpu:
+        found += _processor(layers)
+    else:
         tuned = [o for o in layers if not o.held_out]
         found = [*_layers(tuned), *_bandwidth(tuned, outcomes), *found, *_startup(outcomes)]
         found += [*_models(outcomes), *_held_out([o for o in layers if o.held_out])]
@@ -102,6 +102,18 @@ def _layers(outcomes: Sequence[Outcome]) -> Iterator[Figure]:
 
     host = [o.us(SAFEQ) for o in _select(outcomes, "host") if SAFEQ in o.records]
     yield Figure("Host time of an eager call, one row: the worst", host, 25, max, "{:.1f} µs", True)
+
+
+def _processor(outcomes: Sequence[Outcome]) -> Iterator[Figure]:
+    name = "4-bit forward over bitsandbytes' repacked kernel"
+    yield Figure(name, _speedups(outcomes, over=REPACKED), 1)
+    # That kernel computes in bfloat16 whatever was asked.
+    for alike, word in [(True, "in bfloat16"), (False, "in float16 or float32")]:
+        chosen = [o for o in outcomes if (o.case.dtypes.compute == BF16) == alike]
+        yield Figure(f"{name}: the worst {word}", _speedups(chosen, over=REPACKED), 1, min)
+    name = "torch alone, as on other processors, over peft + bitsandbytes"
+    yield Figure(name, _speedups(outcomes, TORCH, PEFT), 1)
+    yield Figure(f"{name}: the worst", _speedups(outcomes, TORCH, PEFT), 1, min)
 
 
 def _bandwidth(outcomes: Sequence[Outcome], everything: Sequence[Outcome]) -> Iterator[Figure]:

@@ -55,10 +55,13 @@ struct Worker {
   void clear() const { std::fill(totals[0], totals[p.rows], 0.f); }
 
   void add_panel(int features, int column, int depth) const {
-    for (int token = 0; token < p.rows; token += kTokens)
+    // Tiles of like sizes: one with a token or two would wait for its own sums.
+    for (int token = 0, tiles = (p.rows + kTokens - 1) / kTokens; tiles; --tiles) {
+      const int tokens = (p.rows - token) / tiles;
       for (int f = 0; f < features; f += kFeatures)
-        multiply_tile(panel.from(f), x.from(token, column), p.rows - token, depth,
-                      totals.from(token, f));
+        multiply_tile(panel.from(f), x.from(token, column), tokens, depth, totals.from(token, f));
+      token += tokens;
+    }
   }
 
   // Four ranks of low = scaling x A^T.
