@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from safeq.report import Finding, Report
     from safeq.weights import QuantizedWeight
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackendError",
