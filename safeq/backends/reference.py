@@ -13,7 +13,7 @@ from safeq.weights import QuantizedWeight
 from safeq.weights.format import SCALE_CODEBOOK_AT, SCALE_OFFSET_AT, SCALE_SCALES_AT
 from safeq.weights.layouts import untile
 
-_INT8_CHUNK = {"cpu": 2**17}  # weights decoded at once: the float32 steps then stay in the cache
+_INT8_CHUNK = {"cpu": 2**20}  # weights decoded at once: the float32 steps then stay in the cache
 # Likewise for a product on a CPU, where a larger temporary would be paged in anew on every call.
 _PRODUCT_CHUNK = 2**22
 
