@@ -62,7 +62,8 @@ def _dense_product(
     options: dict[str, Any] = {"out": target}
     if out.dtype != x.dtype:
         if unsupported_gpu(out.device):  # no 16-bit product with a float32 result there
-            target.copy_(x @ dense) if start is None else torch.add(start, x @ dense, out=target)
+            narrow = torch.mm(x, dense, out=x.new_empty(target.shape))  # `out` keeps autocast away
+            torch.add(narrow, 0 if start is None else start, out=target)
             return
         options["out_dtype"] = out.dtype
         start = None if start is None else start.expand_as(target)
