@@ -3,6 +3,7 @@
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -12,11 +13,8 @@ import safeq
 from benchmarks import stacks, timers
 from benchmarks.cases import Case
 from benchmarks.records import Record
+from benchmarks.whole_model.cases import LLAMA_3_8B, TINY
 
-SIZES = {  # hidden, MLP, blocks, heads, key heads, vocabulary
-    "cuda": (4096, 14336, 32, 32, 8, 128256),
-    "cpu": (128, 256, 2, 4, 2, 512),
-}
 FIRST_LENGTH, NEW_LENGTHS = 256, (255, 241, 272)
 
 
@@ -59,20 +57,13 @@ def _train(model: nn.Module, tokens: torch.Tensor) -> None:
 
 
 def _llama(device: torch.device) -> stacks.Module:
-    hidden, mlp, blocks, heads, key_heads, vocabulary = SIZES[device.type]
-    config = transformers.LlamaConfig(
-        hidden_size=hidden,
-        intermediate_size=mlp,
-        num_hidden_layers=blocks,
-        num_attention_heads=heads,
-        num_key_value_heads=key_heads,
-        vocab_size=vocabulary,
-    )
+    sizes: dict[str, Any] = LLAMA_3_8B if device.type == "cuda" else TINY
+    config = transformers.LlamaConfig(**sizes)
     with device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for name, module in list(model.named_modules()):
         if name.endswith("_proj"):
             model.set_submodule(name, stacks.quantize(module.weight.data, None, "nf4"))
     model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-    case = Case("startup", "8B", hidden, hidden, rank=16)
+    case = Case("startup", "8B", config.hidden_size, config.hidden_size, rank=16)
     return stacks.add_adapters(model, case, r".*_proj", device).train()

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.timers import stopwatch
 from benchmarks.whole_model import models
 from benchmarks.whole_model.cases import ADAPTERS, LLAMA_3_8B, TINY, Case
 from benchmarks.whole_model.profiling import profile
@@ -204,12 +205,7 @@ class Session:
             raise ValueError(f"generate() returned the shape {tuple(text.shape)}")
 
     def _timed(self, function: Callable[[], object]) -> float:
-        synchronize = getattr(torch, self.device.type).synchronize
-        synchronize()
-        start = time.perf_counter()
-        function()
-        synchronize()
-        return time.perf_counter() - start
+        return stopwatch(function, self.device) / 1e6
 
 
 def _idle_in_pools() -> int:

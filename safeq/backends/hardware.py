@@ -40,6 +40,11 @@ def current_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
 
+def capturing(device: torch.device) -> bool:
+    """Whether the current stream is being recorded into a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from safeq.backends import cpu, cuda, probe, reference, triton
+from safeq.backends.hardware import capturing
 from safeq.backends.specs import Backend, Launch, Spec
 from safeq.errors import BackendError
 
@@ -59,7 +60,7 @@ def remembered(choose: Callable[..., Choice]) -> Callable[..., Choice]:
         if choice is None:
             with _lock:
                 choice = choose(*arguments)
-                if not _capturing(arguments[0]):  # where torch may only be standing in
+                if not capturing(arguments[0]):  # where torch may only be standing in
                     _chosen[choose, arguments] = choice
         return choice
 
@@ -96,7 +97,7 @@ def _choose(spec: Spec) -> Kernel:
             launch = reference.bind(spec) if name == "torch" else _bind(name, spec, variant)
             kernel = _chosen[spec] = Kernel(spec, name, launch, variant)
             return kernel
-        if not _capturing(spec.device):
+        if not capturing(spec.device):
             _verify(name, spec, variant)
             return _choose(spec)
         if _forced is not None:
@@ -158,16 +159,12 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {last_line[:300]}"
 
 
-def _capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 def _is_kernel_fault(error: Exception, device: torch.device) -> bool:
     """Running out of memory, or launching into a capture that has failed, is not."""
     exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in str(
         error
     )
-    return not exhausted and not _capturing(device)
+    return not exhausted and not capturing(device)
 
 
 def _require(name: str, device: torch.device | None = None) -> None:

@@ -98,11 +98,6 @@ def recorder_for(device: torch.device) -> Recorder:
     return Recorder(device)
 
 
-def capturing(device: torch.device) -> bool:
-    """Whether the caller is inside a capture of their own."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
     """Destroying a graph, as the garbage collector might, invalidates a capture under way."""

@@ -13,10 +13,11 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from safeq import backends
-from safeq.graphs.capture import capturing
+from safeq.backends.hardware import capturing
 from safeq.graphs.ledger import NotReplayable
 from safeq.nn import LoraLinear, QuantizedLinear, replay_key
-from safeq.weights import QuantizedWeight
+from safeq.nn.hooks import globally_intercepted
+from safeq.weights import QuantizedWeight, is_sharded
 
 PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.Enum)
 _BY_EQUALITY = (*PLAIN, type, types.FunctionType, types.MethodType)
@@ -204,7 +205,7 @@ def _family(name: str) -> str:
 
 def _obstacle(module: nn.Module) -> str | None:
     attributes = vars(module)
-    if attributes.get("_is_fsdp_managed_module"):
+    if is_sharded(module):
         return "is sharded by FSDP"
     placement = attributes.get("_hf_hook")
     if placement is not None and getattr(placement, "offload", True):
@@ -228,7 +229,7 @@ def surroundings(device: torch.device) -> Hashable:
     """The process's and the thread's settings that choose kernels."""
     if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
         raise NotReplayable("a torch dispatch mode or function transform is active")
-    if any(getattr(nn.modules.module, f"_global{table}") for table in _HOOKS):
+    if globally_intercepted():
         raise NotReplayable("a global module hook is registered")
     if torch.is_anomaly_enabled():
         raise NotReplayable("autograd's anomaly detection is on")

@@ -35,10 +35,8 @@ def _update(
 ) -> Update | None:
     if A is None or B is None:
         return None
-    if seed is None:
-        return Update(ready(A), ready(B), settings.scaling, None, (A.shape[0], A.dtype, False))
-    mask = Mask(ready(seed), settings.dropout)
-    return Update(ready(A), ready(B), settings.gain, mask, (A.shape[0], A.dtype, True))
+    mask = None if seed is None else Mask(ready(seed), settings.dropout)
+    return Update(ready(A), ready(B), settings.gain, mask, (A.shape[0], A.dtype, mask is not None))
 
 
 def forward(

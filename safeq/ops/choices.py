@@ -73,8 +73,9 @@ def product(
     fused = kernel_for(WeightSpec("multiply", *sizes, *options))
     base = Product(fused)
     # torch's own product serves only where no kernel can dequantize either.
-    if fused.backend == "torch" and dequantizer(device, form, math.compute).backend != "torch":
-        base = Product(dequantize=dequantizer(device, form, math.compute))
+    decode = dequantizer(device, form, math.compute) if fused.backend == "torch" else None
+    if decode and decode.backend != "torch":
+        base = Product(dequantize=decode)
         # A float32 result keeps more of a small adapter than a 16-bit weight would.
         if rank and not masked and out_dtype != torch.float32:
             fold = kernel_for(WeightSpec("fold", *sizes))

@@ -12,32 +12,29 @@ def mask_for(device, probability, rows, columns):
     )
 
 
+def assert_follows_its_mask(case, x, limit):
+    torch.manual_seed(5)
+    *ours, dy = case.results(lambda x: case.ours(x, 0.3), x)
+    torch.manual_seed(5)
+    keep = mask_for(case.device, 0.3, *x.shape) / 0.7
+    for got, exact in zip(ours, case.exact(x, dy, keep), strict=True):
+        assert relative_error(got, exact) <= limit
+
+
 @pytest.mark.parametrize("rows", [1, 20, MANY])
 @pytest.mark.parametrize(
     ("kind", "shape", "rank"), [("nf4_nested", (192, 128), 16), ("int8", (128, 192), 128)], ids=str
 )
 def test_against_its_own_mask(backend, kind, shape, rank, rows):
     case = Case(kind, backend.device, shape=shape, rank=rank, bias=True)
-    x = case.input(rows)
-    torch.manual_seed(5)
-    *ours, dy = case.results(lambda x: case.ours(x, 0.3), x)
-    torch.manual_seed(5)
-    keep = mask_for(backend.device, 0.3, *x.shape) / 0.7
-    for got, exact in zip(ours, case.exact(x, dy, keep), strict=True):
-        assert relative_error(got, exact) <= torch.finfo(torch.float16).eps
+    assert_follows_its_mask(case, case.input(rows), torch.finfo(torch.float16).eps)
     assert ("project", "torch" if backend.leaves_some_to_torch else "triton") in backend.launched
     backend.assert_ran()
 
 
 def test_in_float32(backend):
     case = Case("fp4", backend.device, dtype=torch.float32)
-    x = case.input(20)
-    torch.manual_seed(5)
-    *ours, dy = case.results(lambda x: case.ours(x, 0.3), x)
-    torch.manual_seed(5)
-    keep = mask_for(backend.device, 0.3, *x.shape) / 0.7
-    for got, exact in zip(ours, case.exact(x, dy, keep), strict=True):
-        assert relative_error(got, exact) <= 1e-6
+    assert_follows_its_mask(case, case.input(20), 1e-6)
     serving = "torch" if backend.leaves_some_to_torch else "triton"
     assert {(name, serving) for name in ("project", "outer", "expand")} <= set(backend.launched)
 

@@ -128,12 +128,12 @@ def test_the_check_leaves_the_random_state_alone(plant, device):
 
 def test_an_unchecked_kernel_is_not_captured(plant, device, monkeypatch):
     plant(wrong)
-    monkeypatch.setattr(ladder, "_capturing", lambda device: True)
+    monkeypatch.setattr(ladder, "capturing", lambda device: True)
     with backends.record() as launched:
         assert_right(Case("nf4", device))
     assert {backend for _, backend in launched} == {"torch"}
     assert not ladder._verdicts
-    monkeypatch.setattr(ladder, "_capturing", lambda device: False)
+    monkeypatch.setattr(ladder, "capturing", lambda device: False)
     with pytest.warns(RuntimeWarning, match="set aside"), backends.record() as launched:
         assert_right(Case("nf4", device))
     assert ("dequantize", "triton") in launched

@@ -20,7 +20,7 @@ def checked(monkeypatch):
     names = []
     for name, empty in (("_chosen", {}), ("_verdicts", {}), ("_forced", None)):
         monkeypatch.setattr(ladder, name, empty)
-    monkeypatch.setattr(ladder, "_capturing", lambda device: False)
+    monkeypatch.setattr(ladder, "capturing", lambda device: False)
     monkeypatch.setattr(ladder, "_bind", lambda name, spec, variant: name)
     monkeypatch.setattr(probe, "disagreement", lambda spec, name: names.append(name))
     for backend in (cuda, triton):
