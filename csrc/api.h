@@ -28,9 +28,23 @@ struct Tile {
   bool is(int f, int t, int w) const { return features == f && tokens == t && warps == w; }
 };
 
-// out = x W^T + low B^T + bias, or if transposed, out = x W + low A.
+// Rows that each go to one expert of a stack. Expert e is the rows of `Weight` from
+// e * out_features on, and has an A [rank, in_features] and a bias [out_features] of its own, each
+// following the last expert's. Row i of `out` and `xa` comes from row i / fan_out of x.
+struct Groups {
+  int count;  // of experts; 0 for an ordinary weight
+  int fan_out;
+  const int32_t* experts;  // [rows]; a row whose expert is outside [0, count) becomes zeros
+  // Both null for a few rows, which are then taken one by one. Otherwise expert e has the rows
+  // order[offsets[e]] to order[offsets[e + 1] - 1], and those of no expert follow offsets[count].
+  const int32_t *order, *offsets;
+  int64_t b_expert_stride, b_feature_stride, b_rank_stride;  // peft interleaves the experts' B
+};
+
+// out = x W^T + xa B^T + bias, or if transposed, out = x W + xa A.
 struct Product {
   Weight weight;
+  Groups groups;
   bool transposed;
   int rows;
   const void* x;
@@ -41,9 +55,9 @@ struct Product {
   int rank;  // 0 without an adapter
   const void *A, *B;
   Dtype adapter_dtype;
-  float* low;  // [low_parts, rows, rank], to be summed over the parts
-  int low_parts;
-  bool projects;  // low = scaling * x A^T is still to be computed
+  float* xa;  // [xa_splits, rows, rank], to be summed over the parts
+  int xa_splits;
+  bool projects;  // xa = scaling * x A^T is still to be computed
   float scaling;
 
   Tile tile;

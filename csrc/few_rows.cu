@@ -11,16 +11,16 @@
 namespace safeq {
 namespace {
 
-constexpr int kMostLowParts = 4;
+constexpr int kMostXaSplits = 4;
 
 // Zero past the last token or rank.
-__device__ inline uint32_t load_low(const Product& p, int token, int rank) {
+__device__ inline uint32_t load_xa(const Product& p, int token, int rank) {
   const uint32_t first = token * p.rank + rank, stride = p.rows * p.rank;
-  const int parts = token < p.rows && rank < p.rank ? p.low_parts : 0;
+  const int parts = token < p.rows && rank < p.rank ? p.xa_splits : 0;
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < kMostLowParts; ++i)
-    sum += i < parts ? __ldcg(p.low + (first + i * stride)) : 0.f;
+  for (int i = 0; i < kMostXaSplits; ++i)
+    sum += i < parts ? __ldcg(p.xa + (first + i * stride)) : 0.f;
   return to_tf32(sum);
 }
 
@@ -148,11 +148,11 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) few_rows_kernel(Prod
 
   // The adapter's ranks are more inputs to share out; the last warps had the fewest so far.
   for (int rank = (kWarps - 1 - warp) * 8; rank < p.rank; rank += kWarps * 8) {
-    uint32_t up[kTiles][4], low[kGroups][2];
-    await_low(p);
+    uint32_t up[kTiles][4], xa[kGroups][2];
+    await_xa(p);
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i)
-      low[i / 2][i % 2] = load_low(p, first_token + i / 2 * 8 + g, rank + q + i % 2 * 4);
+      xa[i / 2][i % 2] = load_xa(p, first_token + i / 2 * 8 + g, rank + q + i % 2 * 4);
     with_type(p.B, p.adapter_dtype, [&](auto B) {
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile)
@@ -161,7 +161,7 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) few_rows_kernel(Prod
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile)
 #pragma unroll
-      for (int n = 0; n < kGroups; ++n) mma<float>(sums[tile][n], up[tile], low[n][0], low[n][1]);
+      for (int n = 0; n < kGroups; ++n) mma<float>(sums[tile][n], up[tile], xa[n][0], xa[n][1]);
   }
 
   __syncthreads();
@@ -200,7 +200,7 @@ bool try_launch(const Product& p, Stream stream) {
 }  // namespace
 
 void multiply_few_rows(const Product& p, Stream stream) {
-  if (p.low_parts > kMostLowParts) throw std::runtime_error("too many parts of the projection");
+  if (p.xa_splits > kMostXaSplits) throw std::runtime_error("too many parts of the projection");
   for_16_bit_dtype(p.x_dtype, [&](auto zero) {
     for_bits(p.weight, [&](auto bits) {
       using T = decltype(zero);

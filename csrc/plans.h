@@ -29,7 +29,7 @@ inline void run_dequantize(const Weight& format, Address data, Address scales, A
 
 inline void run_product(Product p, int rows, Address data, Address scales, Address tables,
                         Address x, Address bias, Address out, Address A, Address B, float scaling,
-                        Address low, Address partial, Address stream) {
+                        Address xa, Address partial, Address stream) {
   p.weight = located(p.weight, data, scales, tables);
   p.rows = rows;
   p.x = at(x);
@@ -38,9 +38,24 @@ inline void run_product(Product p, int rows, Address data, Address scales, Addre
   p.A = at(A);
   p.B = at(B);
   p.scaling = scaling;
-  p.low = at<float>(low);
+  p.xa = at<float>(xa);
   p.partial = at<float>(partial);
   multiply(p, at(stream));
+}
+
+// The plan of one call on a stack of experts.
+inline Product grouped(Product p, int count, int fan_out, Address experts, Address order,
+                       Address offsets, int64_t b_expert_stride, int64_t b_feature_stride,
+                       int64_t b_rank_stride) {
+  p.groups = {count,
+              fan_out,
+              at<int32_t>(experts),
+              at<int32_t>(order),
+              at<int32_t>(offsets),
+              b_expert_stride,
+              b_feature_stride,
+              b_rank_stride};
+  return p;
 }
 
 // `Guard` wraps each launch.
@@ -57,7 +72,7 @@ pybind11::class_<Product> bind_plans(pybind11::module_& module) {
 
   return py::class_<Product>(module, "Product", py::module_local())
       .def(py::init([](const Weight& format, bool transposed, int x_dtype, int bias_dtype,
-                       int out_dtype, int adapter_dtype, int rank, int low_parts, bool projects,
+                       int out_dtype, int adapter_dtype, int rank, int xa_splits, bool projects,
                        int features, int tokens, int warps, int splits) {
         Product p{};
         p.weight = format;
@@ -67,12 +82,13 @@ pybind11::class_<Product> bind_plans(pybind11::module_& module) {
         p.out_dtype = Dtype(out_dtype);
         p.adapter_dtype = Dtype(adapter_dtype);
         p.rank = rank;
-        p.low_parts = low_parts;
+        p.xa_splits = xa_splits;
         p.projects = projects;
         p.tile = {features, tokens, warps};
         p.splits = splits;
         return p;
       }))
+      .def("grouped", &grouped)
       .def("multiply", &run_product, py::call_guard<Guard...>());
 }
 

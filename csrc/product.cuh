@@ -16,13 +16,13 @@ __device__ inline void prefetch_weights(const Weight& w, int block, int blocks) 
       prefetch_to_l2(w.data + int64_t(row) * row_bytes + line * 128);
 }
 
-// If `project` is the kernel ahead, it has already waited for x, and only `low` is outstanding.
+// If `project` is the kernel ahead, it has already waited for x, and only `xa` is outstanding.
 __device__ inline void await_inputs(const Product& p) {
   if (!p.projects) await_previous_kernel();
   admit_next_kernel();
 }
 
-__device__ inline void await_low(const Product& p) {
+__device__ inline void await_xa(const Product& p) {
   if (p.projects) await_previous_kernel();
 }
 

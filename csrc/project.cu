@@ -1,4 +1,4 @@
-// low = scaling * x A^T. From Hopper on it runs beside the product that needs it at its end.
+// xa = scaling * x A^T. From Hopper on it runs beside the product that needs it at its end.
 #include "launch.cuh"
 #include "product.cuh"
 
@@ -17,11 +17,11 @@ __global__ void __launch_bounds__(32 * kWarps) project_kernel(Product p) {
             q = threadIdx.x % 4;
   const int first_token = blockIdx.x * kGroups * 8, first_rank = blockIdx.y * kRanks,
             part = blockIdx.z;
-  if (part >= p.low_parts) {
+  if (part >= p.xa_splits) {
     const int layer = gridDim.x * gridDim.y;
     return prefetch_weights(p.weight,
-                            (part - p.low_parts) * layer + blockIdx.y * gridDim.x + blockIdx.x,
-                            (gridDim.z - p.low_parts) * layer);
+                            (part - p.xa_splits) * layer + blockIdx.y * gridDim.x + blockIdx.x,
+                            (gridDim.z - p.xa_splits) * layer);
   }
 
   const AdapterT* a[2];
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(32 * kWarps) project_kernel(Product p) {
   for (int n = 0; n < kGroups; ++n)
     x[n] =
         static_cast<const T*>(p.x) + int64_t(min(first_token + 8 * n + g, p.rows - 1)) * k + 8 * q;
-  const int first = (part * kWarps + warp) * kChunk, stride = p.low_parts * kWarps * kChunk;
+  const int first = (part * kWarps + warp) * kChunk, stride = p.xa_splits * kWarps * kChunk;
   if (!blockIdx.x)
 #pragma unroll 1
     for (int at = first; at < k; at += stride) prefetch_to_l2(a[0] + at), prefetch_to_l2(a[1] + at);
@@ -72,13 +72,13 @@ __global__ void __launch_bounds__(32 * kWarps) project_kernel(Product p) {
 #pragma unroll
     for (int w = 0; w < kWarps; ++w) sum += partial[w][i / kRanks][i % kRanks];
     if (token < p.rows && rank < p.rank)
-      p.low[(int64_t(part) * p.rows + token) * p.rank + rank] = sum * p.scaling;
+      p.xa[(int64_t(part) * p.rows + token) * p.rank + rank] = sum * p.scaling;
   }
 }
 
 template <class T, class AdapterT, int kGroups>
 void launch_project(const Product& p, Stream stream) {
-  dim3 grid(ceil_div(p.rows, 8 * kGroups), ceil_div(p.rank, kRanks), p.low_parts);
+  dim3 grid(ceil_div(p.rows, 8 * kGroups), ceil_div(p.rank, kRanks), p.xa_splits);
   if (p.rows <= 16) grid.z += ceil_div(kPrefetchBlocks, grid.x * grid.y);
   launch<project_kernel<T, AdapterT, kGroups>>(grid, 32 * kWarps, 0, stream, p);
 }

@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(32 * kWarps) tiled_kernel(Product p) {
   if (p.rank) S::Stage::prefetch_up(p, first_feature);
   await_inputs(p);
   S::accumulate(sums, shared, p, first_feature, first_token);
-  await_low(p);
+  await_xa(p);
   add_adapter<T, typename S::Stage, kTokens, S::kThreads>(sums, shared.x[0], p, warp_feature,
                                                           first_token);
 

@@ -21,21 +21,21 @@ __device__ inline uint32_t take_pair(float* values) {
 // Lane 4g + q takes ranks 8q to 8q + 7 of both factors, and stores them where its operands expect
 // them.
 template <int kTerms, int kTokens, int kThreads>
-__device__ inline void stage_low(uint8_t* tile, const Product& p, int first_token, int rank) {
+__device__ inline void stage_xa(uint8_t* tile, const Product& p, int first_token, int rank) {
   constexpr int kItems = kTokens * 4 / kThreads;
   auto row = [](int item) { return int(threadIdx.x + item * kThreads) / 4; };
-  float low[kItems][8] = {};
+  float xa[kItems][8] = {};
   if (rank < p.rank)
 #pragma unroll(4 / kItems)
-    for (int part = 0; part < p.low_parts; ++part)
+    for (int part = 0; part < p.xa_splits; ++part)
 #pragma unroll
       for (int item = 0; item < kItems; ++item) {
         float share[8];
         load_as_floats<8>(
-            share, p.low,
+            share, p.xa,
             (part * p.rows + min(first_token + row(item), p.rows - 1)) * p.rank + rank);
 #pragma unroll
-        for (int j = 0; j < 8; ++j) low[item][j] += share[j];
+        for (int j = 0; j < 8; ++j) xa[item][j] += share[j];
       }
   __syncthreads();
 #pragma unroll
@@ -43,7 +43,7 @@ __device__ inline void stage_low(uint8_t* tile, const Product& p, int first_toke
 #pragma unroll
     for (int chunk = 0; chunk < 4 * kTerms; ++chunk)
       reinterpret_cast<uint32_t*>(tile + swizzled<128>(row(item), chunk))[threadIdx.x % 4] =
-          take_pair(low[item] + chunk % 4 * 2);
+          take_pair(xa[item] + chunk % 4 * 2);
   publish_inputs();
 }
 
@@ -56,8 +56,8 @@ __device__ inline void add_adapter(TileSums<kTokens>& sums, uint8_t* tile, const
     const int rank = first + threadIdx.x % 4 * 8;
     float up[4][8];
     Stage::load_up(up, p, warp_feature,
-                   min(rank, p.rank - 8));  // past the last rank, `low` is zero
-    stage_low<kTerms, kTokens, kThreads>(tile, p, first_token, rank);
+                   min(rank, p.rank - 8));  // past the last rank, `xa` is zero
+    stage_xa<kTerms, kTokens, kThreads>(tile, p, first_token, rank);
     Operands operands[kTerms];
 #pragma unroll
     for (int i = 0; i < 16 * kTerms; ++i)

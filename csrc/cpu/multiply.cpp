@@ -34,7 +34,7 @@ void pad_ranks(const From* from, int rank, T* out, int length) {
   for (int i = 0; i < length; i += 16) store(out + i, load(from + i, rank - i));
 }
 
-// One thread's share of the work. The adapter's ranks are more inputs: [x | low] times [W | B].
+// One thread's share of the work. The adapter's ranks are more inputs: [x | xa] times [W | B].
 template <class T>
 struct Worker {
   static constexpr int kChunk = kChunkBytes / sizeof(T);
@@ -49,7 +49,7 @@ struct Worker {
   void load_token(int token) const {
     const int64_t k = p.weight.in_features, given = p.projects ? 0 : p.rank;
     with_type(p.x, p.x_dtype, [&](auto all) { arrange(all + token * k, k, x[token]); });
-    pad_ranks(p.low + token * given, given, x[token] + k, ranks);
+    pad_ranks(p.xa + token * given, given, x[token] + k, ranks);
   }
 
   void clear() const { std::fill(totals[0], totals[p.rows], 0.f); }
@@ -64,7 +64,7 @@ struct Worker {
     }
   }
 
-  // Four ranks of low = scaling x A^T.
+  // Four ranks of xa = scaling x A^T.
   void project(int rank) const {
     const int k = p.weight.in_features;
     clear();
