@@ -1,12 +1,11 @@
 """A weight's state as it was found, in a layer or a checkpoint, and what validation makes of it."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-if TYPE_CHECKING:
-    from safeq.weights.quantized import QuantizedWeight
+from safeq.weights.view import WeightView
 
 Shape = tuple[int, int]
 
@@ -66,7 +65,7 @@ class Sample(NamedTuple):
 class Reading:
     """A validated weight, and what had to be made up for to get it."""
 
-    weight: "QuantizedWeight"
+    weight: WeightView
     sample: Sample
     repairs: list[Repair] = field(default_factory=list)
     storage: torch.dtype = torch.uint8  # the dtype that the packed bytes are kept as

@@ -26,7 +26,7 @@ from safeq.weights.nibbles import (
     likely_kind,
 )
 from safeq.weights.packed import resolve_bytes, resolve_shape
-from safeq.weights.quantized import QuantizedWeight
+from safeq.weights.view import WeightView
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _NESTED_BLOCKSIZE = 256  # the only one that bitsandbytes has written
@@ -75,7 +75,7 @@ def resolve_4bit(fields: Fields4bit) -> Reading:
         repairs.append(Repair(f"dtype was {show(dtype)}; float32 loses nothing."))
         dtype = torch.float32
     form = Format(kind, *shape, dtype, blocksize, nested_blocksize)
-    return Reading(QuantizedWeight(form, data, scales, tables), sample, repairs, storage)
+    return Reading(WeightView(form, data, scales, tables), sample, repairs, storage)
 
 
 def _is_transposed(absmax: torch.Tensor, shape: Shape, fields: Fields4bit) -> bool:

@@ -21,10 +21,8 @@ from safeq.weights.fields import (
     to_host,
 )
 from safeq.weights.format import Format, Layout
-from safeq.weights.layouts import padded_shape, untile
-from safeq.weights.quantized import QuantizedWeight
-
-LAYOUTS: tuple[Layout, ...] = ("row", "col32", "col_turing", "col_ampere")  # by weight_format
+from safeq.weights.layouts import LAYOUTS, padded_shape, untile
+from safeq.weights.view import WeightView
 
 
 def resolve_int8(fields: FieldsInt8) -> Reading:
@@ -60,7 +58,7 @@ def resolve_int8(fields: FieldsInt8) -> Reading:
     if layout != "row" or stated != "row":
         label = "" if layout == stated else f", but labelled {stated}"
         repairs.append(Repair(f"The weight was in the {layout} layout{label}.", "tiled-layout"))
-    weight = QuantizedWeight(Format("int8", *shape, torch.float32, layout=layout), data, scales)
+    weight = WeightView(Format("int8", *shape, torch.float32, layout=layout), data, scales)
     sample = Sample(some_bytes.tolist(), spread(host_scales).tolist())
     return Reading(weight, sample, repairs, torch.int8)
 

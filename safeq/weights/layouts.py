@@ -4,6 +4,7 @@ import torch
 
 from safeq.weights.format import Layout
 
+LAYOUTS: tuple[Layout, ...] = ("row", "col32", "col_turing", "col_ampere")  # by weight_format
 ROW_MULTIPLE: dict[Layout, int] = {"col32": 1, "col_turing": 8, "col_ampere": 32}
 
 

@@ -10,8 +10,8 @@ import torch
 from safeq.weights.faults import fault, naming, require_tensor
 from safeq.weights.fields import Reading
 from safeq.weights.live import holds_floats, layer_shape, quantize_for, read_layer, storage_of
-from safeq.weights.quantized import QuantizedWeight
 from safeq.weights.serialized import STATE_KEYS, read_state_dict
+from safeq.weights.view import WeightView
 
 
 def is_ordinary_load(layer: Any, tensors: Mapping[str, Any], prefix: str) -> bool:
@@ -43,9 +43,7 @@ def read_incoming(layer: Any, tensors: Mapping[str, Any], prefix: str) -> Readin
     data, scales = (part.to(device, copy=True) for part in (weight.data, weight.scales))
     tables = None if weight.tables is None else weight.tables.to(device)
     storage = storage_of(layer) if four_bit else reading.storage
-    return replace(
-        reading, weight=QuantizedWeight(weight.format, data, scales, tables), storage=storage
-    )
+    return replace(reading, weight=WeightView(weight.format, data, scales, tables), storage=storage)
 
 
 def _is_float_matrix(value: Any, layer: Any) -> bool:

@@ -1,33 +1,52 @@
 """The validated view of a weight: the only form in which kernels meet one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from safeq.weights.format import Format
+from safeq.weights.live import read_layer
+from safeq.weights.serialized import read_state_dict
+from safeq.weights.view import WeightView, require_readable
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class QuantizedWeight:
+class QuantizedWeight(WeightView):
     """A validated, immutable view of a bitsandbytes weight.
 
-    The tensors are contiguous, need no gradient and lie on one device. `data` and `scales` share
-    memory with their source wherever it was already in this form.
+    The tensors are flat and contiguous, need no gradient and lie on one device. `data` and `scales`
+    share memory with their source wherever it was already in this form. The constructor raises
+    `TypeError` or `ValueError` if the tensors do not fit the format.
     """
 
-    format: Format
-    data: torch.Tensor  # flat: uint8 with two weights a byte, or int8 in `format.layout`
-    scales: torch.Tensor  # flat: float32 a block (a row for int8), or uint8 indices if nested
-    # 4-bit only, float32 and owned by this view: the 16 code values, then if nested the 256 scale
-    # values, the scales' offset and the second-level scales.
-    tables: torch.Tensor | None = None
+    __slots__ = ()
 
-    @property
-    def shape(self) -> torch.Size:
-        """Outputs by inputs."""
-        return torch.Size((self.format.out_features, self.format.in_features))
+    def __init__(
+        self,
+        format: Format,
+        data: torch.Tensor,
+        scales: torch.Tensor,
+        tables: torch.Tensor | None = None,
+    ) -> None:
+        super().__init__(format, data, scales, tables)
+        require_readable(self)
+
+    @staticmethod
+    def trusted(
+        format: Format, data: torch.Tensor, scales: torch.Tensor, tables: torch.Tensor | None = None
+    ) -> "QuantizedWeight":
+        """Without the checks: for tensors that come from a validated view."""
+        weight = object.__new__(QuantizedWeight)
+        object.__setattr__(weight, "format", format)
+        object.__setattr__(weight, "data", data)
+        object.__setattr__(weight, "scales", scales)
+        object.__setattr__(weight, "tables", tables)
+        return weight
+
+    @staticmethod
+    def of(view: WeightView) -> "QuantizedWeight":
+        """What a reader has validated, as kernels take it."""
+        return QuantizedWeight.trusted(view.format, view.data, view.scales, view.tables)
 
     @staticmethod
     def from_layer(layer: torch.nn.Module, name: str = "") -> "QuantizedWeight":
@@ -35,11 +54,9 @@ class QuantizedWeight:
 
         A peft layer stands for its base layer. `name` is what errors call the layer.
         """
-        from safeq.weights.live import read_layer  # the readers import this module
-
         while hasattr(layer, "base_layer"):
             layer = layer.get_submodule("base_layer")
-        return read_layer(layer, name).weight
+        return QuantizedWeight.of(read_layer(layer, name).weight)
 
     @staticmethod
     def from_state_dict(
@@ -50,8 +67,7 @@ class QuantizedWeight:
         A tiled int8 weight is saved padded. Without its `shape`, trailing columns of zeros are
         taken for padding.
         """
-        from safeq.weights.serialized import read_state_dict
-
         if prefix and prefix + "weight" not in tensors:
             prefix = prefix.removesuffix(".").removesuffix(".weight") + "."
-        return read_state_dict(tensors, prefix, shape and (shape[0], shape[1])).weight
+        reading = read_state_dict(tensors, prefix, shape and (shape[0], shape[1]))
+        return QuantizedWeight.of(reading.weight)

@@ -9,10 +9,10 @@ from torch import nn
 
 from safeq.weights.format import SCALE_CODEBOOK_AT, SCALE_OFFSET_AT, SCALE_SCALES_AT
 from safeq.weights.layouts import untile
-from safeq.weights.quantized import QuantizedWeight
+from safeq.weights.view import WeightView
 
 
-def stock_data(weight: QuantizedWeight, storage: torch.dtype) -> torch.Tensor:
+def stock_data(weight: WeightView, storage: torch.dtype) -> torch.Tensor:
     """A row-major int8 matrix, or a column of packed bytes typed as `storage`."""
     if weight.format.kind == "int8":
         return untile(weight.data, weight.format.layout, *weight.shape)
@@ -22,7 +22,7 @@ def stock_data(weight: QuantizedWeight, storage: torch.dtype) -> torch.Tensor:
     return data.view(storage).view(-1, 1)
 
 
-def stock_state(weight: QuantizedWeight) -> QuantState:
+def stock_state(weight: WeightView) -> QuantState:
     """The state of a 4-bit weight. It shares the view's scales, but not its private tables."""
     form, tables = weight.format, weight.tables
     assert tables is not None
@@ -47,7 +47,7 @@ def stock_state(weight: QuantizedWeight) -> QuantState:
     )
 
 
-def write(layer: Any, weight: QuantizedWeight, storage: torch.dtype) -> None:
+def write(layer: Any, weight: WeightView, storage: torch.dtype) -> None:
     """Make `weight` the layer's, with every field as bitsandbytes would have set it."""
     parameter = set_data(layer, stock_data(weight, storage))
     if weight.format.kind == "int8":

@@ -23,7 +23,7 @@ def traced(layer: Any, form: Format) -> QuantizedWeight | None:
             return None
         if not _is(scales, torch.float32, form.out_features, weight):
             return None
-        return QuantizedWeight(form, weight.detach().reshape(-1), scales)
+        return QuantizedWeight.trusted(form, weight.detach().reshape(-1), scales)
 
     state = getattr(weight, "quant_state", None)
     if state is None:
@@ -52,7 +52,7 @@ def traced(layer: Any, form: Format) -> QuantizedWeight | None:
             return None
         tables = torch.cat([tables, second.code, state.offset.float().reshape(1), second.absmax])
     data = weight.detach().reshape(-1).view(torch.uint8)[:size]
-    return QuantizedWeight(form, data, state.absmax, tables)
+    return QuantizedWeight.trusted(form, data, state.absmax, tables)
 
 
 def _is(value: Any, dtype: torch.dtype, length: int, beside: torch.Tensor) -> bool:

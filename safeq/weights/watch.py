@@ -100,7 +100,7 @@ def adopt(layer: Any, reading: Reading) -> QuantizedWeight:
     if reading.repairs and is_writable(layer):
         write(layer, reading.weight, reading.storage)
         reading = read_layer(layer, watch.name)
-    weight, packed = reading.weight, layer.weight
+    weight, packed = QuantizedWeight.of(reading.weight), layer.weight
     watch.sample = reading.sample
     watch.pinned = signed_objects(layer)
     watch.validated = signature(layer)
@@ -145,7 +145,7 @@ def _reuse(layer: Any, watch: Watch, signed: Signature) -> QuantizedWeight | Non
     data = packed.data.view(-1)
     if form.kind != "int8":
         data = data.view(torch.uint8)[: (form.out_features * form.in_features + 1) // 2]
-    weight = QuantizedWeight(form, data, scales, tables)
+    weight = QuantizedWeight.trusted(form, data, scales, tables)
     watch.hold(layer, weight, signed)
     return weight
 
