@@ -3,11 +3,12 @@
 import torch
 
 from safeq.ops import passes
+from safeq.ops.experts import Routing, combine, grouped_linear, route
 from safeq.ops.linear import linear
 from safeq.ops.routing import routes
 from safeq.weights import QuantizedWeight
 
-__all__ = ["decode", "linear", "routes"]
+__all__ = ["Routing", "combine", "decode", "grouped_linear", "linear", "route", "routes"]
 
 
 def decode(weight: QuantizedWeight, dtype: torch.dtype) -> torch.Tensor:
