@@ -1,65 +1,99 @@
-// The innermost loops: four features by up to six tokens, whose sums fill 24 of the 32 registers.
+// The innermost loops, whose sums stay in registers: kFeatures vectors for each of a few tokens.
 #pragma once
 
-#include "operands.h"
+#include "values.h"
 
 namespace safeq {
+namespace {
 
-constexpr int kTokens = 6;
-
+// For x W^T. The lanes run along the sum, so a vector of sums ends as one output.
 template <class T>
-inline __m512 add_products(__m512 sums, __m512i a, __m512i b) {
-  if constexpr (std::is_same_v<T, float>) return _mm512_fmadd_ps(__m512(a), __m512(b), sums);
-  else return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
-}
+struct AlongLanes {
+  using Value = T;
+  static constexpr int kOutputs = kFeatures;
+  Rows<T> x;
 
-// Each vector's sum.
-inline __m128 add_lanes(const __m512 (&v)[kFeatures]) {
-  const __m512 ab = _mm512_unpacklo_ps(v[0], v[1]) + _mm512_unpackhi_ps(v[0], v[1]);
-  const __m512 cd = _mm512_unpacklo_ps(v[2], v[3]) + _mm512_unpackhi_ps(v[2], v[3]);
-  const __m512 sums = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xEE);
-  const __m256 halves = _mm512_castps512_ps256(sums) + _mm512_extractf32x8_ps(sums, 1);
-  return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
-}
+  Vector vector(int token, int64_t i) const { return x.vector(token, i); }
+  static void add_to(float* totals, const Floats (&sums)[kFeatures]) {
+    _mm_store_ps(totals, _mm_load_ps(totals) + add_lanes(sums));
+  }
+};
 
-// totals[token][feature] += x[token] weights[feature], for the first kCount or fewer tokens.
-template <int kCount = kTokens, class T, class Weights>
-[[gnu::flatten]] void multiply_tile(const Weights weights, Rows<T> x, int tokens, int depth,
-                                    Rows<float> totals) {
-  if constexpr (kCount > 1)
-    if (tokens < kCount) return multiply_tile<kCount - 1>(weights, x, tokens, depth, totals);
+// For x W. Each lane is an output, and all of them meet one input (two in bfloat16) at a time.
+template <class T>
+struct AcrossLanes {
+  using Value = T;
+  static constexpr int kOutputs = kFeatures * kFloats;
+  Rows<T> x;
+
+  Vector vector(int token, int64_t i) const { return broadcast(x[token] + i * (4 / sizeof(T))); }
+  static void add_to(float* totals, const Floats (&sums)[kFeatures]) {
+#pragma GCC unroll 4
+    for (int f = 0; f < kFeatures; ++f) reinterpret_cast<Floats*>(totals)[f] += sums[f];
+  }
+};
+
+// Adds the products of `length` vectors of each to the totals, for kCount tokens. Such loops are
+// functions of their own, so that they have all the registers.
+template <int kCount, class Weights, class Inputs>
+[[gnu::flatten, gnu::noinline]] void add_tile(const Weights& weights, const Inputs x, int length,
+                                              Rows<float> totals) {
   constexpr int kVectors = Weights::kVectors;
-  __m512 sums[kCount][kFeatures];
+  Floats sums[kCount][kFeatures];
 #pragma GCC unroll 24
-  for (int i = 0; i < kCount * kFeatures; ++i)
-    sums[i / kFeatures][i % kFeatures] = _mm512_setzero_ps();
-  for (int64_t step = 0; step < depth / kLanes<T> / kVectors; ++step)
-#pragma GCC unroll 16
+  for (int i = 0; i < kCount * kFeatures; ++i) sums[i / kFeatures][i % kFeatures] = Floats{};
+  for (int64_t step = 0; step < length / kVectors; ++step)
+#pragma GCC unroll 32
     for (int i = 0; i < kFeatures * kVectors; ++i) {
       const int f = i / kVectors, v = i % kVectors;
-      const __m512i row = weights.vector(f, step, v);
+      const Vector row = weights.vector(f, step, v);
 #pragma GCC unroll 6
       for (int t = 0; t < kCount; ++t)
-        sums[t][f] = add_products<T>(sums[t][f], row, x.vector(t, step * kVectors + v, 0));
+        sums[t][f] =
+            add_products<typename Inputs::Value>(sums[t][f], row, x.vector(t, step * kVectors + v));
     }
 #pragma GCC unroll 6
-  for (int t = 0; t < kCount; ++t)
-    _mm_store_ps(totals[t], _mm_load_ps(totals[t]) + add_lanes(sums[t]));
+  for (int t = 0; t < kCount; ++t) Inputs::add_to(totals[t], sums[t]);
 }
 
-// Keeps decoded weights, for more tokens than one tile has.
-template <class T, class Weights>
-[[gnu::flatten]] void unpack(const Weights weights, int depth, Rows<T> panel) {
-  for (int f = 0; f < kFeatures; ++f)
-    for (int64_t step = 0; step < depth / kStep; ++step) {
-      __m512i
-          vectors[Weights::kVectors];  // all first: after a store, the scale would be read again
-#pragma GCC unroll 4
-      for (int v = 0; v < Weights::kVectors; ++v) vectors[v] = weights.vector(f, step, v);
-#pragma GCC unroll 4
-      for (int v = 0; v < Weights::kVectors; ++v)
-        _mm512_store_si512(panel[f] + step * kStep + v * kLanes<T>, vectors[v]);
+// The same for kMost or fewer tokens.
+template <int kMost, class Weights, class Inputs>
+inline void multiply_tile(const Weights& weights, const Inputs x, int tokens, int length,
+                          Rows<float> totals) {
+  if constexpr (kMost > 1)
+    if (tokens < kMost) return multiply_tile<kMost - 1>(weights, x, tokens, length, totals);
+  add_tile<kMost>(weights, x, length, totals);
+}
+
+// The same for any number of tokens, and for `height` rows of a panel of decoded weights.
+template <template <class> class Inputs, class T>
+inline void multiply_panel(Rows<T> panel, int height, Rows<T> x, int rows, int length,
+                           Rows<float> totals) {
+  // Tiles of like sizes: one with a token or two would wait for its own sums.
+  for (int token = 0, tiles = (rows + kTokens - 1) / kTokens; tiles; --tiles) {
+    const int tokens = (rows - token) / tiles;
+    for (int f = 0; f < height; f += kFeatures)
+      multiply_tile<kTokens>(panel.from(f), Inputs<T>{x.from(token)}, tokens, length,
+                             totals.from(token, f / kFeatures * Inputs<T>::kOutputs));
+    token += tokens;
+  }
+}
+
+// Calls `keep(f, i, vectors)` with the i-th vectors of kTogether rows from row f, for all of them.
+template <int kTogether, class Weights, class Keep>
+[[gnu::flatten, gnu::noinline]] void unpack(const Weights& given, int length, const Keep keep) {
+  const Weights weights = given;  // a copy, which the stores cannot alias
+  constexpr int kVectors = Weights::kVectors;
+  for (int f = 0; f < kFeatures; f += kTogether)
+    for (int64_t step = 0; step < length / kVectors; ++step) {
+      Vector vectors[kVectors][kTogether];  // all first: after a store, scales would be read again
+#pragma GCC unroll 8
+      for (int i = 0; i < kVectors * kTogether; ++i)
+        vectors[i % kVectors][i / kVectors] = weights.vector(f + i / kVectors, step, i % kVectors);
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) keep(f, step * kVectors + v, vectors[v]);
     }
 }
 
+}  // namespace
 }  // namespace safeq

@@ -1,4 +1,4 @@
-"""The CPU backend: `safeq._cpu`, for the processors on which bitsandbytes has a fused kernel."""
+"""The CPU backend: `safeq._cpu`, for x86-64 processors with AVX2 or AVX512-BF16."""
 
 import functools
 import importlib
@@ -18,11 +18,22 @@ def _extension() -> ModuleType:
 
 
 @functools.cache
+def instruction_set() -> str | None:
+    """Selects the best kernels that torch would use too, so ATEN_CPU_CAPABILITY caps both."""
+    allowed = {"AVX512": ("AVX512-BF16", "AVX2"), "AVX2": ("AVX2",)}
+    for name in allowed.get(torch.backends.cpu.get_cpu_capability(), ()):
+        if name in _extension().instruction_sets():
+            _extension().select(name)
+            return name
+    return None
+
+
+@functools.cache
 def unavailable(device: torch.device, forced: bool) -> str | None:
     if device.type != "cpu":
         return "not a CPU"
     try:
-        return None if _extension().supported() else "the processor has no AVX512-BF16"
+        return None if instruction_set() else "the processor has no AVX2, or torch is kept from it"
     except ModuleNotFoundError:
         return "safeq was installed without its CPU kernels, which need g++ on x86-64 Linux"
     except ImportError as error:

@@ -1,0 +1,12 @@
+// The kernels, compiled for AVX2.
+#include "kernels.h"
+
+#pragma GCC push_options
+#pragma GCC target("avx2,fma,f16c,bmi2")
+#include "avx2.h"
+// These build on it.
+#include "dequantize.h"
+#include "multiply.h"
+#pragma GCC pop_options
+
+const safeq::Kernels safeq::kAvx2 = {dequantize_rows, multiply_rows};

@@ -1,0 +1,94 @@
+// out = x W^T + xa B^T + bias. For a few tokens, weights go from memory to registers. For more, a
+// panel of them is decoded into the cache and meets every token there.
+#pragma once
+
+#include "worker.h"
+
+namespace safeq {
+namespace {
+
+template <class T>
+struct Forward : Worker<T> {
+  using Value = T;
+  using Worker<T>::p, Worker<T>::segment, Worker<T>::x, Worker<T>::panel, Worker<T>::totals;
+
+  static constexpr int kChunk = 4096 / sizeof(T);  // inputs at a time, so that a tile fits the L1
+  static constexpr int kPanelRows = kPanel, kMostOutputs = kPanel, kUnit = 16, kBatchRows = 512;
+  static int panel_length(const Product& p) { return std::max(kChunk, Forward::padded_ranks(p)); }
+
+  // Multiplies the panel's first rows by x from `column` on, for the totals from `output` on.
+  void add_panel(int features, int column, int depth, int output = 0) const {
+    multiply_panel<AlongLanes>(panel, features, x.from(0, column), segment.rows, depth / kLanes<T>,
+                               totals.from(0, output));
+  }
+
+  // Some ranks of xa = scaling x A^T.
+  void project(int begin, int end) const {
+    const int k = p.weight.in_features;
+    for (int first = begin; first < end; first += kPanel) {
+      const int count = std::min(kPanel, end - first);
+      this->clear();
+      for (int column = 0; column < k; column += kChunk) {
+        const int depth = std::min(kChunk, k - column);
+        for (int f = 0; f < count; f += kFeatures)
+          this->arrange_A(first + f, column, depth, panel.from(f));
+        add_panel(count, column, depth);
+      }
+      for (int token = 0; token < segment.rows; ++token)
+        for (int f = 0; f < count; f += kFloats)
+          store(x[token] + k + first + f, load(totals[token] + f) * p.scaling, count - f);
+    }
+  }
+
+  void add_base(int first, int count) const {
+    const int k = p.weight.in_features;
+    if (segment.rows <= kStreamTokens)
+      return for_packed<T>(p.weight, this->window(first, 0, kFeatures), count,
+                           [&](const auto& w, int f) {
+                             multiply_tile<kStreamTokens>(w, AlongLanes<T>{x}, segment.rows,
+                                                          k / kLanes<T>, totals.from(0, f));
+                           });
+    // A few tokens stay in the cache along with a panel of one tile.
+    const int height = segment.rows <= 3 * kStreamTokens ? kFeatures : count;
+    for (int output = 0; output < count; output += height)
+      for (int column = 0; column < k; column += kChunk) {
+        const int depth = std::min(kChunk, k - column);
+        const Window window = this->window(first + output, column, height);
+        for_packed<T>(p.weight, window, height, [&](const auto& w, int f) {
+          unpack<1>(w, depth / kLanes<T>, [to = panel.from(f)](int row, int64_t i, auto& vectors) {
+            to.vector(row, i) = vectors[0];
+          });
+        });
+        add_panel(height, column, depth, output);
+      }
+  }
+
+  void add_adapter(int first, int count) const {
+    const Groups& groups = p.groups;
+    const int64_t feature_stride = groups.count ? groups.b_feature_stride : p.rank;
+    const int64_t rank_stride = groups.count ? groups.b_rank_stride : 1;
+    const int ranks = this->padded_ranks(p);
+    with_type(p.B, p.adapter_dtype, [&](auto B) {
+      B += segment.expert * groups.b_expert_stride;
+      for (int f = 0; f < round_up(count, kFeatures); ++f) {
+        const auto row = B + (first + std::min(f, count - 1)) * feature_stride;
+        if (rank_stride == 1) copy_padded(row, p.rank, panel[f], ranks);
+        else gather_padded(row, rank_stride, p.rank, panel[f], ranks);
+      }
+    });
+    add_panel(count, p.weight.in_features, ranks);
+  }
+
+  void compute(int begin, int end) const {
+    for (int first = begin; first < end; first += kPanel) {
+      const int count = std::min(kPanel, end - first);
+      this->clear();
+      add_base(first, count);
+      if (p.rank) add_adapter(first, count);
+      this->write(first, count);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace safeq
