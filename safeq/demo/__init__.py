@@ -1,9 +1,11 @@
 """`safeq demo`: teach a quantized model a short text, with stock peft beside safeq."""
 
+import copy
 import importlib.resources
 import random
 import statistics
 import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import peft
@@ -13,6 +15,7 @@ from safetensors import SafetensorError
 from tqdm import tqdm
 
 from safeq import backends
+from safeq.backends import cpu
 from safeq.errors import CheckpointError
 from safeq.patching import patch, unpatch
 
@@ -20,7 +23,8 @@ Batch = dict[str, torch.Tensor]
 
 BATCH_SIZE = 3
 LEARNING_RATE = 1e-3
-TIMED_STEPS = 7
+TIMED_ROUNDS = 7
+TIMED_TOKENS = 6  # in each round
 QUESTIONS_ASKED = 2
 ANSWER_TOKENS = 28
 
@@ -40,22 +44,25 @@ def run(name: str, quant: str, steps: int) -> None:
     _answer(model, tokenizer, passages)
     print(flush=True)
     with backends.record() as launched:
-        losses, ours = _train(model, batches, "Fine-tuning", LEARNING_RATE)
-    print("\nAfter fine-tuning:")
-    _answer(model, tokenizer, passages)
+        losses = _train(model, batches)
+        print("\nAfter fine-tuning:")
+        _answer(model, tokenizer, passages)
     print(flush=True)
 
-    logits = _logits(model, batches[0])
-    unpatch(model)
-    stock_logits = _logits(model, batches[0])
-    _, stock = _train(model, batches[-TIMED_STEPS:], "Timing stock", rate=0.0)
-
+    # Stock gets a copy, since generating on some CPUs makes it rewrite the weights, lossily.
+    stock = copy.deepcopy(model)
+    unpatch(stock)
+    logits, stock_logits = (_logits(each, batches[0]) for each in (model, stock))
     distance = (logits - stock_logits).norm() / stock_logits.norm()
-    used = " and ".join(sorted({backend for _, backend in launched}))
-    print(f"\nLoss       {losses[0]:.2f} at the first step, {losses[-1]:.2f} at the last")
-    print(f"Distance   {distance:.1e} from stock's logits (relative L2)")
-    print(f"Step time  {ours * 1e3:.0f} ms with safeq, {stock * 1e3:.0f} ms with stock")
-    print(f"Backend    {used} on {model.device}")
+    timed = [batches[index % steps] for index in range(TIMED_ROUNDS)]
+    step = _race("Timing steps", [_trainer(each, 0.0)[0] for each in (model, stock)], timed)
+    token = _race("Timing tokens", [_generator(each, tokenizer) for each in (model, stock)], timed)
+
+    print(f"\nLoss        {losses[0]:.2f} at the first step, {losses[-1]:.2f} at the last")
+    print(f"Distance    {distance:.1e} from stock's logits (relative L2)")
+    print(f"Step time   {_compare(*step)}")
+    print(f"Token time  {_compare(*(seconds / TIMED_TOKENS for seconds in token))}")
+    print(f"Kernels     {_kernels(launched)}")
 
 
 def _load(name: str, quant: str) -> tuple[Any, Any]:
@@ -96,24 +103,74 @@ def _encode(tokenizer: Any, passages: list[str], device: torch.device) -> Batch:
     return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
 
 
-def _train(model: Any, batches: list[Batch], title: str, rate: float) -> tuple[list[float], float]:
-    """Each step's loss, and the median seconds of the last steps."""
+def _trainer(model: Any, rate: float) -> tuple[Callable[[Batch], float], torch.optim.Optimizer]:
+    """A function that takes one step and gives its loss, and the optimizer that it uses."""
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], rate)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, len(batches))
     model.train()
-    losses, seconds = [], []
-    progress = tqdm(batches, desc=title, unit="step")
-    for batch in progress:
-        start = time.perf_counter()
+
+    def step(batch: Batch) -> float:
         loss = model(**batch, use_cache=False).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        return loss.item()  # also waits for the GPU
+
+    return step, optimizer
+
+
+def _train(model: Any, batches: list[Batch]) -> list[float]:
+    step, optimizer = _trainer(model, LEARNING_RATE)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, len(batches))
+    losses = []
+    progress = tqdm(batches, desc="Fine-tuning", unit="step")
+    for batch in progress:
+        losses.append(step(batch))
         schedule.step()
-        losses.append(loss.item())  # also waits for the GPU
-        seconds.append(time.perf_counter() - start)
         progress.set_postfix(loss=f"{losses[-1]:.2f}", refresh=False)
-    return losses, statistics.median(seconds[-TIMED_STEPS:])
+    return losses
+
+
+def _generate(model: Any, tokenizer: Any, prompt: torch.Tensor, **lengths: int) -> list[int]:
+    tokens = model.generate(
+        input_ids=prompt,
+        attention_mask=torch.ones_like(prompt),
+        do_sample=False,
+        pad_token_id=tokenizer.pad_token_id,
+        **lengths,
+    )
+    return tokens[0, prompt.shape[1] :].tolist()
+
+
+def _generator(model: Any, tokenizer: Any) -> Callable[[Batch], list[int]]:
+    """Its prompt is a single token, so that every pass of the model costs the same."""
+    model.eval()
+    lengths = {"min_new_tokens": TIMED_TOKENS, "max_new_tokens": TIMED_TOKENS}
+    return lambda batch: _generate(model, tokenizer, batch["input_ids"][:1, :1], **lengths)
+
+
+def _race(
+    title: str, jobs: Sequence[Callable[[Batch], object]], batches: list[Batch]
+) -> list[float]:
+    """Each job's median seconds. They take turns, so that a busy machine slows them alike."""
+    seconds: list[list[float]] = [[] for _ in jobs]
+    for batch in tqdm(batches, desc=title, unit="round"):
+        for job, own in zip(jobs, seconds, strict=True):
+            start = time.perf_counter()
+            job(batch)
+            own.append(time.perf_counter() - start)
+    return [statistics.median(own) for own in seconds]
+
+
+def _compare(ours: float, stock: float) -> str:
+    return f"{ours * 1e3:.1f} ms with safeq, {stock * 1e3:.1f} ms with stock ({stock / ours:.2f}x)"
+
+
+def _kernels(launched: list[tuple[str, str]]) -> str:
+    names: dict[str, list[str]] = {}
+    for kernel, backend in sorted(set(launched)):
+        where = f"cpu ({cpu.instruction_set()})" if backend == "cpu" else backend
+        names.setdefault(where, []).append(kernel)
+    return "; ".join(f"{', '.join(kernels)} on {where}" for where, kernels in names.items())
 
 
 def _answer(model: Any, tokenizer: Any, passages: list[str]) -> None:
@@ -121,14 +178,8 @@ def _answer(model: Any, tokenizer: Any, passages: list[str]) -> None:
     for passage in passages[:QUESTIONS_ASKED]:
         question = passage.partition("\n")[0]
         prompt = tokenizer(f"{question}\nAnswer:", return_tensors="pt").to(model.device)
-        tokens = model.generate(
-            input_ids=prompt.input_ids,
-            attention_mask=prompt.attention_mask,
-            max_new_tokens=ANSWER_TOKENS,
-            do_sample=False,
-            pad_token_id=tokenizer.pad_token_id,
-        )
-        answer = tokenizer.decode(tokens[0, prompt.input_ids.shape[1] :], skip_special_tokens=True)
+        tokens = _generate(model, tokenizer, prompt.input_ids, max_new_tokens=ANSWER_TOKENS)
+        answer = tokenizer.decode(tokens, skip_special_tokens=True)
         print(f"  {question}\n  Answer: {' '.join(answer.split())}", flush=True)
 
 

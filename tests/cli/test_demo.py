@@ -6,6 +6,8 @@ import pytest
 import tokenizers
 import transformers
 
+from safeq import backends, demo
+from safeq.backends import cpu
 from safeq.cli import main
 
 
@@ -40,9 +42,19 @@ def test_the_demo_learns_and_agrees_with_stock(folder, quant, device, capsys):
     limit = 1e-5 if device.type == "cpu" and quant != "int8" else 0.03
     assert float(re.search(r"Distance +(\S+)", out)[1]) < limit
     assert re.search(rf"7 layers: .*{quant}", out, re.IGNORECASE)
-    assert re.search(r"Step time +\d+ ms with safeq, \d+ ms with stock", out)
-    assert re.search(rf"Backend +\w.* on {device.type}", out)
+    for name in ("Step", "Token"):
+        assert re.search(rf"{name} time +[\d.]+ ms with safeq, [\d.]+ ms with stock", out)
+    assert re.search(r"Kernels +.*multiply.* on \w", out)
+    if device.type == "cpu" and not backends.availability(device)["cpu"]:
+        assert re.search(rf"multiply on cpu \({cpu.instruction_set()}\)", out)
     assert "12/12" in err
+
+
+def test_the_two_sides_take_turns():
+    calls = []
+    jobs = [lambda batch, side=side: calls.append((side, batch)) for side in ("safeq", "stock")]
+    assert len(demo._race("Timing", jobs, [1, 2])) == 2
+    assert calls == [("safeq", 1), ("stock", 1), ("safeq", 2), ("stock", 2)]
 
 
 def test_a_folder_without_a_model_is_refused(tmp_path, capsys):
