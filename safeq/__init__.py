@@ -4,11 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from safeq import nn
+    from safeq import experts, nn
     from safeq.backends import use_backend
     from safeq.diagnosis import check
     from safeq.errors import BackendError, QuantStateError
     from safeq.functional import dequantize, lora_linear
+    from safeq.loading import load
     from safeq.merging import merge
     from safeq.patching import patch, unpatch
     from safeq.report import Finding, Report
@@ -24,6 +25,8 @@ __all__ = [
     "Report",
     "check",
     "dequantize",
+    "experts",
+    "load",
     "lora_linear",
     "merge",
     "nn",
@@ -41,6 +44,7 @@ _MODULES = {
     "Report": "report",
     "check": "diagnosis",
     "dequantize": "functional",
+    "load": "loading",
     "lora_linear": "functional",
     "merge": "merging",
     "patch": "patching",
@@ -50,8 +54,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "nn":
-        return import_module("safeq.nn")
+    if name in ("experts", "nn"):
+        return import_module(f"safeq.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'safeq' has no attribute {name!r}")
     globals()[name] = getattr(import_module(f"safeq.{_MODULES[name]}"), name)

@@ -1,0 +1,28 @@
+"""Mixtures of experts in 4 bits: the swap-ins for transformers' experts and for peft's wrapper."""
+
+from safeq.experts.interface import is_supported
+from safeq.experts.lora import ParamWrapper
+from safeq.experts.module import Experts, quantize, stacks
+from safeq.experts.packing import read_stack
+from safeq.experts.patching import check_release, describe, plan_adoption, release
+from safeq.experts.replay import replay_key
+from safeq.experts.stack import Stack
+
+__all__ = [
+    "Experts",
+    "ParamWrapper",
+    "Stack",
+    "check_release",
+    "describe",
+    "is_supported",
+    "plan_adoption",
+    "quantize",
+    "read_stack",
+    "release",
+    "replay_key",
+    "stacks",
+]
+
+for _public in (Experts, Stack, ParamWrapper):
+    _public.__module__ = __name__  # what pickles name
+Experts.blank.__module__ = __name__

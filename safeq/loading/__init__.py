@@ -1,0 +1,42 @@
+"""`load`: transformers' `from_pretrained`, with the right things quantized."""
+
+import os
+import warnings
+from typing import Any
+
+from accelerate.utils import patch_environment
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from safeq.loading.quantizer import Int8Quantizer, Quantizer
+from safeq.loading.readers import Stop
+from safeq.loading.settings import prepare_arguments
+from safeq.patching import patch
+
+__all__ = ["Int8Quantizer", "Quantizer", "load"]
+
+
+def load(
+    name: str | os.PathLike[str],
+    *,
+    model_class: Any = AutoModelForCausalLM,
+    quantization_config: BitsAndBytesConfig | dict[str, Any] | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Load a transformers model quantized, experts included, and patch it.
+
+    Without a `quantization_config` it takes the checkpoint's own, or else NF4 with double
+    quantization. `kwargs` go to `model_class.from_pretrained`. A setting that cannot be honoured
+    raises `ValueError` before any weight is read.
+    """
+    arguments = prepare_arguments(name, model_class, quantization_config, kwargs)
+    try:
+        # transformers' threads would read all dense experts before the first is quantized.
+        with patch_environment(HF_DEACTIVATE_ASYNC_LOAD="1"):
+            result = model_class.from_pretrained(name, **arguments)
+    except Stop as stop:
+        raise stop.error from None
+    for finding in patch(result[0] if isinstance(result, tuple) else result).findings:
+        if finding.severity != "repaired":
+            place = f"{finding.where}: " if finding.where else ""
+            warnings.warn(f"{place}{finding.message} {finding.fix}", stacklevel=2)
+    return result

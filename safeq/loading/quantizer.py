@@ -1,0 +1,176 @@
+"""transformers' bitsandbytes quantizers, changed in what they quantize and what they leave."""
+
+import re
+from typing import Any
+
+from torch import nn
+from transformers import BitsAndBytesConfig
+from transformers.integrations import replace_with_bnb_linear
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
+from transformers.quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
+from transformers.quantizers.quantizers_utils import get_module_from_name, should_convert_module
+
+from safeq.experts import interface
+from safeq.experts.interface import BLOCKSIZE, Shape
+from safeq.experts.module import swap_in
+from safeq.experts.saving import save_as_they_are
+from safeq.loading.contents import Contents, survey
+from safeq.loading.readers import Quantize, ReadWeight, Step, stack_readers
+from safeq.loading.settings import METHOD_4BIT, METHOD_INT8
+from safeq.weights import quantized_layers
+
+_OFFLOADED = ("cpu", "disk")
+
+
+class _Chooser(HfQuantizer):
+    """Quantizes only what the checkpoint holds and nothing needs dense."""
+
+    quantization_config: Any
+    contents: Contents
+    stacks: dict[str, Shape]  # those that will be 4-bit, by the names of their parameters
+    layers: list[str]  # the linear layers and the layers of experts that will be quantized
+    saved_skips: list[str] | None  # what a later load must leave dense; None means the usual
+
+    def _process_model_before_weight_loading(
+        self, model: Any, device_map: Any = None, checkpoint_files: Any = None, **kwargs: Any
+    ) -> None:
+        settings = self.quantization_config
+        options = settings.options
+        self.contents = survey(
+            model, checkpoint_files, options["key_mapping"], options["weights_only"]
+        )
+        # Experts that `replace_parameter_4bit` packed are saved without a quantization config.
+        self.pre_quantized = self.pre_quantized or bool(self.contents.packed)
+        usual = self.get_modules_to_not_convert(model, None, model._keep_in_fp32_modules)
+        skips = [*usual, *(settings.llm_int8_skip_modules or ())]
+        if settings.llm_int8_enable_fp32_cpu_offload:
+            skips += _offloaded(device_map)
+        self.modules_to_not_convert = skips
+
+        linear = [
+            n for n, m in model.named_modules() if type(m) is nn.Linear or isinstance(m, Conv1D)
+        ]
+        experts = [n for n, m in model.named_modules() if interface.is_supported(m)]
+        supplied = self.contents.packed if self.pre_quantized else self.contents.dense
+        chosen = [
+            n for n in linear if f"{n}.weight" in supplied and should_convert_module(n, skips)
+        ]
+        self.stacks = {}
+        self.layers = chosen + [name for name in experts if self._choose_experts(model, name)]
+
+        dense = sorted({*linear, *experts} - {*self.layers})
+        self.saved_skips = dense if any(should_convert_module(n, usual) for n in dense) else None
+        if chosen:
+            exact = f"(?:{'|'.join(map(re.escape, dense))})$"
+            replace_with_bnb_linear(model, [exact], settings, self.pre_quantized)
+        self._refuse_offloading(device_map)
+
+    def _choose_experts(self, model: Any, name: str) -> bool:
+        settings, module = self.quantization_config, model.get_submodule(name)
+        keys = {f"{name}.{stack}": stack for stack in interface.stack_names(module)}
+        packed = keys.keys() & self.contents.packed
+        skips = self.modules_to_not_convert + ([] if packed else settings.options["saved_skips"])
+        if not all(should_convert_module(key, skips) for key in (name, *keys)):
+            return False
+        if not keys.keys() <= packed | self.contents.dense:
+            return False  # new, or of another shape, which transformers will report
+
+        shapes: dict[str, Any] = {n: tuple(p.shape) for n, p in module.named_parameters()}
+        reason = interface.obstacle(module, shapes)
+        if settings.load_in_8bit:
+            reason = "experts have no int8 format, so use load_in_4bit"
+        for option in settings.options["need_dense_experts"]:
+            reason = f"`{option}` chooses kernels for dense experts, so leave it out"
+        if reason is not None:
+            raise ValueError(
+                f"Cannot quantize {name}, a {type(module).__name__}: {reason}. To leave the "
+                f"experts dense, set llm_int8_skip_modules=[{name.rpartition('.')[2]!r}]."
+            )
+        self.stacks |= {key: shapes[stack] for key, stack in keys.items()}
+        for key in packed:  # transformers 5.17 casts floats to their parameter's dtype
+            empty = module.get_parameter(keys[key]).requires_grad_(False)
+            empty.data = empty.data.to(settings.bnb_4bit_quant_storage)
+        return True
+
+    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
+        super().validate_environment(*args, **kwargs)
+        if hasattr(self, "layers"):  # transformers calls again with the map that it has inferred
+            self._refuse_offloading(kwargs.get("device_map"))
+
+    def _refuse_offloading(self, device_map: Any) -> None:
+        places = _offloaded(device_map) if self.quantization_config.load_in_4bit else []
+        for layer in self.layers:
+            if any(not place or f"{layer}.".startswith(f"{place}.") for place in places):
+                raise ValueError(
+                    f"The device map offloads {layer}, and offloading discards a 4-bit layer's "
+                    "scales. Give the model more memory, or write the device_map as a dict and "
+                    "set llm_int8_enable_fp32_cpu_offload=True, which leaves those blocks dense."
+                )
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return param_name in self.stacks or super().param_needs_quantization(model, param_name)
+
+    def get_quantize_ops(self) -> Quantize:
+        return Quantize(self, [super().get_quantize_ops()])
+
+    def update_weight_conversions(self, conversions: list[Any], model: Any = None) -> list[Any]:
+        general = self.get_weight_conversions()
+        for converter in general:
+            converter.operations = [ReadWeight(self, converter.operations)]
+        return stack_readers(self, conversions) + general
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        settings = self.quantization_config
+        layers: dict[nn.Module, dict[str, Shape]] = {}
+        for key, shape in self.stacks.items():
+            module, name = get_module_from_name(model, key)
+            layers.setdefault(module, {})[name] = shape
+            if module.get_parameter(name).dim() == 3:  # its converter makes several stacks at once
+                setattr(module, name, self.get_quantize_ops().pack(key, getattr(module, name).data))
+        for module, shapes in layers.items():
+            swap_in(module, shapes, settings.bnb_4bit_compute_dtype)
+
+        model._weight_conversions = [
+            conversion
+            for conversion in model._weight_conversions
+            if not any(isinstance(step, Step) for step in getattr(conversion, "operations", ()))
+        ]
+        packed = [f"{name}.weight" for name, _ in quantized_layers(model)]
+        save_as_they_are(model, [*packed, *self.stacks])
+
+        # From here on it is a bitsandbytes model, to Trainer and in the files that it saves.
+        fields = settings.to_dict() | {"llm_int8_skip_modules": self.saved_skips}
+        plain = self.quantization_config = BitsAndBytesConfig(**fields)
+        model.config.quantization_config, model.quantization_method = plain, plain.quant_method
+        self.contents, self.layers = Contents(), []
+        return super()._process_model_after_weight_loading(model, **kwargs)
+
+
+@register_quantizer(METHOD_4BIT)
+class Quantizer(_Chooser, Bnb4BitHfQuantizer):
+    """The `hf_quantizer` of a 4-bit model from `safeq.load`."""
+
+    def param_element_size(self, model: Any, param_name: str, param: Any) -> float:
+        """Bytes for each value, scales included. Device maps are sized by this."""
+        if not self.param_needs_quantization(model, param_name):
+            return param.element_size()
+        # Experts that were saved one by one get float32 scales.
+        joined = param_name in self.stacks and param_name in self.contents.by_expert
+        double = self.quantization_config.bnb_4bit_use_double_quant and not joined
+        return 0.5 + (1 + 4 / 256 if double else 4) / BLOCKSIZE
+
+
+@register_quantizer(METHOD_INT8)
+class Int8Quantizer(_Chooser, Bnb8BitHfQuantizer):
+    """The `hf_quantizer` of an int8 model from `safeq.load`."""
+
+
+def _offloaded(device_map: Any) -> list[str]:
+    """The modules that accelerate will keep away from the device that runs them."""
+    if not isinstance(device_map, dict):
+        return []
+    on_cpu = set(map(str, device_map.values())) <= set(_OFFLOADED)
+    away = ("disk",) if on_cpu else _OFFLOADED
+    return [name for name, place in device_map.items() if str(place) in away]

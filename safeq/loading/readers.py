@@ -1,0 +1,222 @@
+"""The steps that transformers runs on each tensor between the checkpoint and the model."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import (
+    Concatenate,
+    ConversionOps,
+    MergeModulelist,
+    WeightConverter,
+)
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.quantizers_utils import get_module_from_name
+
+from safeq import ops
+from safeq.errors import CheckpointError
+from safeq.experts.interface import STACK_NAMES, Shape
+from safeq.experts.packing import (
+    STATE_SUFFIXES,
+    flat_shape,
+    join,
+    packed_parameter,
+    quantize_stack,
+    read_stack,
+)
+from safeq.experts.saving import builds_stacks
+from safeq.weights import QuantizedWeight
+from safeq.weights.live import LAYER_TYPES
+from safeq.weights.serialized import read_state_dict, stock_tensors
+
+
+class Stop(BaseException):
+    """Carries an error out of transformers' loop, which would log it and read on."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+@contextmanager
+def _stopping() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, CheckpointError, torch.OutOfMemoryError) as error:
+        raise Stop(error) from None
+
+
+class Step(ConversionOps):
+    """What safeq's steps share."""
+
+    def __init__(self, quantizer: Any, stock: list[ConversionOps]) -> None:
+        self.hf_quantizer = quantizer  # by this name transformers knows not to cast the scales
+        self.stock = stock
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Step":
+        return self  # transformers copies a converter for each tensor, and a step has no state
+
+    def run_stock(self, tensors: Any, **context: Any) -> dict[str, Any]:
+        for operation in self.stock:
+            tensors = operation.convert(tensors, **context)
+        return tensors
+
+    def dense(self, model: Any, name: str, value: Tensor) -> Tensor:
+        """`value` in the dtype that it would get from a dense checkpoint."""
+        plan = model._get_dtype_plan(model.config.dtype)
+        kept = (dtype for glob, dtype in plan.items() if re.search(glob.replace("*", ".*"), name))
+        return value.to(next(kept, model.get_parameter_or_buffer(name).dtype))
+
+    def pack(self, name: str, matrices: Any) -> nn.Parameter:
+        settings, shape = self.hf_quantizer.quantization_config, self.hf_quantizer.stacks[name]
+        kind, double = settings.bnb_4bit_quant_type, settings.bnb_4bit_use_double_quant
+        weight = quantize_stack(matrices, shape, kind, double)
+        return packed_parameter(weight, settings.bnb_4bit_quant_storage)
+
+
+class Quantize(Step):
+    """Quantizes a dense stack, and leaves linear layers to transformers' own step."""
+
+    def convert(self, tensors: Any, **context: Any) -> dict[str, Any]:  # type: ignore[override]
+        result = {}
+        for name, value in tensors.items():
+            shape, value = self.hf_quantizer.stacks.get(name), _only(value)
+            if shape is None:
+                result |= self.run_stock({name: value}, **context)
+            elif isinstance(value, nn.Parameter):  # `ReadStack` has packed it
+                result[name] = value
+            else:
+                with _stopping():
+                    _require_shape(name, value.shape, shape)
+                    result[name] = self.pack(name, value)
+        return result
+
+
+class ReadWeight(Step):
+    """Reads a "weight" from a quantized checkpoint, and decodes it if its module is dense."""
+
+    def convert(self, tensors: Any, **context: Any) -> dict[str, Any]:  # type: ignore[override]
+        model, name = context["model"], context["full_layer_name"]
+        module, _ = get_module_from_name(model, name)
+        saved = {key: _only(value) for key, value in tensors.items()}
+        if name not in self.hf_quantizer.contents.packed:
+            return {name: self.dense(model, name, saved["weight"])}
+        prefix = name.removesuffix("weight")
+        shape = module.weight.shape[::-1] if isinstance(module, Conv1D) else module.weight.shape
+        with _stopping():
+            saved = {prefix + key: value for key, value in saved.items()}
+            reading = read_state_dict(saved, prefix, flat_shape(shape))
+        if isinstance(module, LAYER_TYPES):
+            return self.run_stock(stock_tensors(reading), **context)
+        value = ops.decode(QuantizedWeight.of(reading.weight), torch.float32)
+        value = value.T.contiguous() if isinstance(module, Conv1D) else value
+        return {name: self.dense(model, name, value)}
+
+
+class ReadStack(Step):
+    """Reads a stack of experts, whether it was saved dense or packed, whole or by expert."""
+
+    def __init__(self, quantizer: Any, stock: list[ConversionOps], sources: list[str]) -> None:
+        super().__init__(quantizer, stock)
+        self.sources = sources
+
+    def convert(self, tensors: Any, **context: Any) -> dict[str, Any]:  # type: ignore[override]
+        model, name = context["model"], context["full_layer_name"]
+        shape = tuple(model.get_parameter_or_buffer(name).shape)
+        wanted = name in self.hf_quantizer.stacks
+        with _stopping():
+            if name in self.hf_quantizer.contents.packed:
+                weight = self._read_packed(tensors, name, shape)
+                if wanted:
+                    storage = self.hf_quantizer.quantization_config.bnb_4bit_quant_storage
+                    return {name: packed_parameter(weight, storage)}
+                value = ops.decode(weight, torch.float32).view(shape)
+                return {name: self.dense(model, name, value)}
+
+            if wanted and self._is_by_expert():  # no dense stack is ever built
+                pieces = self._in_order(tensors, name, shape)
+                for piece in pieces:
+                    _require_shape(name, piece.shape, self._piece_shape(shape))
+                return {name: self.pack(name, (self.dense(model, name, p) for p in pieces))}
+
+            saved = {s: tensors.pop(_pattern(s)) for s in self.sources if _pattern(s) in tensors}
+            (value,) = self.run_stock(saved, **context | {"source_patterns": self.sources}).values()
+            value = self.dense(model, name, _only(value))
+            if wanted:
+                _require_shape(name, value.shape, shape)
+            return {name: self.pack(name, value) if wanted else value}
+
+    def _is_by_expert(self) -> bool:
+        """Whether transformers would do no more than put the saved matrices in a row."""
+        steps = [(type(step), getattr(step, "dim", None)) for step in self.stock]
+        return steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
+
+    def _piece_shape(self, shape: Shape) -> tuple[int, int]:
+        return shape[1] // len(self.sources), shape[2]
+
+    def _in_order(self, tensors: Any, name: str, shape: Shape, suffix: str = "") -> list[Tensor]:
+        """The tensors that were saved by expert, in the stack's order."""
+        lists = [tensors.get(_pattern(source, suffix), []) for source in self.sources]
+        for source, found in zip(self.sources, lists, strict=True):
+            if len(found) != shape[0]:
+                raise CheckpointError(
+                    f"{name} has {shape[0]} experts, but the checkpoint has {len(found)} tensors "
+                    f"named {source}{suffix}."
+                )
+        return [tensor for expert in zip(*lists, strict=True) for tensor in expert]
+
+    def _read_packed(self, tensors: Any, name: str, shape: Shape) -> QuantizedWeight:
+        patterns = {end: _pattern(self.sources[0], end) for end in ("", *STATE_SUFFIXES)}
+        suffixes = [end for end, pattern in patterns.items() if pattern in tensors]
+        if self._is_by_expert():
+            columns = [self._in_order(tensors, name, shape, end) for end in suffixes]
+            pieces = []
+            for index, values in enumerate(zip(*columns, strict=True)):
+                key = f"{name}[{index // len(self.sources)}]"
+                saved = {key + end: value for end, value in zip(suffixes, values, strict=True)}
+                pieces.append(read_stack(saved, key, self._piece_shape(shape)))
+            return join(pieces, shape, name)
+        if self.stock and not re.search(self.sources[0], name):
+            raise CheckpointError(
+                f"The checkpoint holds {name} quantized in a layout that would have to be "
+                "rearranged. Load the model's 16-bit checkpoint."
+            )
+        return read_stack(
+            {name + end: _only(tensors[patterns[end]]) for end in suffixes}, name, shape
+        )
+
+
+def stack_readers(quantizer: Any, conversions: list[Any]) -> list[Any]:
+    """`conversions`, with safeq's reader in those that build a stack, and one for saved stacks."""
+
+    def reader(sources: list[str], target: str, stock: list[ConversionOps]) -> WeightConverter:
+        patterns = [_pattern(source, end) for source in sources for end in ("", *STATE_SUFFIXES)]
+        return WeightConverter(patterns, target, [ReadStack(quantizer, stock, sources)])
+
+    result = []
+    for old in conversions:
+        new = old
+        if builds_stacks(old) and len(old.target_patterns) == 1:
+            new = reader(old.source_patterns, old.target_patterns[0], old.operations)
+            new.scope_prefix, new.base_model_prefix = old.scope_prefix, old.base_model_prefix
+        result.append(new)
+    if quantizer.pre_quantized:
+        result += [reader([rf"\.{name}"], f".{name}", []) for name in STACK_NAMES]
+    return result
+
+
+def _pattern(source: str, suffix: str = "") -> str:
+    return f"{source.removesuffix('$')}{suffix}$"  # anchored, or it would match a stack's bias
+
+
+def _only(value: Any) -> Any:
+    return value[0] if isinstance(value, list) else value
+
+
+def _require_shape(name: str, found: Any, expected: Any) -> None:
+    if tuple(found) != tuple(expected):  # transformers checks no shape that will be quantized
+        raise CheckpointError(
+            f"{name} needs the shape {list(expected)}, but the checkpoint has {list(found)}."
+        )
