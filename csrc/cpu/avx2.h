@@ -1,6 +1,7 @@
 // What the kernels need from an instruction set, for AVX2. avx512.h has the same names.
 //
-// Every product is in float32, and a step's 64 values stay in their own order.
+// Every product is in float32. The order of a sum is free, so a vector is laid out as packed bytes
+// decode fastest: for 4 bits, inputs 0, 2, 4, 6, then 1, 3, 5, 7; for int8, in their own order.
 #pragma once
 
 #include "kernels.h"
@@ -13,9 +14,10 @@ using Vector = __m256i;
 
 constexpr int kFloats = 8;
 constexpr bool kMultipliesBfloat16 = false;
-constexpr int kTokens = 3;        // of a tile, whose sums then fill 12 of the 16 registers
-constexpr int kStreamTokens = 6;  // up to so many, weights go from memory to registers
-constexpr int kPanel = 32;        // features that many tokens are read once for
+constexpr bool kScalesSums = true;  // once a token, rather than each of a step's eight vectors
+constexpr int kTokens = 3;          // of a tile, whose sums then fill 12 of the 16 registers
+constexpr int kStreamTokens = 6;    // up to so many, weights go from memory to registers
+constexpr int kPanel = 32;          // features that many tokens are read once for
 
 // The lanes past `count` are zero.
 template <class T>
@@ -79,12 +81,23 @@ inline __m128 add_lanes(const Floats (&v)[kFeatures]) {
 template <class T>
 Vector interleave(Vector a, Vector b, int upper) = delete;
 
+// Puts whole steps of any dtype in the order above.
 template <class T, class From>
-inline void arrange(const From* from, int count, T* out) {
-  for (int at = 0; at < count; at += kFloats) store(out + at, load(from + at));
+inline void arrange(int bits, const From* from, int count, T* out) {
+  const __v8si order = bits == 4 ? __v8si{0, 2, 4, 6, 1, 3, 5, 7} : __v8si{0, 1, 2, 3, 4, 5, 6, 7};
+  for (int at = 0; at < count; at += kFloats)
+    store(out + at, _mm256_permutevar8x32_ps(load(from + at), Vector(order)));
 }
 
-inline void restore_order(float*, int) {}
+inline Floats in_own_order(Floats values) {
+  return _mm256_permutevar8x32_ps(values, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+// Undoes `arrange`, in place.
+inline void restore_order(int bits, float* values, int count) {
+  if (bits != 4) return;
+  for (int at = 0; at < count; at += kFloats) store(values + at, in_own_order(load(values + at)));
+}
 
 // The i-th vector of a step of int8 weights.
 template <class T>
@@ -112,12 +125,10 @@ class Codebook {
   template <class T>
   Vector vector(const uint8_t* step, float scale, int i) const {
     const __m128i packed = _mm_loadu_si128(reinterpret_cast<const __m128i*>(step) + i / 4);
-    // Each byte gets 16 bits, in the half of the register where its weights are to end up.
-    const Vector places =
-        Vector(__v16hi{0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15} | -256);
-    const Vector words = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(packed), places);
-    // bitsandbytes stores the even weight E above the odd one O: 00EO > O0EO > 0O0E.
-    const Vector codes = _mm256_srli_epi16(_mm256_mullo_epi16(words, _mm256_set1_epi16(0x1001)), 4);
+    // bitsandbytes stores even weights in the high nibbles. Those go to the register's lower half.
+    const Vector shifts = _mm256_setr_epi64x(4, 4, 0, 0);
+    const Vector codes =
+        _mm256_srlv_epi64(_mm256_broadcastsi128_si256(packed), shifts) & _mm256_set1_epi8(15);
     auto two_bytes = [&](int first) {
       const Vector low = _mm256_shuffle_epi8(tables[first], codes);
       const Vector high = _mm256_shuffle_epi8(tables[first + 1], codes);
@@ -129,12 +140,12 @@ class Codebook {
     return Vector(Floats(values) * scale);
   }
 
-  // Writes 32 weights.
+  // Writes 32 weights in their own order.
   template <class T>
   void decode_32(const uint8_t* from, float scale, T* out) const {
     Vector all[4];  // first, since after a store the bytes would be read again
     for (int i = 0; i < 4; ++i) all[i] = vector<float>(from, scale, i);
-    for (int i = 0; i < 4; ++i) store(out + kFloats * i, Floats(all[i]));
+    for (int i = 0; i < 4; ++i) store(out + kFloats * i, in_own_order(Floats(all[i])));
   }
 };
 

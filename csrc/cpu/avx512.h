@@ -14,9 +14,10 @@ using Vector = __m512i;  // of floats or of 16-bit values
 
 constexpr int kFloats = 16;
 constexpr bool kMultipliesBfloat16 = true;
-constexpr int kTokens = 6;        // of a tile, whose sums then fill 24 of the 32 registers
-constexpr int kStreamTokens = 6;  // up to so many, weights go from memory to registers
-constexpr int kPanel = 64;        // features that many tokens are read once for
+constexpr bool kScalesSums = false;  // scaling a step's 16 values is cheaper
+constexpr int kTokens = 6;           // of a tile, whose sums then fill 24 of the 32 registers
+constexpr int kStreamTokens = 6;     // up to so many, weights go from memory to registers
+constexpr int kPanel = 64;           // features that many tokens are read once for
 
 inline __mmask16 first_lanes(int count) { return (1u << std::clamp(count, 0, 16)) - 1; }
 
@@ -35,7 +36,11 @@ inline Floats load_int8(const uint8_t* from) {
 }
 
 // The same 32 bits in every lane.
-inline Vector broadcast(const void* from) { return _mm512_broadcastd_epi32(_mm_loadu_si32(from)); }
+inline Vector broadcast(const void* from) {
+  int32_t bits;
+  std::memcpy(&bits, from, sizeof(bits));
+  return _mm512_set1_epi32(bits);
+}
 
 template <class T>
 inline __m256i round_to(Floats values) {
@@ -84,7 +89,7 @@ inline Vector interleave(Vector a, Vector b, int upper) {
 
 // Puts whole steps of any dtype in the order above.
 template <class T, class From>
-inline void arrange(const From* from, int count, T* out) {
+inline void arrange(int /*bits*/, const From* from, int count, T* out) {
   auto every_other = [&](Floats low, Floats high, int start) {
     return _mm512_permutex2var_ps(low, Vector(2 * kLaneNumbers + start), high);
   };
@@ -97,7 +102,7 @@ inline void arrange(const From* from, int count, T* out) {
 }
 
 // Undoes `arrange`, in place.
-inline void restore_order(float* values, int count) {
+inline void restore_order(int /*bits*/, float* values, int count) {
   for (float* step = values; step < values + count; step += kStep) {
     Vector quarters[4];
     std::memcpy(quarters, step, sizeof(quarters));

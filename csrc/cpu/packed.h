@@ -1,5 +1,5 @@
-// A quantized weight as vectors of bfloat16 or float. `vector(feature, step, i)` gives the i-th
-// vector of a step, whose values are in the order that `arrange` gives.
+// A quantized weight as vectors of bfloat16 or float. `vector(feature, step, i, scale)` gives
+// the i-th vector of a step, in the order of `arrange`, and `scale(feature, step)` its true scale.
 #pragma once
 
 #include "scales.h"
@@ -40,8 +40,9 @@ struct Packed4 : Packed<T, 4> {
   Scales scale_of;
   Codebook codebook;
 
-  Vector vector(int f, int64_t step, int i) const {
-    return codebook.vector<T>(this->bytes(f, step, i), scale_of(this->starts[f] + step * kStep), i);
+  float scale(int f, int64_t step) const { return scale_of(this->starts[f] + step * kStep); }
+  Vector vector(int f, int64_t step, int i, float scale) const {
+    return codebook.vector<T>(this->bytes(f, step, i), scale, i);
   }
 };
 
@@ -54,8 +55,9 @@ struct Packed8 : Packed<T, 8> {
       scales[f] = static_cast<const float*>(w.scales)[window.row_of(f)] / 127;
   }
 
-  Vector vector(int f, int64_t step, int i) const {
-    return int8_vector<T>(this->bytes(f, step, i), scales[f], i);
+  float scale(int f, int64_t) const { return scales[f]; }
+  Vector vector(int f, int64_t step, int i, float scale) const {
+    return int8_vector<T>(this->bytes(f, step, i), scale, i);
   }
 };
 

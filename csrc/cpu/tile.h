@@ -38,19 +38,31 @@ struct AcrossLanes {
 template <int kCount, class Weights, class Inputs>
 [[gnu::flatten, gnu::noinline]] void add_tile(const Weights& weights, const Inputs x, int length,
                                               Rows<float> totals) {
+  using T = typename Inputs::Value;
   constexpr int kVectors = Weights::kVectors;
+  constexpr bool kScalesLast = kScalesSums && kVectors > 1;
   Floats sums[kCount][kFeatures];
 #pragma GCC unroll 24
   for (int i = 0; i < kCount * kFeatures; ++i) sums[i / kFeatures][i % kFeatures] = Floats{};
   for (int64_t step = 0; step < length / kVectors; ++step)
-#pragma GCC unroll 32
-    for (int i = 0; i < kFeatures * kVectors; ++i) {
-      const int f = i / kVectors, v = i % kVectors;
-      const Vector row = weights.vector(f, step, v);
+#pragma GCC unroll 4
+    for (int f = 0; f < kFeatures; ++f) {
+      const float scale = weights.scale(f, step);
+      Floats own[kCount];
+#pragma GCC unroll 6
+      for (int t = 0; t < kCount; ++t) own[t] = kScalesLast ? Floats{} : sums[t][f];
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) {
+        const Vector row = weights.vector(f, step, v, kScalesLast ? 1 : scale);
+#pragma GCC unroll 6
+        for (int t = 0; t < kCount; ++t)
+          own[t] = add_products<T>(own[t], row, x.vector(t, step * kVectors + v));
+      }
 #pragma GCC unroll 6
       for (int t = 0; t < kCount; ++t)
-        sums[t][f] =
-            add_products<typename Inputs::Value>(sums[t][f], row, x.vector(t, step * kVectors + v));
+        sums[t][f] = kScalesLast
+                         ? add_products<float>(sums[t][f], Vector(own[t]), broadcast(&scale))
+                         : own[t];
     }
 #pragma GCC unroll 6
   for (int t = 0; t < kCount; ++t) Inputs::add_to(totals[t], sums[t]);
@@ -88,8 +100,10 @@ template <int kTogether, class Weights, class Keep>
     for (int64_t step = 0; step < length / kVectors; ++step) {
       Vector vectors[kVectors][kTogether];  // all first: after a store, scales would be read again
 #pragma GCC unroll 8
-      for (int i = 0; i < kVectors * kTogether; ++i)
-        vectors[i % kVectors][i / kVectors] = weights.vector(f + i / kVectors, step, i % kVectors);
+      for (int i = 0; i < kVectors * kTogether; ++i) {
+        const int row = i / kVectors, v = i % kVectors;
+        vectors[v][row] = weights.vector(f + row, step, v, weights.scale(f + row, step));
+      }
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) keep(f, step * kVectors + v, vectors[v]);
     }

@@ -60,7 +60,8 @@ struct Transposed : Worker<T> {
           keep(spare, count, f);
         }
       });
-      for (int token = 0; token < segment.rows; ++token) restore_order(totals[token], count);
+      for (int token = 0; token < segment.rows; ++token)
+        restore_order(p.weight.bits, totals[token], count);
       this->write(first, count);
     }
   }

@@ -36,7 +36,7 @@ inline void gather_padded(const From* from, int64_t stride, int count, T* out, i
   }
 }
 
-// Rows that start on cache lines.
+// Rows that start on cache lines. They can stand in for a packed weight, in steps of one vector.
 template <class T>
 struct Rows {
   static constexpr int kVectors = 1;
@@ -45,7 +45,8 @@ struct Rows {
 
   T* operator[](int row) const { return first + row * pitch; }
   Rows from(int row, int column = 0) const { return {(*this)[row] + column, pitch}; }
-  Vector& vector(int row, int64_t step, int = 0) const {
+  float scale(int, int64_t) const { return 1; }
+  Vector& vector(int row, int64_t step, int = 0, float = 1) const {
     return *reinterpret_cast<Vector*>((*this)[row] + step * kLanes<T>);
   }
 };

@@ -43,7 +43,7 @@ struct Worker {
     with_type(p.A, p.adapter_dtype, [&](auto A) {
       for (int f = 0; f < kFeatures; ++f) {
         const int64_t row = int64_t(segment.expert) * p.rank + std::min(rank + f, p.rank - 1);
-        arrange(A + row * p.weight.in_features + column, length, out[f]);
+        arrange(p.weight.bits, A + row * p.weight.in_features + column, length, out[f]);
       }
     });
   }
@@ -53,7 +53,7 @@ struct Worker {
     const int length = inputs(p), given = p.projects ? 0 : p.rank;
     with_type(p.x, p.x_dtype, [&](auto all) {
       if (p.transposed) copy_padded(all + source * length, length, x[token], padded_inputs(p));
-      else arrange(all + source * length, length, x[token]);
+      else arrange(p.weight.bits, all + source * length, length, x[token]);
     });
     copy_padded(p.xa + row * given, given, x[token] + padded_inputs(p), padded_ranks(p));
   }
