@@ -59,7 +59,7 @@ def _convert(options: argparse.Namespace) -> int:
 
 
 def _refuse_unknown_backend() -> None:
-    from safeq.backends.ladder import NAMES
+    from safeq.backends import NAMES
 
     if (forced := os.environ.get("SAFEQ_BACKEND")) and forced not in NAMES:
         raise BackendError(f"SAFEQ_BACKEND is {forced!r}, but must be one of {', '.join(NAMES)}")

@@ -1,34 +1,43 @@
-"""The dropout mask: one function of a seed and a position, the same on every backend.
+"""The dropout mask of an adapter's input.
 
-The backward pass computes the mask again. The seed is a tensor drawn from torch's generator, so
-checkpointing restores it and CUDA graphs do not freeze it.
+A hashed mask is one function of a seed and a position, which kernels compute again in the backward
+pass. On a GPU without such kernels the hash would take longer than the product, so there the mask
+is drawn whole and stored. Both come from torch's generator on the device, so checkpointing restores
+them and CUDA graphs do not freeze them.
 """
+
+from typing import Literal
 
 import torch
 
+MaskKind = Literal["hashed", "stored"]
 MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)
 _INT32_MIN, _INT32_MAX = -(2**31), 2**31 - 1
 
 
 class Mask:
-    """Lives for one forward or backward pass."""
+    """Lives for one forward or backward pass. `drawn` is what `draw` returned."""
 
-    __slots__ = ("_factors", "seed", "threshold")
-
-    def __init__(self, seed: torch.Tensor, probability: float) -> None:
-        self.seed = seed
-        # Positions whose signed hash is below this are dropped.
-        self.threshold = min(_INT32_MIN + round(probability * 2**32), _INT32_MAX)
+    def __init__(self, drawn: torch.Tensor, probability: float) -> None:
+        self.drawn, self.probability = drawn, probability
+        self.kind: MaskKind = "stored" if drawn.dtype == torch.bool else "hashed"
         self._factors: torch.Tensor | None = None
+
+    @property
+    def threshold(self) -> int:
+        """Positions whose signed hash is below this are dropped."""
+        return min(_INT32_MIN + round(self.probability * 2**32), _INT32_MAX)
 
     def factors(self, matrix: torch.Tensor) -> torch.Tensor:
         """Like the input matrix: 1 where it survives, else 0. Triton's kernels never store this."""
+        if self.kind == "stored":
+            return self.drawn.view(matrix.shape)
         if self._factors is None:
             row_keys, column_keys = (
                 _scramble(
                     _scramble(torch.arange(count, dtype=torch.int32, device=seed.device)) ^ seed
                 )
-                for count, seed in zip(matrix.shape, self.seed, strict=True)
+                for count, seed in zip(matrix.shape, self.drawn, strict=True)
             )
             hashes = _scramble(row_keys[:, None] ^ column_keys)
             # Comparing in place and then casting is several times faster than a boolean mask.
@@ -36,8 +45,11 @@ class Mask:
         return self._factors.to(matrix.dtype)
 
 
-def draw_seed(device: torch.device) -> torch.Tensor:
-    return torch.randint(_INT32_MIN, _INT32_MAX, (2,), dtype=torch.int32, device=device)
+def draw(x: torch.Tensor, probability: float, kind: MaskKind) -> torch.Tensor:
+    """Two seeds, or whether each value of x survives."""
+    if kind == "stored":
+        return torch.empty(x.shape, dtype=torch.bool, device=x.device).bernoulli_(1 - probability)
+    return torch.randint(_INT32_MIN, _INT32_MAX, (2,), dtype=torch.int32, device=x.device)
 
 
 def _scramble(value: torch.Tensor) -> torch.Tensor:

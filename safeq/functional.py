@@ -59,6 +59,5 @@ def lora_linear(
         return ops.linear(x, _weight_of(weight), bias, None, None)
     if A is None or B is None:
         raise ValueError("an adapter needs both A and B; pass None for both to go without one")
-    if isinstance(scaling, Tensor):  # reading it would synchronize and cut off its gradient
-        B, scaling = B * scaling, 1.0
-    return ops.linear(x, _weight_of(weight), bias, Adapter(A, B, scaling, dropout), None)
+    adapter = Adapter(A, B, scaling, dropout)  # type: ignore[arg-type]
+    return ops.linear(x, _weight_of(weight), bias, adapter, None)

@@ -69,6 +69,22 @@ def add_product(sums: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.const
 
 
 @triton.jit
+def narrow(values: tl.tensor, headroom: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
+    """In MATH, and if that is float16, divided by `Adapter.headroom`."""
+    if tl.float16 == MATH:
+        values = values * (1 / headroom)
+    return values.to(MATH)
+
+
+@triton.jit
+def widen(sums: tl.tensor, headroom: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
+    """Undoes `narrow`'s division, on a product of its result."""
+    if tl.float16 == MATH:
+        sums = sums * headroom
+    return sums
+
+
+@triton.jit
 def _scramble(value: tl.tensor) -> tl.tensor:
     value *= MULTIPLIER_1
     return (value ^ (value >> 16 & 0xFFFF)) * MULTIPLIER_2

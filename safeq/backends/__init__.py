@@ -1,5 +1,11 @@
-"""The kernels' implementations, and the ladder that chooses among them."""
+"""The kernels' implementations, and the dispatcher that chooses among them."""
 
-from safeq.backends.ladder import availability, epoch, record, set_aside, use_backend
+from safeq.backends.dispatch import NAMES, dispatcher
 
-__all__ = ["availability", "epoch", "record", "set_aside", "use_backend"]
+__all__ = ["NAMES", "availability", "dispatcher", "epoch", "record", "set_aside", "use_backend"]
+
+availability = dispatcher.availability
+epoch = dispatcher.epoch
+record = dispatcher.record
+set_aside = dispatcher.set_aside
+use_backend = dispatcher.use_backend

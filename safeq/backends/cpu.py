@@ -7,7 +7,9 @@ from types import ModuleType
 import torch
 
 from safeq.backends import native
-from safeq.backends.specs import Launch, WeightSpec
+from safeq.backends.interface import Launcher
+from safeq.backends.profile import DeviceProfile
+from safeq.backends.specs import WeightSpec
 
 KERNELS: tuple[str, ...] = ("dequantize", "multiply")
 _FRESH_PAGES = 2**24  # from so many weights on, the system pages a dense copy in on every call
@@ -29,8 +31,8 @@ def instruction_set() -> str | None:
 
 
 @functools.cache
-def unavailable(device: torch.device, forced: bool) -> str | None:
-    if device.type != "cpu":
+def unavailable(profile: DeviceProfile, forced: bool) -> str | None:
+    if not profile.is_cpu:
         return "not a CPU"
     try:
         return None if instruction_set() else "the processor has no AVX2, or torch is kept from it"
@@ -42,27 +44,26 @@ def unavailable(device: torch.device, forced: bool) -> str | None:
 
 def _most_rows(spec: WeightSpec) -> int:
     """Beyond these, torch's product gains more than dequantizing for it costs."""
-    _, n, k, *_ = spec.format
-    if spec.math.compute != torch.bfloat16:
+    if spec.math.input != torch.bfloat16:
         return 1024
     if _extension().has_matrix_tiles():
         return 32
-    return 1024 if n * k >= _FRESH_PAGES else 128
+    return 1024 if spec.format.out_features * spec.format.in_features >= _FRESH_PAGES else 128
 
 
 def choose(spec: WeightSpec) -> native.Variant | str:
     step = 32 if spec.kernel == "dequantize" else 64
-    _, _, k, _, blocksize, _, layout = spec.format
-    if layout != "row" or k % step or blocksize % step:
+    form = spec.format
+    if form.layout != "row" or form.in_features % step or form.blocksize % step:
         return f"its rows are tiled, or they and its blocks are not multiples of {step}"
-    if spec.transposed or spec.rows > _most_rows(spec):
+    if spec.groups is None and (spec.transposed or spec.rows > _most_rows(spec)):
         return "dequantizing for torch's product is faster"
-    return native.Variant(low_parts=0)
+    return native.Variant(xa_splits=0)
 
 
 def code_of(variant: native.Variant) -> native.Variant:
     return variant
 
 
-def bind(spec: WeightSpec, variant: native.Variant) -> Launch:
-    return native.bind(_extension(), spec, variant, stream=int)
+def bind(spec: WeightSpec, variant: native.Variant) -> Launcher:
+    return native.bind(_extension(), spec, variant)

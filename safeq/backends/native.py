@@ -1,22 +1,23 @@
 """The one wrapper around the compiled extensions, which take bare addresses."""
 
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
-from safeq.backends.hardware import log2_or_minus_one
-from safeq.backends.specs import Launch, WeightSpec
+from safeq.adapter import Adapter
+from safeq.backends.interface import Dequantize, Fold, Launcher, Multiply
+from safeq.backends.profile import stream_of
+from safeq.backends.sizes import log2_or_minus_one
+from safeq.backends.specs import WeightSpec
+from safeq.groups import Groups
 from safeq.weights import QuantizedWeight
 from safeq.weights.format import Layout
 
 # In the order of the enums in csrc/api.h.
 _DTYPES = {None: 0, torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _LAYOUTS = get_args(Layout)
-
-Stream = Callable[[], int]  # gives the handle to launch on
 
 
 class Tile(NamedTuple):
@@ -27,83 +28,100 @@ class Tile(NamedTuple):
 
 class Variant(NamedTuple):
     tile: Tile = Tile()
-    splits: int = 1  # blocks that share one tile's sum
-    low_parts: int = 1  # likewise for x A^T; 0 if it needs no memory
+    splits: int = 1  # split-K: blocks that share one tile's sum
+    xa_splits: int = 1  # likewise for x A^T; 0 if it needs no memory
 
 
 def _format(extension: ModuleType, spec: WeightSpec) -> Any:
-    kind, n, k, _, blocksize, nested_blocksize, layout = spec.format
-    shifts = log2_or_minus_one(blocksize), log2_or_minus_one(nested_blocksize)
-    return extension.Format(8 if kind == "int8" else 4, n, k, *shifts, _LAYOUTS.index(layout))
-
-
-def _product(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Any:
-    dtypes = spec.math.compute, spec.bias_dtype, spec.out_dtype, spec.factor_dtype
-    return extension.Product(
-        _format(extension, spec), spec.transposed, *(_DTYPES[dtype] for dtype in dtypes),
-        spec.rank, variant.low_parts, spec.projects, *variant.tile, variant.splits,
-    )  # fmt: skip
-
-
-def _addresses(weight: QuantizedWeight) -> tuple[int, int, int]:
-    tables = weight.tables
-    return (
-        weight.data.data_ptr(),
-        weight.scales.data_ptr(),
-        0 if tables is None else tables.data_ptr(),
+    form = spec.format
+    return extension.Format(
+        8 if form.kind == "int8" else 4,
+        form.out_features,
+        form.in_features,
+        log2_or_minus_one(form.blocksize),
+        log2_or_minus_one(form.nested_blocksize),
+        _LAYOUTS.index(form.layout),
     )
 
 
-def _dequantize(extension: ModuleType, spec: WeightSpec, _: Variant, stream: Stream) -> Launch:
-    (_kind, n, k, *_rest), device, dtype = spec.format, spec.device, spec.math.compute
-    run = _format(extension, spec).dequantize
+def _product(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Any:
+    dtypes = spec.math.input, spec.bias_dtype, spec.out_dtype, spec.factor_dtype
+    return extension.Product(
+        _format(extension, spec), spec.transposed, *(_DTYPES[dtype] for dtype in dtypes),
+        spec.rank, variant.xa_splits, spec.projects, *variant.tile, variant.splits,
+    )  # fmt: skip
+
+
+def _address(t: Tensor | None) -> int:
+    return 0 if t is None else t.data_ptr()
+
+
+def _addresses(weight: QuantizedWeight) -> tuple[int, int, int]:
+    return weight.data.data_ptr(), weight.scales.data_ptr(), _address(weight.tables)
+
+
+def _dequantize(extension: ModuleType, spec: WeightSpec, _: Variant) -> Dequantize:
+    device, dtype = spec.profile.device, spec.math.decoded
+    run, stream = _format(extension, spec).dequantize, stream_of(device)
 
     def launch(weight: QuantizedWeight) -> Tensor:
-        out = torch.empty(n, k, dtype=dtype, device=device)
+        out = torch.empty(weight.shape, dtype=dtype, device=device)
         run(*_addresses(weight), out.data_ptr(), _DTYPES[dtype], stream())
         return out
 
     return launch
 
 
-def _fold(extension: ModuleType, spec: WeightSpec, variant: Variant, stream: Stream) -> Launch:
-    (_, n, k, *_), device, dtype = spec.format, spec.device, spec.math.compute
-    run = _product(extension, spec, variant).fold
+def _fold(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Fold:
+    device, dtype = spec.profile.device, spec.math.decoded
+    run, stream = _product(extension, spec, variant).fold, stream_of(device)
 
-    def launch(weight: QuantizedWeight, A: Tensor, B: Tensor, scaling: float) -> Tensor:
-        out = torch.empty(n, k, dtype=dtype, device=device)
-        run(*_addresses(weight), out.data_ptr(), A.data_ptr(), B.data_ptr(), scaling, stream())
+    def launch(weight: QuantizedWeight, adapter: Adapter) -> Tensor:
+        out = torch.empty(weight.shape, dtype=dtype, device=device)
+        factors = adapter.A.data_ptr(), adapter.B.data_ptr()
+        run(*_addresses(weight), out.data_ptr(), *factors, adapter.scaling, stream())
         return out
 
     return launch
 
 
-def _multiply(extension: ModuleType, spec: WeightSpec, variant: Variant, stream: Stream) -> Launch:
-    (_, n, k, *_), device = spec.format, spec.device
-    depth, width = (n, k) if spec.transposed else (k, n)
-    run = _product(extension, spec, variant).multiply
-    # For each row, one allocation holds the projection's parts and then the splits' sums.
-    low_size = variant.low_parts * spec.rank if spec.projects else 0
-    scratch_size = low_size + (variant.splits * width if variant.splits > 1 else 0)
+def _multiply(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Multiply:
+    device, x_width = spec.profile.device, spec.x_width
+    product, stream = _product(extension, spec, variant), stream_of(device)
+    dense_run = product.multiply
+    # For each row, one allocation holds the splits of xa and then those of the result.
+    xa_size = variant.xa_splits * spec.rank if spec.projects else 0
+    scratch_size = xa_size + (variant.splits * spec.out_width if variant.splits > 1 else 0)
 
     def launch(
         out: Tensor, x: Tensor, weight: QuantizedWeight, bias: Tensor | None,
-        A: Tensor | None, B: Tensor | None, scaling: float, low: Tensor | None,
+        adapter: Adapter | None, xa: Tensor | None, groups: Groups | None,
     ) -> None:  # fmt: skip
-        rows, start = x.numel() // depth, 0
+        run, rows, tables, start = dense_run, x.numel() // x_width, weight.tables, 0
+        if groups is not None:
+            run = product.grouped(
+                groups.size, len(out) // rows, groups.experts.data_ptr(), _address(groups.order),
+                _address(groups.offsets), *((0, 0, 0) if adapter is None else adapter.B.stride()),
+            ).multiply  # fmt: skip
+            rows = len(out)
         if scratch_size:
             scratch = torch.empty(rows * scratch_size, dtype=torch.float32, device=device)
             start = scratch.data_ptr()
+        A, B, scaling = (
+            (adapter.A.data_ptr(), adapter.B.data_ptr(), adapter.scaling) if adapter else (0, 0, 0)
+        )
+        # Spelled out, since each Python call here costs a short batch a few percent.
         run(
-            rows, *_addresses(weight), x.data_ptr(), 0 if bias is None else bias.data_ptr(),
-            out.data_ptr(), 0 if A is None else A.data_ptr(), 0 if B is None else B.data_ptr(),
-            scaling, start if low is None else low.data_ptr(), start + 4 * rows * low_size,
-            stream(),
+            rows, weight.data.data_ptr(), weight.scales.data_ptr(),
+            0 if tables is None else tables.data_ptr(), x.data_ptr(),
+            0 if bias is None else bias.data_ptr(), out.data_ptr(), A, B, scaling,
+            start if xa is None else xa.data_ptr(), start + 4 * rows * xa_size, stream(),
         )  # fmt: skip
 
     return launch
 
 
-def bind(extension: ModuleType, spec: WeightSpec, variant: Variant, stream: Stream) -> Launch:
-    launcher = {"dequantize": _dequantize, "fold": _fold, "multiply": _multiply}[spec.kernel]
-    return launcher(extension, spec, variant, stream)
+def bind(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Launcher:
+    if spec.kernel == "multiply":
+        return _multiply(extension, spec, variant)
+    return (_fold if spec.kernel == "fold" else _dequantize)(extension, spec, variant)

@@ -1,91 +1,115 @@
-"""What is asked of a kernel, without the tensors: the key by which one is chosen and remembered.
+"""What is asked of a kernel, without the tensors: the key by which one is chosen and remembered."""
 
-The kernels' arguments and results are those of their namesakes in `reference`. Every tensor is
-contiguous and starts on a multiple of 16 bytes; activations may have any number of leading axes.
-"""
-
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 import torch
 
+from safeq.backends.profile import DeviceProfile
+from safeq.backends.sizes import ceil_div
+from safeq.dropout import MaskKind
+from safeq.groups import Groups
 from safeq.weights import Format
 
 
 class Math(NamedTuple):
-    """The dtypes that a call multiplies in."""
+    """The dtypes of a call's arithmetic."""
 
-    compute: torch.dtype  # the base product's
-    adapter: torch.dtype
+    input: torch.dtype  # x and dY are rounded to this
+    decoded: torch.dtype  # of a dense copy of the weight
+    product: torch.dtype  # of the base product's operands
+    adapter: torch.dtype  # of the adapter's products
+
+    @staticmethod
+    def uniform(base: torch.dtype, adapter: torch.dtype | None = None) -> "Math":
+        return Math(base, base, base, adapter or base)
+
+    def on(self, profile: DeviceProfile) -> "Math":
+        """As the device does it best."""
+        if profile.multiplies_16_bits:
+            return self
+        return Math(self.input, torch.float32, torch.float32, torch.float32)
+
+
+class Grouping(NamedTuple):
+    """Row groups as far as they decide kernels."""
+
+    size: int  # the number of experts
+    sorted: bool  # False if rows are taken one by one
+
+    @staticmethod
+    def of(groups: Groups) -> "Grouping":
+        return Grouping(groups.size, groups.order is not None)
+
+    def rows_each(self, rows: int) -> int:
+        """How many rows share a read of their expert, if routing is even."""
+        return ceil_div(rows, self.size) if self.sorted else 1
 
 
 class WeightSpec(NamedTuple):
-    """For "dequantize", "fold" and "multiply"."""
+    """For the kernels that read a quantized weight."""
 
-    kernel: str
-    device: torch.device
-    format: Format
+    kernel: Literal["dequantize", "fold", "multiply"]
+    profile: DeviceProfile
+    format: Format  # with groups, of one expert
     math: Math
     rank: int = 0
     factor_dtype: torch.dtype | None = None  # of A and B
-    rows: int = 0  # rounded up by `row_bucket`
+    rows: int = 0  # of the result, rounded up by `row_bucket`
     out_dtype: torch.dtype | None = None
     bias_dtype: torch.dtype | None = None
     transposed: bool = False
-    given_low: bool = False
+    given_xa: bool = False
+    groups: Grouping | None = None
+
+    @property
+    def x_width(self) -> int:
+        """The length of the product's sums."""
+        return self.format.out_features if self.transposed else self.format.in_features
+
+    @property
+    def out_width(self) -> int:
+        return self.format.in_features if self.transposed else self.format.out_features
 
     @property
     def projects(self) -> bool:
-        return self.kernel == "multiply" and self.rank > 0 and not self.given_low
+        return self.kernel == "multiply" and self.rank > 0 and not self.given_xa
 
     def projection(self) -> "AdapterSpec":
         """For the scaling * x A^T that a product needs unless it is given."""
         assert self.factor_dtype is not None
         return AdapterSpec(
-            "project", self.device, self.math, self.rows, self.format.in_features,
-            self.math.compute, self.rank, self.factor_dtype, is_a=True, masked=False,
+            "project", self.profile, self.math, self.rows, self.format.in_features,
+            self.math.input, self.rank, self.factor_dtype, is_a=True, groups=self.groups,
         )  # fmt: skip
 
 
 class AdapterSpec(NamedTuple):
-    """For "project", "outer" and "expand"."""
+    """For the products of a wide tensor with A or B."""
 
-    kernel: str
-    device: torch.device
+    kernel: Literal["project", "outer", "expand"]
+    profile: DeviceProfile
     math: Math
     rows: int
     width: int
     dtype: torch.dtype  # of the [rows, width] tensor
     rank: int
     factor_dtype: torch.dtype
-    is_a: bool
-    masked: bool
+    is_a: bool  # which of the two factors it takes
+    mask: MaskKind | None = None
     projects: bool = False
     accumulates: bool = False
+    groups: Grouping | None = None
 
 
-Spec = WeightSpec | AdapterSpec
-Launch = Callable[..., Any]
+class RowsSpec(NamedTuple):
+    """For the kernels that move and add up the rows of groups."""
+
+    kernel: Literal["gather", "scatter", "combine"]
+    profile: DeviceProfile
+    width: int
+    dtype: torch.dtype  # of what is read
+    other_dtype: torch.dtype  # of what is written; for "combine", of the weights
+    rows: int = 0  # for the self-test; these kernels are the same for all lengths
 
 
-class Backend(Protocol):
-    KERNELS: tuple[str, ...]
-
-    def unavailable(self, device: torch.device, forced: bool) -> str | None:
-        """Why nothing of this backend runs on the device."""
-
-    def choose(self, spec: Any) -> Hashable | str:
-        """The variant (tile sizes and the like) that suits the spec, or why there is none."""
-
-    def code_of(self, variant: Any) -> Hashable:
-        """Equal for variants that run the same compiled code, which is then checked only once."""
-
-    def bind(self, spec: Any, variant: Any) -> Launch:
-        """A launcher for the spec. A variant is right for any number of rows and features."""
-
-
-def row_bucket(rows: int) -> int:
-    """Rounds up, so that few specs are remembered however many lengths there are."""
-    if rows <= 8:
-        return rows
-    return (rows + 7) & -8 if rows <= 1024 else (rows + 1023) & -1024
+Spec = WeightSpec | AdapterSpec | RowsSpec

@@ -13,10 +13,10 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from safeq import backends
-from safeq.backends.hardware import capturing
+from safeq.backends.profile import capturing
 from safeq.graphs.ledger import NotReplayable
 from safeq.nn import LoraLinear, QuantizedLinear, replay_key
-from safeq.nn.hooks import globally_intercepted
+from safeq.nn.hooks import intercepted
 from safeq.weights import QuantizedWeight, is_sharded
 
 PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.Enum)
@@ -229,7 +229,7 @@ def surroundings(device: torch.device) -> Hashable:
     """The process's and the thread's settings that choose kernels."""
     if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
         raise NotReplayable("a torch dispatch mode or function transform is active")
-    if globally_intercepted():
+    if intercepted():
         raise NotReplayable("a global module hook is registered")
     if torch.is_anomaly_enabled():
         raise NotReplayable("autograd's anomaly detection is on")

@@ -10,7 +10,8 @@ import torch
 from torch.nn import functional as F
 
 from safeq import ops
-from safeq.nn.terms import Merged, Term, combine, with_biases
+from safeq.adapter import Adapter, join, with_biases
+from safeq.nn.terms import Merged
 from safeq.weights import (
     GuardedLayer,
     QuantizedWeight,
@@ -54,27 +55,26 @@ class QuantizedLinear(GuardedLayer, torch.nn.Linear):
     merged_terms: tuple[Merged, ...] = ()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        weight = self.validated()
+        weight = self.traced() if torch.compiler.is_compiling() else current_weight(self)
         return self._stepwise(x, None) if weight is None else self.adapted(x, weight, ())
 
     def adapted(
-        self, x: torch.Tensor, weight: QuantizedWeight, terms: Sequence[Term]
+        self, x: torch.Tensor, weight: QuantizedWeight, adapters: Sequence[Adapter]
     ) -> torch.Tensor:
-        """The output with `terms` added, or with the merged adapters if there are any."""
+        """The output with `adapters` added, or with the merged ones if there are any."""
         if self.merged_terms:
             if any(step.gain is not None for step in self.merged_terms):
                 return self._stepwise(x, weight)
-            terms = [step.term() for step in self._merged_on(x.device)]
-        bias = parameter(self, "bias")
-        if not terms:
-            return ops.linear(x, weight, bias, None, compute_dtype(self, x))
-        adapter, bias = combine(terms), with_biases(bias, terms)
+            adapters = [step.term() for step in self._merged_on(x.device)]
+        try:  # as `parameter` does, without the call
+            bias = self._parameters["bias"]
+        except KeyError:
+            bias = self.bias
+        adapter = join(adapters) if len(adapters) > 1 else adapters[0] if adapters else None
         return ops.linear(x, weight, bias, adapter, compute_dtype(self, x))
 
-    def validated(self) -> QuantizedWeight | None:
-        """The weight as it is now, or None if it is a trainable float (`has_fp16_weights`)."""
-        if not torch.compiler.is_compiling():
-            return current_weight(self)
+    def traced(self) -> QuantizedWeight | None:
+        """`current_weight`, in a form that torch.compile can follow."""
         if keeps_floats(self):
             return None
         last = last_weight(self)

@@ -8,8 +8,9 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from safeq import ops
+from safeq.adapter import with_biases
 from safeq.nn.hooks import loaded
-from safeq.nn.terms import Merged, with_biases
+from safeq.nn.terms import Merged
 from safeq.weights import QuantizedWeight, current_weight
 
 

@@ -14,19 +14,20 @@ from torch.nn.modules import module as torch_module
 FORWARD_SLOTS = ("forward", "_old_forward")
 
 
-def intercepted(module: nn.Module) -> bool:
-    """Whether calling `module` does more than move its input and run its class's forward."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or ("forward" in module.__dict__ and not _only_places(module))
-    )
+def intercepted(*modules: nn.Module) -> bool:
+    """Whether calling one of them does more than move its input and run its class's forward.
 
-
-def globally_intercepted() -> bool:
-    """Whether a hook is registered for every module, as profilers and FLOP counters do."""
+    Hooks for every module count too, as profilers and FLOP counters register them.
+    """
+    for module in modules:
+        if (
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or ("forward" in module.__dict__ and not _only_places(module))
+        ):
+            return True
     return bool(
         torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks

@@ -12,10 +12,12 @@ from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from safeq.nn.base import QuantizedLinear, parameter
+from safeq.adapter import Adapter
+from safeq.nn.base import QuantizedLinear
 from safeq.nn.dense import float32_weight
-from safeq.nn.hooks import globally_intercepted, intercepted, loaded
-from safeq.nn.terms import Merged, Term
+from safeq.nn.hooks import intercepted, loaded
+from safeq.nn.terms import Merged
+from safeq.weights import current_weight
 
 MERGEABLE = (stock.Linear4bit, stock.Linear8bitLt, lora.Linear)
 
@@ -35,30 +37,29 @@ class LoraLinear(nn.Module):
 
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if not (args or kwargs):
-            terms = self.fused_terms()
-            if type(terms) is list:
+            adapters = self.fused_terms()
+            if type(adapters) is list:
                 base: Any = self._modules["base_layer"]
-                weight = base.validated()
+                weight = base.traced() if torch.compiler.is_compiling() else current_weight(base)
                 if weight is not None:
                     if "_hf_hook" in base.__dict__:  # the move that the skipped hook would make
                         x = x.to(weight.data.device)
-                    return base.adapted(x, weight, terms)
+                    return base.adapted(x, weight, adapters)
         return super().forward(x, *args, **kwargs)
 
-    def fused_terms(self) -> list[Term] | str:
+    def fused_terms(self) -> list[Adapter] | str:
         """The adapters in effect, or the reason why they need peft's forward."""
         children: Any = self._modules
         base = children["base_layer"]
         if not isinstance(base, QuantizedLinear):
             return "its base layer is wrapped"
-        if intercepted(base) or globally_intercepted():
-            return "its base layer is hooked or offloaded"
-        if self.merged_adapters:
-            return "peft unmerges it on the next call" if self._disable_adapters else []
-        if self._disable_adapters:
-            return []
+        if self.merged_adapters and self._disable_adapters:
+            return "peft unmerges it on the next call"
         active, downs = self._active_adapter, children["lora_A"]._modules
-        terms: list[Term] = []
+        if self.merged_adapters or self._disable_adapters:
+            active = []
+        adapters: list[Adapter] = []
+        skipped = [base]  # the modules that peft would call
         for name in (active,) if type(active) is str else active:
             if name not in downs:
                 continue
@@ -68,19 +69,27 @@ class LoraLinear(nn.Module):
             drop = children["lora_dropout"]._modules[name]
             if type(down) is not nn.Linear or type(up) is not nn.Linear:
                 return "lora_A or lora_B is wrapped"
-            if intercepted(down) or intercepted(up) or intercepted(drop):
-                return "the adapter is hooked or offloaded"
             if type(drop) is nn.Identity:
                 dropout = 0.0
             elif type(drop) is nn.Dropout and drop.p < 1:
                 dropout = drop.p if drop.training else 0.0
             else:
                 return "the adapter has a dropout of its own kind"
-            if base.merged_terms or (terms and (dropout or terms[0][3])):
+            if base.merged_terms or (adapters and (dropout or adapters[0].dropout)):
                 return "the adapters cannot share one dropout mask"
-            A, B, bias = parameter(down, "weight"), parameter(up, "weight"), parameter(up, "bias")
-            terms.append((A, B, self.scaling[name], dropout, bias))
-        return terms
+            skipped += down, up, drop
+            lower: Any = down._parameters
+            upper: Any = up._parameters
+            try:  # as `parameter` does, without the calls
+                A, B, bias = lower["weight"], upper["weight"], upper["bias"]
+            except KeyError:
+                A, B, bias = down.weight, up.weight, up.bias
+            adapters.append(Adapter(A, B, self.scaling[name], dropout, bias))
+        if intercepted(*skipped):
+            return (
+                f"{'its base layer' if intercepted(base) else 'the adapter'} is hooked or offloaded"
+            )
+        return adapters
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         """Make the adapters part of the base layer, leaving its packed bytes alone."""

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from safeq.adapter import Adapter
 from safeq.nn.base import QuantizedLinear, parameter
 from safeq.nn.lora import LoraLinear
-from safeq.nn.terms import Term
 from safeq.weights import current_weight
 
 
@@ -17,7 +17,7 @@ def replay_key(layer: LoraLinear | QuantizedLinear) -> tuple[Hashable, ...] | st
     It covers the layer's children, but not hooks on the layer itself.
     """
     base: Any = layer
-    terms: list[Term] | str = []
+    terms: list[Adapter] | str = []
     if isinstance(layer, LoraLinear):
         base, terms = layer._modules["base_layer"], layer.fused_terms()
     if isinstance(terms, str):

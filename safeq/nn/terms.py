@@ -1,14 +1,11 @@
-"""Adapters as a layer holds them, and how several become the one that the operation takes."""
+"""A merged adapter, as a layer keeps it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from safeq.adapter import Adapter
-
-# A, B, scaling, dropout and B's bias. A plain tuple, since one is built on every call.
-Term = tuple[torch.Tensor, torch.Tensor, float | torch.Tensor, float, torch.Tensor | None]
 
 
 class Merged(NamedTuple):
@@ -21,8 +18,8 @@ class Merged(NamedTuple):
     bias: torch.Tensor | None  # B's, not yet scaled
     gain: torch.Tensor | None  # DoRA's factor for each output
 
-    def term(self) -> Term:
-        return self.A, self.B, self.scaling, 0.0, self.bias
+    def term(self) -> Adapter:
+        return Adapter(self.A, self.B, self.scaling, bias=self.bias)
 
     def map(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> "Merged":
         name, A, B, scaling, bias, gain = self
@@ -35,22 +32,3 @@ class Merged(NamedTuple):
         weight.addmm_(self.B.to(weight), self.A.to(weight), alpha=self.scaling)
         if self.gain is not None:
             weight.mul_(self.gain.to(weight)[:, None])
-
-
-def with_biases(bias: torch.Tensor | None, terms: Sequence[Term]) -> torch.Tensor | None:
-    """The layer's bias plus those of the adapters."""
-    for _, _, scaling, _, extra in terms:
-        if extra is not None:
-            extra = extra.float() * scaling
-            bias = extra if bias is None else bias + extra
-    return bias
-
-
-def combine(terms: Sequence[Term]) -> Adapter:
-    """One adapter that equals the sum of `terms`, of which only a lone one may have dropout."""
-    A, B, scaling, dropout, _ = terms[0]
-    if len(terms) == 1 and isinstance(scaling, (float, int)):
-        return Adapter(A, B, float(scaling), dropout)
-    A = torch.cat([term[0] for term in terms])
-    B = torch.cat([term[1] * term[2] for term in terms], dim=1)
-    return Adapter(A, B, 1.0, dropout)

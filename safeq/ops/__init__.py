@@ -1,16 +1,9 @@
-"""The operations on a quantized weight: check, choose, launch."""
+"""The operations on a quantized weight: check, plan, launch."""
 
-import torch
-
-from safeq.ops import passes
-from safeq.ops.experts import Routing, combine, grouped_linear, route
+from safeq.groups import Groups as Routing
+from safeq.ops.describing import routes
+from safeq.ops.experts import combine, grouped_linear, route
 from safeq.ops.linear import linear
-from safeq.ops.routing import routes
-from safeq.weights import QuantizedWeight
+from safeq.ops.planning import decode
 
 __all__ = ["Routing", "combine", "decode", "grouped_linear", "linear", "route", "routes"]
-
-
-def decode(weight: QuantizedWeight, dtype: torch.dtype) -> torch.Tensor:
-    """The dense [out_features, in_features] weight, rounded once from float32."""
-    return passes.dequantize(passes.ready_weight(weight), dtype)

@@ -4,16 +4,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from safeq.adapter import Adapter
-from safeq.dropout import draw_seed
-from safeq.ops import call, registered
-from safeq.ops.passes import Wanted
+from safeq import dropout
+from safeq.adapter import Adapter, with_biases
+from safeq.backends.dispatch import dispatcher
+from safeq.backends.specs import Math
+from safeq.ops import plain, registered
+from safeq.ops.checks import refuse, refuse_compute_dtype
+from safeq.ops.gradients import Wanted, bias_gradient, gradients
+from safeq.ops.planning import multiply
 from safeq.ops.precision import FLOATS, dtypes_of
+from safeq.private import torch as private
 from safeq.weights import QuantizedWeight
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class _SaveAndAllocate(torch.autograd.Function):
@@ -22,41 +26,58 @@ class _SaveAndAllocate(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, bias: Tensor | None, A: Tensor | None, B: Tensor | None,
-        rest: tuple[QuantizedWeight, Tensor | None, call.Settings, torch.dtype],
+        rest: tuple[QuantizedWeight, Adapter | None, Math, torch.dtype],
     ) -> Tensor:  # fmt: skip
-        weight, seed, settings, dtype = rest
+        weight, adapter, math, dtype = rest
         _, _, wants_a, wants_b, _ = ctx.needs_input_grad
+        drawn = adapter.mask.drawn if adapter and adapter.mask else None
         ctx.save_for_backward(
-            x if wants_a or wants_b else None, A, B, seed, weight.data, weight.scales
+            x if wants_a or wants_b else None, A, B, drawn, weight.data, weight.scales
         )
-        # The tables are the weight's own copy, which no offloading or sharding takes away.
-        ctx.constants = weight.format, weight.tables, x.dtype, settings
+        # No offloading or sharding takes the tables away.
+        ctx.weight = weight.format, weight.tables
+        ctx.adapter = adapter and (adapter.scaling, adapter.dropout)
+        ctx.call = x.shape, x.dtype, math
         return x.new_empty(*x.shape[:-1], weight.format.out_features, dtype=dtype)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        x, A, B, seed, data, scales = ctx.saved_tensors
-        form, tables, x_dtype, settings = ctx.constants
+        x, A, B, drawn, data, scales = ctx.saved_tensors
+        (form, tables), (x_shape, x_dtype, math) = ctx.weight, ctx.call
         wants_x, wants_bias, wants_a, wants_b, _ = ctx.needs_input_grad
-        weight = QuantizedWeight(form, data, scales, tables)
-        dx, dA, dB = call.backward(
-            dy, x, x_dtype, weight, A, B, seed, settings, Wanted(wants_x, wants_a, wants_b)
+        weight = QuantizedWeight.trusted(form, data, scales, tables)
+        adapter = ctx.adapter and Adapter.saved(A, B, drawn, *ctx.adapter)
+        followed = torch.is_grad_enabled() or private.is_batched_gradient(dy)
+        dx, dA, dB = (plain.gradients if followed else gradients)(
+            dy, x, x_shape, x_dtype, weight, adapter, math, Wanted(wants_x, wants_a, wants_b)
         )
-        return dx, call.bias_gradient(dy) if wants_bias else None, dA, dB, None
+        return dx, bias_gradient(dy) if wants_bias else None, dA, dB, None
 
 
 # `Function.apply` is this, after some Python for torch.func, whose calls never come here.
 _save_and_allocate = super(torch.autograd.Function, _SaveAndAllocate).apply  # type: ignore[misc]
 
 
-def _refuse(name: str, t: Tensor, shape: str, device: torch.device) -> Exception:
-    if not isinstance(t, Tensor):
-        return TypeError(f"{name} is a {type(t).__name__}, not a tensor")
-    if t.dtype not in FLOATS:
-        return TypeError(f"{name} is {t.dtype}; safeq takes bfloat16, float16 or float32")
-    if t.device != device:
-        return ValueError(f"{name} is on {t.device}, but the quantized weight is on {device}")
-    return ValueError(f"{name} has shape {list(t.shape)}, but the quantized weight needs {shape}")
+@torch.compiler.assume_constant_result
+def _mask_kind(device: torch.device) -> dropout.MaskKind:
+    return dispatcher.mask_kind(device)
+
+
+def _resolve(adapter: Adapter, x: Tensor) -> Adapter:
+    """The adapter as kernels take it, but for its bias."""
+    A, B, scaling, probability = adapter.A, adapter.B, adapter.scaling, adapter.dropout
+    if isinstance(scaling, Tensor):  # reading it would synchronize and cut off its gradient
+        B, scaling = B * scaling, 1.0
+    if A.dtype != B.dtype:
+        A, B = A.float(), B.float()
+    if not probability:
+        return Adapter(A, B, float(scaling))
+    if not 0 < probability <= 1:
+        raise ValueError(f"dropout is {probability}, but must be between 0 and 1")
+    scaling = scaling / (1 - probability) if probability < 1 else 0.0
+    return Adapter.saved(
+        A, B, dropout.draw(x, probability, _mask_kind(x.device)), scaling, probability
+    )
 
 
 def linear(
@@ -67,60 +88,48 @@ def linear(
     compute_dtype: torch.dtype | None,
 ) -> Tensor:
     """`x @ W.T + bias` plus the adapter's term, under peft's dtype and autocast rules."""
-    # Kernels take addresses, so whatever is not checked here is not checked at all.
+    # The checks are spelled out, since each Python call here costs a short batch a few percent.
     form, device, shape, x_dtype = weight.format, weight.data.device, x.shape, x.dtype
     n, k = form.out_features, form.in_features
     if not shape or shape[-1] != k or x_dtype not in FLOATS or x.device != device:
-        raise _refuse("the input", x, f"[..., {k}]", device)
+        raise refuse("the input", x, f"[..., {k}]", device)
     if compute_dtype is not None and compute_dtype not in FLOATS:
-        raise TypeError(
-            f"the compute dtype is {compute_dtype}; safeq takes bfloat16, float16 or float32"
-        )
-    needs_grad, plain = x.requires_grad, type(x) in _PLAIN
+        raise refuse_compute_dtype(compute_dtype)
+    needs_grad, unwrapped = x.requires_grad, type(x) in PLAIN
+
+    A = B = factor_dtype = None
+    if adapter is not None:
+        A, B, a_shape = adapter.A, adapter.B, adapter.A.shape
+        fits = len(a_shape) == 2 and a_shape[1] == k and a_shape[0]
+        if not fits or A.dtype not in FLOATS or A.device != device:
+            raise refuse("A", A, f"[rank, {k}]", device)
+        if B.shape != (n, a_shape[0]) or B.dtype not in FLOATS or B.device != device:
+            raise refuse("B", B, f"[{n}, {a_shape[0]}]", device)
+        if adapter.bias is not None:
+            bias = with_biases(bias, [adapter])
+        if adapter.dropout or type(adapter.scaling) is not float or A.dtype != B.dtype:
+            adapter = _resolve(adapter, x)
+            A, B = adapter.A, adapter.B
+        factor_dtype = A.dtype
+        needs_grad = needs_grad or A.requires_grad or B.requires_grad
+        unwrapped = unwrapped and type(A) in PLAIN and type(B) in PLAIN
     if bias is not None:
         if bias.shape != (n,) or bias.dtype not in FLOATS or bias.device != device:
-            raise _refuse("the bias", bias, f"[{n}]", device)
-        needs_grad, plain = needs_grad or bias.requires_grad, plain and type(bias) in _PLAIN
+            raise refuse("the bias", bias, f"[{n}]", device)
+        needs_grad, unwrapped = needs_grad or bias.requires_grad, unwrapped and type(bias) in PLAIN
 
-    A = B = seed = factor_dtype = None
-    scaling = dropout = 0.0
-    if adapter is not None:
-        A, B, scaling, dropout = adapter
-        a_shape, factor_dtype = A.shape, A.dtype
-        if (
-            len(a_shape) != 2
-            or a_shape[1] != k
-            or not a_shape[0]
-            or factor_dtype not in FLOATS
-            or A.device != device
-        ):
-            raise _refuse("A", A, f"[rank, {k}]", device)
-        if B.shape != (n, a_shape[0]) or B.dtype not in FLOATS or B.device != device:
-            raise _refuse("B", B, f"[{n}, {a_shape[0]}]", device)
-        if B.dtype != factor_dtype:
-            A, B, factor_dtype = A.float(), B.float(), torch.float32
-        if dropout:
-            if not 0 < dropout <= 1:
-                raise ValueError(f"dropout is {dropout}, but must be between 0 and 1")
-            seed = draw_seed(device)
-        needs_grad = needs_grad or A.requires_grad or B.requires_grad
-        plain = plain and type(A) in _PLAIN and type(B) in _PLAIN
-
-    math, dtype = dtypes_of(
-        x_dtype, compute_dtype, factor_dtype, "cuda" if x.is_cuda else device.type
-    )
-    settings = call.Settings(math, float(scaling), dropout)
+    device_type = "cuda" if x.is_cuda else device.type  # the former is quicker to ask
+    math, dtype = dtypes_of(x_dtype, compute_dtype, factor_dtype, device_type)
     compiling = torch.compiler.is_compiling()
-    if not compiling and (
-        torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    ):
-        return call.in_plain_operations(x, weight, bias, A, B, seed, settings).to(dtype)
+    if not compiling and (private.transforms_active() or private.forward_ad_level() >= 0):
+        return plain.output(x, weight, bias, adapter, math).to(dtype)
     # Whatever watches operators would not see a kernel fill the output.
-    if compiling or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or not plain:
-        return registered.linear(x, bias, dtype, *registered.flatten(weight, A, B, seed, settings))
+    if compiling or private.dispatch_modes() or private.jit_tracing() or not unwrapped:
+        return registered.linear(x, bias, dtype, *registered.flatten(weight, adapter, math))
     if needs_grad and torch.is_grad_enabled():
-        y = _save_and_allocate(x, bias, A, B, (weight, seed, settings, dtype))
+        y = _save_and_allocate(x, bias, A, B, (weight, adapter, math, dtype))
     else:
         y = torch.empty(*shape[:-1], n, dtype=dtype, device=device)
-    call.forward(y, x, weight, bias, A, B, seed, settings)
+    if y.numel():
+        multiply(y, x, weight, bias, adapter, None, None, math)
     return y

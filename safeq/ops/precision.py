@@ -15,8 +15,8 @@ def dtypes_of(
         autocast = torch.get_autocast_dtype(device_type)
         # peft casts the adapter's term to the base's dtype unless CUDA's autocast is on.
         promotes = adapter is not None and x != autocast and torch.is_autocast_enabled()
-        return Math(autocast, autocast), torch.float32 if promotes else x
+        return Math(autocast, autocast, autocast, autocast), torch.float32 if promotes else x
     compute = compute or x
     # Only adapters that are float16 themselves pass through it: others' gradients would underflow.
     narrow = compute == torch.float16 and adapter not in (None, torch.float16)
-    return Math(compute, torch.float32 if narrow else compute), x
+    return Math(compute, compute, compute, torch.float32 if narrow else compute), x

@@ -1,47 +1,86 @@
-"""The layer as registered operators, for torch.compile and for modes that watch operators.
+"""The product as registered operators: for torch.compile, modes that watch operators, and experts.
 
-Eager calls go around these, which would cost them about 40 µs each.
+A layer's eager calls go around these, which would cost them about 40 µs each.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from safeq.adapter import Adapter
 from safeq.backends.specs import Math
-from safeq.ops import call
-from safeq.ops.passes import Wanted
+from safeq.groups import Groups
+from safeq.ops.gradients import Wanted, bias_gradient, gradients, project, ready_adapter
+from safeq.ops.planning import multiply
 from safeq.weights import Format, QuantizedWeight
 
-# What both operators end with: the weight, the adapter, then `Format` and `call.Settings`.
+# What both operators end with: `Operands`, flat, the tensors first.
 _SHARED = (
-    "Tensor data, Tensor scales, Tensor? tables, Tensor? A, Tensor? B, Tensor? seed, "
+    "Tensor? A, Tensor? B, Tensor? drawn, Tensor data, Tensor scales, Tensor? tables, "
+    "Tensor? experts, Tensor? order, Tensor? offsets, SymInt size, bool transposed, "
+    "float scaling, float dropout, "
+    "ScalarType input, ScalarType decoded, ScalarType product, ScalarType adapter, "
     "str kind, SymInt out_features, SymInt in_features, ScalarType state_dtype, SymInt blocksize, "
-    "SymInt nested_blocksize, str layout, ScalarType compute, ScalarType adapter, "
-    "float scaling, float dropout"
+    "SymInt nested_blocksize, str layout"
 )
-_TENSORS = 6
+_TENSORS = 9
+
+
+class Operands(NamedTuple):
+    weight: QuantizedWeight
+    adapter: Adapter | None
+    math: Math
+    groups: Groups | None
+    transposed: bool
+
+    def output_shape(self, x: Tensor) -> tuple[int, ...]:
+        form, groups = self.weight.format, self.groups
+        if groups is None:
+            return *x.shape[:-1], form.out_features
+        width = form.in_features if self.transposed else form.out_features // groups.size
+        return groups.experts.shape[0], width
 
 
 def flatten(
-    weight: QuantizedWeight,
-    A: Tensor | None,
-    B: Tensor | None,
-    seed: Tensor | None,
-    settings: call.Settings,
-) -> tuple[Any, ...]:
-    tensors = weight.data, weight.scales, weight.tables, A, B, seed
-    return *tensors, *weight.format, *settings.math, settings.scaling, settings.dropout
+    weight: QuantizedWeight, adapter: Adapter | None, math: Math,
+    groups: Groups | None = None, transposed: bool = False,
+) -> tuple[Any, ...]:  # fmt: skip
+    factors: tuple[Tensor | None, ...] = (None, None, None)
+    routing: tuple[Tensor | int | None, ...] = (None, None, None, 0)
+    scaling = dropout = 0.0
+    if adapter is not None:
+        factors = adapter.A, adapter.B, None if adapter.mask is None else adapter.mask.drawn
+        scaling, dropout = adapter.scaling, adapter.dropout
+    if groups is not None:
+        routing = groups.experts, groups.order, groups.offsets, groups.size
+    tensors = weight.data, weight.scales, weight.tables
+    return *factors, *tensors, *routing, transposed, scaling, dropout, *math, *weight.format
 
 
-def _unflatten(shared: tuple[Any, ...]) -> tuple[Any, ...]:
-    data, scales, tables, A, B, seed, *form, compute, adapter, scaling, dropout = shared
-    weight = QuantizedWeight(Format(*form), data, scales, tables)
-    return weight, A, B, seed, call.Settings(Math(compute, adapter), scaling, dropout)
+def _unflatten(shared: tuple[Any, ...]) -> Operands:
+    A, B, drawn, data, scales, tables, experts, order, offsets = shared[:_TENSORS]
+    size, transposed, scaling, dropout, *dtypes_and_format = shared[_TENSORS:]
+    math, form = dtypes_and_format[: len(Math._fields)], dtypes_and_format[len(Math._fields) :]
+    return Operands(
+        QuantizedWeight.trusted(Format(*form), data, scales, tables),
+        None if A is None else Adapter.saved(A, B, drawn, scaling, dropout),
+        Math(*math),
+        None if experts is None else Groups(size, experts, order, offsets),
+        transposed,
+    )
 
 
-def _allocate(x: Tensor, bias: Tensor | None, dtype: torch.dtype, *shared: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], _unflatten(shared)[0].format.out_features), dtype=dtype)
+def output(x: Tensor, bias: Tensor | None, dtype: torch.dtype, operands: Operands) -> Tensor:
+    """What the operator computes, outside autograd."""
+    weight, adapter, math, groups, transposed = operands
+    y, xa = x.new_empty(operands.output_shape(x), dtype=dtype), None
+    if y.numel():
+        if transposed and adapter is not None:
+            adapter = ready_adapter(adapter)
+            xa = project(x, False, adapter, math, groups)
+        multiply(y, x, weight, bias, adapter, xa, groups, math, transposed)
+    return y
 
 
 @torch.library.custom_op(
@@ -50,54 +89,70 @@ def _allocate(x: Tensor, bias: Tensor | None, dtype: torch.dtype, *shared: Any) 
     schema=f"(Tensor x, Tensor? bias, ScalarType dtype, {_SHARED}) -> Tensor",
 )
 def linear(x: Tensor, bias: Tensor | None, dtype: torch.dtype, *shared: Any) -> Tensor:
-    y = _allocate(x, bias, dtype, *shared)
-    weight, *rest = _unflatten(shared)
-    call.forward(y, x, weight, bias, *rest)
-    return y
+    return output(x, bias, dtype, _unflatten(shared))
 
 
 @torch.library.custom_op(
-    "safeq::linear_backward", mutates_args=(),
-    schema=f"(Tensor dy, Tensor? x, ScalarType x_dtype, bool[] wanted, {_SHARED}) -> Tensor[]",
-)  # fmt: skip
+    "safeq::linear_backward",
+    mutates_args=(),
+    schema="(Tensor dy, Tensor? x, SymInt[] x_shape, ScalarType x_dtype, bool[] wanted, "
+    f"{_SHARED}) -> Tensor[]",
+)
 def linear_backward(
-    dy: Tensor, x: Tensor | None, x_dtype: torch.dtype, wanted: list[bool], *shared: Any
-) -> list[Tensor]:
+    dy: Tensor, x: Tensor | None, x_shape: list[int], x_dtype: torch.dtype, wanted: list[bool],
+    *shared: Any,
+) -> list[Tensor]:  # fmt: skip
     """The wanted ones of dX, dA and dB."""
-    weight, A, B, seed, settings = _unflatten(shared)
+    weight, adapter, math, groups, transposed = _unflatten(shared)
     with torch.no_grad():
-        results = call.backward(dy, x, x_dtype, weight, A, B, seed, settings, Wanted(*wanted))
+        results = gradients(
+            dy,
+            x,
+            tuple(x_shape),
+            x_dtype,
+            weight,
+            adapter,
+            math,
+            Wanted(*wanted),
+            groups,
+            transposed,
+        )
     return [result for result in results if result is not None]
 
 
+def _allocate(x: Tensor, bias: Tensor | None, dtype: torch.dtype, *shared: Any) -> Tensor:
+    return x.new_empty(_unflatten(shared).output_shape(x), dtype=dtype)
+
+
 def _allocate_gradients(
-    dy: Tensor, x: Tensor | None, x_dtype: torch.dtype, wanted: list[bool], *shared: Any
-) -> list[Tensor]:
-    weight, A, B, *_ = _unflatten(shared)
-    dx = dy.new_empty((*dy.shape[:-1], weight.format.in_features), dtype=x_dtype)
-    return [
-        like.new_empty(like.shape) for like, want in zip((dx, A, B), wanted, strict=True) if want
-    ]
+    dy: Tensor, x: Tensor | None, x_shape: list[int], x_dtype: torch.dtype, wanted: list[bool],
+    *shared: Any,
+) -> list[Tensor]:  # fmt: skip
+    likes = dy.new_empty(x_shape, dtype=x_dtype), *shared[:2]
+    return [like.new_empty(like.shape) for like, want in zip(likes, wanted, strict=True) if want]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, bias, _, *shared = inputs
-    ctx.wanted = [t is not None and t.requires_grad for t in (x, shared[3], shared[4])]
+    ctx.wanted = [t is not None and t.requires_grad for t in (x, *shared[:2])]
     ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
-    ctx.x_dtype, ctx.constants = x.dtype, shared[_TENSORS:]
+    ctx.x_shape, ctx.x_dtype, ctx.constants = x.shape, x.dtype, shared[_TENSORS:]
     ctx.save_for_backward(x if any(ctx.wanted[1:]) else None, *shared[:_TENSORS])
 
 
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     x, *tensors = ctx.saved_tensors
+    shared = *tensors, *ctx.constants
     results = iter(
-        linear_backward(dy, x, ctx.x_dtype, ctx.wanted, *tensors, *ctx.constants)
+        linear_backward(dy, x, ctx.x_shape, ctx.x_dtype, ctx.wanted, *shared)
         if any(ctx.wanted)
         else ()
     )
     dx, dA, dB = (next(results) if want else None for want in ctx.wanted)
-    dbias = call.bias_gradient(dy).to(ctx.bias_dtype) if ctx.bias_dtype else None
-    return dx, dbias, None, None, None, None, dA, dB, None, *(None for _ in ctx.constants)
+    dbias = None
+    if ctx.bias_dtype:
+        dbias = bias_gradient(dy, _unflatten(shared).groups).to(ctx.bias_dtype)
+    return dx, dbias, None, dA, dB, *(None for _ in shared[2:])
 
 
 linear.register_fake(_allocate)

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from safeq.backends import cpu, ladder
+from safeq.backends import cpu, dispatcher
 from safeq.graphs.trial import HostAccessGuard
 
 # Their results are undefined, or constants that Python made.
@@ -69,13 +69,13 @@ class Tape(HostAccessGuard):
             return record
 
         with contextlib.ExitStack() as patches:
-            if cpu.unavailable(self.device, False) is None:
+            if dispatcher.availability(self.device)["cpu"] is None:
                 extension = cpu._extension()
                 for plan, name in (extension.Format, "dequantize"), (extension.Product, "multiply"):
                     patches.enter_context(
                         mock.patch.object(plan, name, recorded(getattr(plan, name)))
                     )
-                patches.enter_context(mock.patch.object(ladder, "_chosen", {}))
+                patches.enter_context(mock.patch.multiple(dispatcher, plans={}, _kernels={}))
             yield
 
     def undo(self):
@@ -107,7 +107,7 @@ class TapeRecorder:
         tape, random_state = Tape(self.device), self.generator.get_state()
         try:
             # A real capture is no dispatch mode, so safeq's operation must not notice this one.
-            hidden = mock.patch("torch._C._len_torch_dispatch_stack", lambda: 0)
+            hidden = mock.patch("safeq.private.torch.dispatch_modes", lambda: 0)
             with tape, tape.recording_launches(), hidden:
                 function()
         finally:

@@ -3,7 +3,8 @@ import torch
 
 import safeq
 from safeq import backends
-from safeq.backends import cpu, cuda, ladder
+from safeq.backends import cpu, cuda, dispatcher
+from safeq.backends.dispatch import Dispatcher
 from tests import emulator
 from tests.kernels.oracle import MANY
 
@@ -36,14 +37,21 @@ class Backend:
 
 
 @pytest.fixture
+def fresh_dispatcher(monkeypatch):
+    """The dispatcher, as if it had seen nothing yet."""
+    monkeypatch.delenv("SAFEQ_BACKEND", raising=False)
+    monkeypatch.setattr(dispatcher, "__dict__", vars(Dispatcher()))
+    return dispatcher
+
+
+@pytest.fixture
 def emulate(monkeypatch):
     """Lets the CUDA backend take CPU tensors."""
 
     def install(architecture):
         extension = emulator.extension(architecture)
         monkeypatch.setattr(cuda, "_extension", lambda: extension)
-        monkeypatch.setattr(cuda, "current_stream", lambda index: 0)
-        monkeypatch.setattr(cuda, "unavailable", lambda device, forced: None)
+        monkeypatch.setattr(cuda, "unavailable", lambda profile, forced: None)
         monkeypatch.setattr(cuda.tuning, "MOST_ROWS", MANY - 10)
 
     return install
@@ -51,11 +59,11 @@ def emulate(monkeypatch):
 
 @pytest.fixture
 def cpu_kernels():
-    if reason := cpu.unavailable(CPU, True):
+    if reason := backends.availability(CPU)["cpu"]:
         pytest.skip(reason)
 
 
-@pytest.fixture(params=ladder.NAMES)
+@pytest.fixture(params=["cuda", "triton", "cpu", "torch"])
 def backend(request, device, emulate, monkeypatch):
     name = request.param
     if name == "cuda" and device == CPU:

@@ -11,11 +11,11 @@ from unittest import mock
 
 import torch
 import triton
+from safeq.backends.hardware import Hardware
 from triton.backends.compiler import GPUTarget
 
 from safeq.backends import probe
 from safeq.backends import triton as backend
-from safeq.backends.hardware import Hardware
 from safeq.backends.specs import AdapterSpec, Math, WeightSpec
 from safeq.backends.triton import tuning
 from safeq.backends.triton.compiled import Compiled

@@ -12,8 +12,9 @@ from torch.utils.checkpoint import (
 
 import safeq
 from safeq import backends, dropout
+from safeq.adapter import Adapter
 from safeq.backends.specs import Math
-from safeq.ops import call, registered
+from safeq.ops import registered
 from tests.builders import lora_model, relative_error
 from tests.kernels.oracle import MANY, SCALING, Case
 
@@ -165,15 +166,21 @@ def test_a_vectorized_jacobian(device):
 @pytest.mark.parametrize(("kind", "probability"), [("nf4_nested", 0.0), ("int8", 0.1)])
 def test_the_registered_operators_pass_opcheck(device, kind, probability):
     case = Case(kind, device, dtype=torch.float32, bias=True)
-    seed = dropout.draw_seed(device) if probability else None
-    settings = call.Settings(Math(torch.float32, torch.float32), SCALING, probability)
     x, bias = case.input(2, 5), case.bias.detach().requires_grad_()
-    shared = registered.flatten(case.weight, case.A, case.B, seed, settings)
+    drawn = dropout.draw(x, probability, "hashed") if probability else None
+    adapter, math = (
+        Adapter.saved(case.A, case.B, drawn, SCALING, probability),
+        Math.uniform(x.dtype),
+    )
+    shared = registered.flatten(case.weight, adapter, math)
     forward = torch.library.opcheck(registered.linear, (x, bias, torch.float32, *shared))
-    shared = registered.flatten(case.weight, case.A.detach(), case.B.detach(), seed, settings)
+    shared = registered.flatten(
+        case.weight, adapter._replace(A=case.A.detach(), B=case.B.detach()), math
+    )
     dy = torch.randn(2, 5, 128, device=device)
     backward = torch.library.opcheck(
-        registered.linear_backward, (dy, x.detach(), torch.float32, [True, False, True], *shared)
+        registered.linear_backward,
+        (dy, x.detach(), x.shape, torch.float32, [True, False, True], *shared),
     )
     assert {*forward.values(), *backward.values()} == {"SUCCESS"}
 

@@ -2,14 +2,15 @@ import pytest
 import torch
 
 from safeq import dropout
+from safeq.backends import dispatcher
 from tests.builders import relative_error
 from tests.kernels.oracle import MANY, Case
 
 
 def mask_for(device, probability, rows, columns):
-    return dropout.Mask(dropout.draw_seed(device), probability).factors(
-        torch.empty(rows, columns, dtype=torch.float64)
-    )
+    x = torch.empty(rows, columns, dtype=torch.float64, device=device)
+    drawn = dropout.draw(x, probability, dispatcher.mask_kind(device))
+    return dropout.Mask(drawn, probability).factors(x).double()
 
 
 def assert_follows_its_mask(case, x, limit):

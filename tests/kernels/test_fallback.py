@@ -9,20 +9,21 @@ import torch
 
 import safeq
 from safeq import backends, ops
-from safeq.backends import hardware, ladder, reference
+from safeq.backends import dispatch, dispatcher, torch_ops
 from tests.builders import relative_error
+from tests.kernels.cards import profile
 from tests.kernels.oracle import Case
 
 
 class Planted:
-    """A backend of reference kernels, each passed through `tamper`."""
+    """A backend of torch's kernels, each passed through `tamper`."""
 
     KERNELS = ("dequantize",)
 
     def __init__(self, tamper=lambda launch, spec: launch):
         self.tamper = tamper
 
-    def unavailable(self, device, forced):
+    def unavailable(self, profile, forced):
         return None
 
     def choose(self, spec):
@@ -32,7 +33,7 @@ class Planted:
         return variant
 
     def bind(self, spec, variant):
-        return self.tamper(reference.bind(spec), spec)
+        return self.tamper(torch_ops.bind(spec), spec)
 
 
 def wrong(launch, spec):
@@ -47,18 +48,16 @@ def raising_on_real_sizes(error):
     def fail(weight):
         raise error
 
-    return lambda launch, spec: launch if spec.format.kind == "custom" else fail
+    return lambda launch, spec: launch if spec.format.dtype == torch.float32 else fail
 
 
 @pytest.fixture
-def plant(monkeypatch):
-    """Replaces the two upper backends, on a ladder that has seen nothing yet."""
-    for name, empty in (("_chosen", {}), ("_verdicts", {}), ("_failures", []), ("_forced", None)):
-        monkeypatch.setattr(ladder, name, empty)
+def plant(fresh_dispatcher):
+    """Replaces the two upper backends, and takes the next two away."""
 
     def install(cuda, triton=lambda launch, spec: launch):
-        planted = {"cuda": Planted(cuda), "triton": Planted(triton), "cpu": mock.Mock(KERNELS=())}
-        monkeypatch.setattr(ladder, "BACKENDS", planted)
+        dispatcher.backends = dict.fromkeys(dispatcher.backends, mock.Mock(KERNELS=()))
+        dispatcher.backends |= {"cuda": Planted(cuda), "triton": Planted(triton)}
 
     return install
 
@@ -73,7 +72,7 @@ def assert_right(case):
 @pytest.mark.parametrize(
     ("tamper", "reason"),
     [
-        (wrong, "relative error against the reference"),
+        (wrong, "relative error against the oracle"),
         (does_not_compile, "ptxas fatal: planted"),
         (raising_on_real_sizes(RuntimeError("invalid configuration")), "invalid configuration"),
     ],
@@ -123,17 +122,17 @@ def test_the_check_leaves_the_random_state_alone(plant, device):
         torch.manual_seed(1)
         ops.decode(weight, torch.float16)
         draws.append((torch.rand(1).item(), torch.rand(1, device=device).item()))
-    assert ladder._verdicts and draws[0] == draws[1]
+    assert dispatcher._verdicts and draws[0] == draws[1]
 
 
 def test_an_unchecked_kernel_is_not_captured(plant, device, monkeypatch):
     plant(wrong)
-    monkeypatch.setattr(ladder, "capturing", lambda device: True)
+    monkeypatch.setattr(dispatch, "capturing", lambda device: True)
     with backends.record() as launched:
         assert_right(Case("nf4", device))
     assert {backend for _, backend in launched} == {"torch"}
-    assert not ladder._verdicts
-    monkeypatch.setattr(ladder, "capturing", lambda device: False)
+    assert not dispatcher._verdicts
+    monkeypatch.setattr(dispatch, "capturing", lambda device: False)
     with pytest.warns(RuntimeWarning, match="set aside"), backends.record() as launched:
         assert_right(Case("nf4", device))
     assert ("dequantize", "triton") in launched
@@ -146,7 +145,10 @@ def test_cuda_cannot_be_forced_on_a_cpu():
 
 
 def test_an_unknown_backend_is_refused():
-    with pytest.raises(ValueError, match="cuda, triton, cpu, torch"), safeq.use_backend("cublas"):
+    with (
+        pytest.raises(ValueError, match="cuda, triton, cpu, bitsandbytes, torch"),
+        safeq.use_backend("cublas"),
+    ):
         pass
 
 
@@ -165,18 +167,23 @@ def test_the_environment_forces_a_backend():
     assert "BackendError: the cuda backend was forced" in run.stderr
 
 
-def test_older_and_other_gpus_are_passed_over(monkeypatch):
-    gpu = torch.device("cuda", 0)
-    monkeypatch.setattr(
-        hardware, "hardware", lambda device: hardware.Hardware(75, 40, 64 << 10, 4 << 20)
-    )
-    assert hardware.unsupported_gpu(gpu) == "compute capability 7.5 is below 8.0"
-    monkeypatch.setattr(torch.version, "hip", "6.4")
-    assert "ROCm" in hardware.unsupported_gpu(gpu)
+def test_older_and_other_gpus_are_passed_over():
+    assert profile("T4").unsupported_gpu == "compute capability 7.5 is below 8.0"
+    assert "ROCm" in profile("ROCm").unsupported_gpu
+
+
+def test_blocks_that_overlap_in_two_threads_leave_nothing_forced(fresh_dispatcher):
+    first, second = safeq.use_backend("torch"), safeq.use_backend("bitsandbytes")
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert dispatcher.forced == "bitsandbytes"
+    second.__exit__(None, None, None)
+    assert dispatcher.forced is None
 
 
 def test_routes_say_what_runs_and_why(device):
     routes = ops.routes(Case("nf4", device).weight, torch.float16)
     best = next(name for name, why in backends.availability(device).items() if why is None)
-    assert routes.startswith("torch" if best == "torch" else f"{best} fused up to")
+    assert routes.startswith(f"{best} fused")
     assert ("(cuda and triton: not a CUDA device" in routes) == (device.type == "cpu")

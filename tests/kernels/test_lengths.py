@@ -5,50 +5,49 @@ import random
 import pytest
 import torch
 
-from safeq.backends import cuda, ladder, probe, triton
-from safeq.backends.specs import Math, row_bucket
-from safeq.ops import choices
+from safeq.backends import cuda, self_test, triton
+from safeq.backends.sizes import row_bucket
+from safeq.backends.specs import Math
+from safeq.ops.gradients import Gradients, Side
+from safeq.ops.planning import Product, plan_for
 from safeq.weights import Format
-from tests.kernels.test_tuning import GPUS
+from tests.kernels.cards import profile
 
-GPU, BF16, FP32 = torch.device("cuda", 0), torch.bfloat16, torch.float32
+CPU, BF16, FP32 = torch.device("cpu"), torch.bfloat16, torch.float32
 
 
 @pytest.fixture
-def checked(monkeypatch):
-    """The backend of each variant that the ladder compiles and checks."""
+def checked(fresh_dispatcher, monkeypatch):
+    """The backend of each variant that the dispatcher compiles and tests."""
     names = []
-    for name, empty in (("_chosen", {}), ("_verdicts", {}), ("_forced", None)):
-        monkeypatch.setattr(ladder, name, empty)
-    monkeypatch.setattr(ladder, "capturing", lambda device: False)
-    monkeypatch.setattr(ladder, "_bind", lambda name, spec, variant: name)
-    monkeypatch.setattr(probe, "disagreement", lambda spec, name: names.append(name))
+    fresh_dispatcher.profile = lambda device: profile("H100")
+    fresh_dispatcher._bind = lambda name, spec, variant: name
+    monkeypatch.setattr(self_test, "run", lambda spec, name, library: names.append(name))
     for backend in (cuda, triton):
-        monkeypatch.setattr(backend, "unavailable", lambda device, forced: None)
-        monkeypatch.setattr(backend.tuning, "hardware", lambda device: GPUS["H100"])
+        monkeypatch.setattr(backend, "unavailable", lambda profile, forced: None)
     return names
 
 
 @pytest.mark.parametrize("with_nvcc", [True, False])
 @pytest.mark.parametrize("shape", [(14336, 4096), (1024, 4096), (576, 1536)], ids=str)
 @pytest.mark.parametrize(
-    ("rank", "dropout", "dtype"),
-    [(16, False, BF16), (16, False, FP32), (64, False, BF16), (128, True, BF16)],
+    ("rank", "mask", "dtype"),
+    [(16, None, BF16), (16, None, FP32), (64, None, BF16), (128, "hashed", BF16)],
     ids=str,
 )
-def test_a_new_length_compiles_nothing(
-    checked, monkeypatch, with_nvcc, shape, rank, dropout, dtype
-):
+def test_a_new_length_compiles_nothing(checked, monkeypatch, with_nvcc, shape, rank, mask, dtype):
     if not with_nvcc:
-        monkeypatch.setattr(cuda, "unavailable", lambda device, forced: "no nvcc")
-    form, math = Format("nf4", *shape, BF16, 64, 256), Math(BF16, BF16)
-    factors, sides = (rank, FP32, dropout), [(size, dtype) for size in sorted(shape, reverse=True)]
+        monkeypatch.setattr(cuda, "unavailable", lambda profile, forced: "no nvcc")
+    form, math = Format("nf4", *shape, BF16, 64, 256), Math.uniform(BF16)
+    sides = sorted([Side(shape[0], dtype, False), Side(shape[1], dtype, True)])
 
     def step(rows):
         rows = row_bucket(rows)
-        for transposed in (False, True):
-            choices.product(GPU, rows, form, math, factors, dtype, dtype, None, transposed)
-        choices.gradients(GPU, rows, math, factors, *sides, shape[0] < shape[1])
+        for back in (False, True):
+            plan_for(
+                Product(CPU, rows, form, math, dtype, dtype, None, back, rank, FP32, mask, back)
+            )
+        plan_for(Gradients(CPU, rows, math, rank, FP32, mask, None, *sides))
 
     step(300)
     assert "triton" in checked

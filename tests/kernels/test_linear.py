@@ -6,7 +6,7 @@ import torch
 import safeq
 from safeq import ops
 from safeq.adapter import Adapter
-from safeq.backends import reference
+from safeq.backends import decoding, torch_ops
 from tests.builders import relative_error
 from tests.kernels.oracle import MANY, SCALING, Case
 
@@ -177,13 +177,15 @@ def test_an_empty_batch(backend, dropout):
 
 
 @pytest.mark.parametrize("kind", ["nf4_nested", "fp4"])
-def test_a_large_weight_is_multiplied_in_slices_on_a_cpu(kind, monkeypatch):
-    monkeypatch.setattr(reference, "_PRODUCT_CHUNK", 50 * 192)
+@pytest.mark.parametrize("name", ["bitsandbytes", "torch"])
+def test_a_large_weight_is_multiplied_in_slices_on_a_cpu(name, kind, monkeypatch):
+    monkeypatch.setattr(torch_ops, "_CPU_SLICE", 50 * 192)
     case = Case(kind, torch.device("cpu"), bias=True)
-    spy = mock.patch.object(reference, "_slices", wraps=reference._slices)
-    with safeq.use_backend("torch"), spy as slices:
+    spy = mock.patch.object(decoding, "row_range", wraps=decoding.row_range)
+    with safeq.use_backend(name), spy as row_range:
         case.assert_accurate(case.input(12))
-    slices.assert_called_once()
+    ranges = [call.args[1:] for call in row_range.call_args_list if call.args[0] is case.weight]
+    assert ranges == [(0, 50), (50, 100), (100, 128)]
 
 
 def test_results_repeat(backend):
@@ -235,9 +237,29 @@ def test_bad_arguments_are_named(device, change, error, message):
         safeq.lora_linear(**change(arguments))
 
 
+@pytest.mark.parametrize("rows", [4, 40, MANY])
+@pytest.mark.parametrize("dropout", [0.0, 1e-9])
+def test_float16_outliers_do_not_overflow_under_a_large_scaling(backend, rows, dropout):
+    """x A^T fits float16, and so does the result, but not x A^T times the scaling."""
+    case, scaling = Case("nf4", backend.device, rank=40), 24.0
+    x, dy = case.input(rows), torch.full((rows, 128), 1e-3).to(backend.device, torch.float16)
+    with torch.no_grad():
+        case.A[0, [5, 9]], x[:2, [5, 9]] = 0.25, 1e4
+        case.B *= 0.1
+
+    @torch.autocast(backend.device.type, torch.float16)
+    def layer(x):
+        return ops.linear(x, case.weight, None, Adapter(case.A, case.B, scaling, dropout), None)
+
+    *ours, _ = case.results(layer, x, dy)
+    for got, exact in zip(ours, case.exact(x, dy, scaling / SCALING), strict=True):
+        assert relative_error(got, exact) <= 2 * torch.finfo(torch.float16).eps
+
+
+@pytest.mark.parametrize("kind", ["nf4", "nf4_nested", "fp4", "int8"])
 @pytest.mark.parametrize("backend", ["cuda", "triton"], indirect=True)
-def test_a_small_adapter_survives_folding(backend):
-    case = Case("nf4", backend.device, shape=(256, 256), adapter_dtype=torch.float16)
+def test_a_small_adapter_survives_folding(backend, kind):
+    case = Case(kind, backend.device, shape=(256, 256), adapter_dtype=torch.float16)
     x = case.input(1000).detach()
     small, scaling = case.B.detach(), 1e-3
     with torch.no_grad():
@@ -247,4 +269,4 @@ def test_a_small_adapter_survives_folding(backend):
         )
         change = scaling * x.double() @ (small.double() @ case.A.double()).T
     assert float(((on - off) * change).sum() / change.square().sum()) == pytest.approx(1, abs=0.05)
-    backend.assert_ran("fold")
+    backend.assert_ran("dequantize" if kind == "fp4" else "fold")

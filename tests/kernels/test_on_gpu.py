@@ -1,5 +1,6 @@
 """What only a GPU can show: huge offsets, streams, threads and graph capture."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -122,12 +123,14 @@ def test_nothing_synchronizes_or_stays_allocated():
                 torch.autograd.grad(case.ours(x, dropout).sum(), (x, case.A, case.B))
 
     run()
+    gc.collect()  # or earlier tests' tensors may be freed in between
     before = torch.cuda.memory_allocated()
     torch.cuda.set_sync_debug_mode("error")
     try:
         run()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+    gc.collect()
     assert torch.cuda.memory_allocated() == before
 
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from safeq.backends import cpu, cuda, probe
+from safeq.backends import cpu, cuda, dispatcher, self_test
 from safeq.backends.cuda.tuning import FEW_ROWS_TILES, TILINGS
 from safeq.backends.native import Tile, Variant
 from safeq.backends.specs import Math, WeightSpec
@@ -36,8 +36,8 @@ def product(device, form, shape, dtype, rows, rank, out_dtype, transposed=False)
     weight = FORMATS[form]._replace(out_features=shape[0], in_features=shape[1])
     adapter, bias = (rank, FP32 if rank else None), None if transposed else FP32
     return WeightSpec(
-        "multiply", device, weight, Math(dtype, dtype), *adapter, rows, out_dtype, bias,
-        transposed, given_low=transposed,
+        "multiply", dispatcher.profile(device), weight, Math.uniform(dtype), *adapter, rows,
+        out_dtype, bias, transposed, given_xa=transposed,
     )  # fmt: skip
 
 
@@ -54,15 +54,15 @@ def test_every_cuda_tile(gpu, tile, transposed, form, dtype):
         variant = Variant(
             tile, 1 if tile in FEW_ROWS_TILES else splits, 1 if transposed else splits
         )
-        assert probe.disagreement(spec, cuda.bind(spec, variant)) is None
+        assert self_test.disagreement(spec, cuda.bind(spec, variant)) is None
 
 
 @pytest.mark.parametrize("rank", [3, 32, 104])
 @pytest.mark.parametrize("form", FORMATS)
 def test_the_cuda_fold(gpu, form, rank):
     weight = FORMATS[form]._replace(out_features=333, in_features=576)
-    spec = WeightSpec("fold", gpu, weight, Math(FP16, FP16), rank, FP32)
-    assert probe.disagreement(spec, cuda.bind(spec, Variant(Tile(256)))) is None
+    spec = WeightSpec("fold", dispatcher.profile(gpu), weight, Math.uniform(FP16), rank, FP32)
+    assert self_test.disagreement(spec, cuda.bind(spec, Variant(Tile(256)))) is None
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
@@ -71,5 +71,5 @@ def test_every_cpu_tile(cpu_kernels, form, dtype):
     """Rows longer than a chunk, with blocks that straddle them, and a last panel of one row."""
     for rows, rank in zip(range(1, 26), itertools.cycle([0, 5, 33, 16]), strict=False):
         spec = product(torch.device("cpu"), form, (129, 2112), dtype, rows, rank, dtype)
-        spec = spec._replace(given_low=rank == 33)
-        assert probe.disagreement(spec, cpu.bind(spec, cpu.choose(spec))) is None, rows
+        spec = spec._replace(given_xa=rank == 33)
+        assert self_test.disagreement(spec, cpu.bind(spec, cpu.choose(spec))) is None, rows

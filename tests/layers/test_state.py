@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import safeq
+from safeq.weights import current_weight
 from tests.builders import FORMATS, exact_output, lora_model, quantized_layer
 from tests.layers.paths import assert_exact, inputs, projection, run
 
@@ -106,10 +107,10 @@ def test_a_replaced_weight_or_base_layer_is_picked_up(device, kind):
 def test_an_unchanged_layer_is_not_validated_again(device, kind):
     model, x, _ = patched(kind, device)
     base = projection(model).base_layer
-    view = base.validated()
+    view = current_weight(base)
     model(x).sum().backward()
     model.state_dict()
-    assert base.validated() is view
+    assert current_weight(base) is view
 
 
 @pytest.mark.parametrize("kind", ["nf4_nested", "int8"])

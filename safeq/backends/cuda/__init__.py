@@ -5,13 +5,16 @@ import importlib
 from types import ModuleType
 from typing import Any
 
-import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
+from safeq.adapter import Adapter
 from safeq.backends import native
 from safeq.backends.cuda.tuning import FEW_ROWS_TILES, STEP, choose, code_of
-from safeq.backends.hardware import current_stream, unsupported_gpu
-from safeq.backends.specs import Launch, WeightSpec
+from safeq.backends.interface import Fold, Launcher, Multiply
+from safeq.backends.profile import DeviceProfile, selected
+from safeq.backends.specs import WeightSpec
+from safeq.groups import Groups
 from safeq.weights import QuantizedWeight
 
 __all__ = ["KERNELS", "bind", "choose", "code_of", "unavailable"]
@@ -24,11 +27,11 @@ def _extension() -> ModuleType:
 
 
 @functools.cache
-def unavailable(device: torch.device, forced: bool) -> str | None:
-    if reason := unsupported_gpu(device):
+def unavailable(profile: DeviceProfile, forced: bool) -> str | None:
+    if reason := profile.unsupported_gpu:
         return reason
     try:
-        with torch.cuda.device(device):
+        with selected(profile.device):
             _extension().compiled_architecture()
     except ModuleNotFoundError:
         return "safeq was installed without nvcc; reinstall it with nvcc on the PATH"
@@ -37,29 +40,35 @@ def unavailable(device: torch.device, forced: bool) -> str | None:
     return None
 
 
-def _with_rank_padded(launch: Launch, extra: int) -> Launch:
+def _padded(adapter: Adapter, extra: int) -> Adapter:
     """For the kernels that load eight ranks at once. Zeros change no sum."""
-
-    def padded(*arguments: Any) -> Any:
-        # Both `fold` and `multiply` take A, B and the scaling; `multiply` then takes `low`.
-        at = 1 if isinstance(arguments[0], QuantizedWeight) else 4
-        A, B, scaling, *low = arguments[at:]
-        A, B = pad(A.detach(), (0, 0, 0, extra)), pad(B.detach(), (0, extra))
-        return launch(
-            *arguments[:at], A, B, scaling, *(t if t is None else pad(t, (0, extra)) for t in low)
-        )
-
-    return padded
+    A, B = pad(adapter.A.detach(), (0, 0, 0, extra)), pad(adapter.B.detach(), (0, extra))
+    return adapter._replace(A=A, B=B)
 
 
-def bind(spec: WeightSpec, variant: native.Variant) -> Launch:
-    _, n, k, *_ = spec.format
-    steps = max((n if spec.transposed else k) // STEP, 1)
+def _padding_fold(fold: Fold, extra: int) -> Fold:
+    return lambda weight, adapter: fold(weight, _padded(adapter, extra))
+
+
+def _padding_multiply(multiply: Multiply, extra: int) -> Multiply:
+    def launch(
+        out: Tensor, x: Tensor, weight: QuantizedWeight, bias: Tensor | None,
+        adapter: Adapter | None, xa: Tensor | None, groups: Groups | None,
+    ) -> None:  # fmt: skip
+        xa = None if xa is None else pad(xa, (0, extra))
+        multiply(out, x, weight, bias, adapter and _padded(adapter, extra), xa, groups)
+
+    return launch
+
+
+def bind(spec: WeightSpec, variant: native.Variant) -> Launcher:
+    steps = max(spec.x_width // STEP, 1)
     extra = 0 if variant.tile in FEW_ROWS_TILES else -spec.rank % 8
-    launch = native.bind(
+    launch: Any = native.bind(
         _extension(),
         spec._replace(rank=spec.rank + extra),
         variant._replace(splits=min(variant.splits, steps)),
-        functools.partial(current_stream, spec.device.index),
     )
-    return _with_rank_padded(launch, extra) if extra else launch
+    if not extra:
+        return launch
+    return (_padding_fold if spec.kernel == "fold" else _padding_multiply)(launch, extra)

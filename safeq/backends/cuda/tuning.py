@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from safeq.backends.hardware import Hardware, ceil_div, hardware
 from safeq.backends.native import Tile, Variant
+from safeq.backends.profile import DeviceProfile
+from safeq.backends.sizes import ceil_div
 from safeq.backends.specs import WeightSpec
 
 STEP = 64  # inputs that the tiled kernel takes at once
@@ -46,7 +47,7 @@ TILINGS = (
 )
 
 
-def _few_rows_tile(spec: WeightSpec, gpu: Hardware) -> Tile:
+def _few_rows_tile(spec: WeightSpec, gpu: DeviceProfile) -> Tile:
     """The smaller a tile, the more blocks to fill the device, but the more often x is read."""
     _, n, k, *_ = spec.format
     narrow, wide, deep, widest, double, double_wide = FEW_ROWS_TILES
@@ -60,7 +61,7 @@ def _few_rows_tile(spec: WeightSpec, gpu: Hardware) -> Tile:
     return widest if spec.rows > 4 or blocks_of_32 <= 2 else wide
 
 
-def _few_rows(spec: WeightSpec, gpu: Hardware) -> Variant | str:
+def _few_rows(spec: WeightSpec, gpu: DeviceProfile) -> Variant | str:
     kind, n, k, _, blocksize, nested_blocksize, _ = spec.format
     tile = _few_rows_tile(spec, gpu)
     if kind != "int8":
@@ -68,7 +69,7 @@ def _few_rows(spec: WeightSpec, gpu: Hardware) -> Variant | str:
             return "its scales do not come in fours"
         if _TABLE_BYTES + 2.2 * tile.features * k / blocksize > gpu.shared_bytes:
             return "its rows' scales do not fit in shared memory"
-    return Variant(tile, low_parts=min(ceil_div(k, 1024), 4))
+    return Variant(tile, xa_splits=min(ceil_div(k, 1024), 4))
 
 
 def _shared_bytes(tiling: Tiling, bits: int) -> int:
@@ -82,7 +83,7 @@ def _shared_bytes(tiling: Tiling, bits: int) -> int:
     )
 
 
-def _tiled_time(spec: WeightSpec, gpu: Hardware, tiling: Tiling, splits: int) -> float:
+def _tiled_time(spec: WeightSpec, gpu: DeviceProfile, tiling: Tiling, splits: int) -> float:
     kind, n, k, *_ = spec.format
     depth, width = (n, k) if spec.transposed else (k, n)
     resident = min(
@@ -100,7 +101,7 @@ def _tiled_time(spec: WeightSpec, gpu: Hardware, tiling: Tiling, splits: int) ->
     return ceil_div(depth // STEP, splits) * step + waves * tiling.overhead + summing
 
 
-def _tiled(spec: WeightSpec, gpu: Hardware) -> Variant | str:
+def _tiled(spec: WeightSpec, gpu: DeviceProfile) -> Variant | str:
     kind, n, k, _, blocksize, *_ = spec.format
     if k % STEP or (spec.transposed and n % STEP) or blocksize == 32:
         return f"its sizes and blocksize are not all multiples of {STEP}"
@@ -125,7 +126,7 @@ def _tiled(spec: WeightSpec, gpu: Hardware) -> Variant | str:
     )
 
 
-def _multiply(spec: WeightSpec, gpu: Hardware) -> Variant | str:
+def _multiply(spec: WeightSpec, gpu: DeviceProfile) -> Variant | str:
     _, n, k, *_ = spec.format
     if spec.rank > _MOST_RANK:
         return f"the rank is above {_MOST_RANK}"
@@ -137,12 +138,12 @@ def _multiply(spec: WeightSpec, gpu: Hardware) -> Variant | str:
         variant = variant if isinstance(few_rows, str) else few_rows
     if isinstance(variant, str) or spec.projects:
         return variant
-    return variant._replace(low_parts=1)
+    return variant._replace(xa_splits=1)
 
 
-def _fold(spec: WeightSpec, gpu: Hardware) -> Variant | str:
+def _fold(spec: WeightSpec, gpu: DeviceProfile) -> Variant | str:
     _, n, k, _, blocksize, *_ = spec.format
-    if k % 64 or blocksize == 32 or spec.rank > 128 or spec.math.adapter != spec.math.compute:
+    if k % 64 or blocksize == 32 or spec.rank > 128 or spec.math.adapter != spec.math.input:
         return "it has no kernel for this weight and adapter"
     if spec.rank > 32 and 256 * spec.rows * (n + k) < spec.rank * n * k:
         return "applying the adapter to the rows is faster"
@@ -156,8 +157,10 @@ def code_of(variant: Variant) -> tuple[Tile, bool]:
 def choose(spec: WeightSpec) -> Variant | str:
     if spec.kernel == "dequantize":
         return Variant()
-    if spec.math.compute == torch.float32:
+    if spec.groups is not None:
+        return "it has no kernel for row groups"
+    if spec.math.input == torch.float32:
         return "it multiplies only in 16 bits"
     if spec.format.layout != "row" or spec.format.in_features % 32:
         return "its rows are tiled or not a multiple of 32 long"
-    return (_fold if spec.kernel == "fold" else _multiply)(spec, hardware(spec.device))
+    return (_fold if spec.kernel == "fold" else _multiply)(spec, spec.profile)

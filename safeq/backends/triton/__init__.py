@@ -3,21 +3,24 @@
 import functools
 from typing import Any
 
-import torch
-
-from safeq.backends.hardware import unsupported_gpu
-from safeq.backends.specs import Launch, Spec
+from safeq.backends.interface import Launcher
+from safeq.backends.profile import DeviceProfile
+from safeq.backends.specs import Spec
 from safeq.backends.triton.tuning import choose, code_of
 
 __all__ = ["KERNELS", "bind", "choose", "code_of", "unavailable"]
 
-KERNELS: tuple[str, ...] = ("dequantize", "fold", "multiply", "project", "outer", "expand")
+KERNELS: tuple[str, ...] = (
+    *("dequantize", "fold", "multiply"),
+    *("project", "outer", "expand"),
+    *("gather", "scatter", "combine"),
+)
 
 
 @functools.cache
-def unavailable(device: torch.device, forced: bool) -> str | None:
-    reason = unsupported_gpu(device)
-    if reason and not (forced and device.type == "cpu"):
+def unavailable(profile: DeviceProfile, forced: bool) -> str | None:
+    reason = profile.unsupported_gpu
+    if reason and not (forced and profile.is_cpu):
         return reason
     try:
         from triton import knobs
@@ -27,7 +30,8 @@ def unavailable(device: torch.device, forced: bool) -> str | None:
     return None if knobs.runtime.interpret else reason
 
 
-def bind(spec: Spec, variant: Any) -> Launch:
-    from safeq.backends.triton.launchers import LAUNCHERS
+def bind(spec: Spec, variant: Any) -> Launcher:
+    from safeq.backends.triton import adapter_launchers, group_launchers, weight_launchers
 
-    return LAUNCHERS[spec.kernel](spec, variant)
+    launchers = weight_launchers.LAUNCHERS | adapter_launchers.LAUNCHERS | group_launchers.LAUNCHERS
+    return launchers[spec.kernel](spec, variant)

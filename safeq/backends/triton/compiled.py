@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from safeq.backends.hardware import current_stream
+from safeq.backends.profile import stream_of
 
 
 class Compiled:
@@ -17,7 +17,7 @@ class Compiled:
     def __init__(
         self, kernel: Any, device: torch.device, *fixed: Any, warps: int, stages: int = 1
     ) -> None:
-        self.kernel, self.index, self.fixed = kernel, device.index, fixed
+        self.kernel, self.stream, self.fixed = kernel, stream_of(device), fixed
         # Fused multiply-adds would change the last bit of nested scales.
         self.options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
         self.binary: Any = None
@@ -27,7 +27,7 @@ class Compiled:
         if binary is None:  # the interpreter never has one
             self.binary = self.kernel[grid](*arguments, *self.fixed, **self.options)
         else:
-            stream, no_hooks = current_stream(self.index), (None, None, None)
+            stream, no_hooks = self.stream(), (None, None, None)
             binary.run(
                 *grid,
                 stream,

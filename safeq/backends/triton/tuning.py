@@ -1,6 +1,7 @@
 """Tile sizes for the Triton kernels, from the problem's shape and the device's properties.
 
-They were measured on an H100. Kernels take the number of rows and `parts` at run time.
+They were measured on an H100, but for row groups, which borrow the tiles of as many rows as an
+expert has. Kernels take the number of rows and `splits` at run time.
 """
 
 from collections.abc import Hashable
@@ -8,8 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from safeq.backends.hardware import ceil_div, hardware
-from safeq.backends.specs import AdapterSpec, Spec, WeightSpec
+from safeq.backends.sizes import ceil_div
+from safeq.backends.specs import AdapterSpec, RowsSpec, Spec, WeightSpec
 
 
 class Tile(NamedTuple):
@@ -18,15 +19,15 @@ class Tile(NamedTuple):
     ranks: int
     warps: int = 4
     stages: int = 1
-    parts: int = 1  # programs that share one tile's sum
+    splits: int = 1  # split-K: programs that share one tile's sum
 
 
-class Outer(NamedTuple):
+class OuterTiles(NamedTuple):
     tile: Tile
     projection: Tile | None  # if t is read a second time for it
 
 
-class Multiply(NamedTuple):
+class MultiplyTiles(NamedTuple):
     tile: Tile
     step: int
     projection: Tile | None
@@ -36,9 +37,15 @@ def _power_of_two(size: int, most: int) -> int:
     return min(max(1 << (size - 1).bit_length(), 16), most)
 
 
-def _parts(spec: Spec, programs: int, most: int, per_processor: int) -> int:
+def _splits(spec: Spec, programs: int, most: int, per_processor: int) -> int:
     """Splits a sum until the device is full."""
-    return max(min(per_processor * hardware(spec.device).processors // programs, most), 1)
+    return max(min(per_processor * spec.profile.processors // programs, most), 1)
+
+
+def _row_tiles(spec: WeightSpec | AdapterSpec, tile: int) -> int:
+    """Those that have work, if routing is even."""
+    each = spec.groups.rows_each(spec.rows) if spec.groups else spec.rows
+    return ceil_div(spec.rows, each) * ceil_div(each, tile)
 
 
 def _rank_tile(spec: AdapterSpec) -> int:
@@ -53,59 +60,63 @@ def _is_wide(spec: AdapterSpec) -> bool:
 def _project(spec: AdapterSpec) -> Tile:
     ranks = _rank_tile(spec)
     columns = 64 if _is_wide(spec) or ranks > 32 else 128
-    programs = ceil_div(spec.rows, 64) * ceil_div(spec.rank, ranks)
-    return Tile(64, columns, ranks, 4, 3, _parts(spec, programs, min(spec.width // 128, 16), 2))
+    rows = 16 if spec.groups and spec.groups.rows_each(spec.rows) <= 16 else 64
+    programs = _row_tiles(spec, rows) * ceil_div(spec.rank, ranks)
+    return Tile(rows, columns, ranks, 4, 3, _splits(spec, programs, min(spec.width // 128, 16), 2))
 
 
-def _outer(spec: AdapterSpec) -> Outer:
+def _outer(spec: AdapterSpec) -> OuterTiles:
     ranks = _rank_tile(spec)
     # Reading t once costs a quarter of it in partial sums, which pays if it overflows the L2.
-    beyond_l2 = spec.rows * spec.width * spec.dtype.itemsize > hardware(spec.device).l2_bytes
+    beyond_l2 = spec.rows * spec.width * spec.dtype.itemsize > spec.profile.l2_bytes
     at_once = spec.projects and spec.rank <= 16 and beyond_l2 and not _is_wide(spec)
+    at_once = at_once and not spec.groups
     rows, columns = (
         (32, 256) if at_once else (64, 128) if ranks > 32 and not _is_wide(spec) else (64, 64)
     )
     programs = ceil_div(spec.width, columns) * ceil_div(spec.rank, ranks)
-    parts = _parts(
+    splits = _splits(
         spec, programs, spec.rows // (256 if ranks > 32 else 512), 1 if ranks > 32 else 2
     )
-    tile = Tile(rows, columns, ranks, 8 if ranks > 64 else 4, 3, parts)
-    return Outer(tile, _project(spec) if spec.projects and not at_once else None)
+    # Each expert's gradient is a sum of its own, and they fill the device.
+    tile = Tile(rows, columns, ranks, 8 if ranks > 64 else 4, 3, 1 if spec.groups else splits)
+    return OuterTiles(tile, _project(spec) if spec.projects and not at_once else None)
 
 
-def _multiply(spec: WeightSpec) -> Multiply | str:
-    _, n, k, *_ = spec.format
-    exact = spec.math.compute == torch.float32
-    if spec.rows > (8 if exact else 64):
+def _multiply(spec: WeightSpec) -> MultiplyTiles | str:
+    exact = spec.math.input == torch.float32
+    rows = spec.groups.rows_each(spec.rows) if spec.groups else spec.rows
+    if rows > (8 if exact else 64):
         return "dequantizing for cuBLAS is faster"
-    depth, width = (n, k) if spec.transposed else (k, n)
     ranks = _power_of_two(spec.rank, 32)
     if spec.transposed and exact:
         tokens, features, step, stages, per_processor = 16, 64, 32, 2, 8
-    elif not spec.transposed and (exact or spec.rows == 1):
-        many = width >= 64 * hardware(spec.device).processors
+    elif not spec.transposed and (
+        exact or (rows == 1 and not (spec.groups and spec.groups.sorted))
+    ):
+        many = spec.out_width * (spec.rows if spec.groups else 1) >= 64 * spec.profile.processors
         tokens, features, step, stages, per_processor = (
             (1, 16, 256, 3, 4) if many else (1, 8, 512, 1, 4)
         )
     else:
         tokens, features, step, stages, per_processor = (
-            (16, 64, 128, 3, 8) if spec.rows <= 16 else (64, 64, 64, 4, 4)
+            (16, 64, 128, 3, 8) if rows <= 16 else (64, 64, 64, 4, 4)
         )
-    programs = ceil_div(spec.rows, tokens) * ceil_div(width, features)
+    programs = _row_tiles(spec, tokens) * ceil_div(spec.out_width, features)
     tile = Tile(
         tokens,
         features,
         ranks,
         4,
         stages,
-        _parts(spec, programs, min(depth // step, 8), per_processor),
+        _splits(spec, programs, min(spec.x_width // step, 8), per_processor),
     )
     projection = _project(spec.projection()) if spec.projects else None
-    return Multiply(tile, step, projection)
+    return MultiplyTiles(tile, step, projection)
 
 
 def _fold(spec: WeightSpec) -> Tile | str:
-    _, n, k, *_ = spec.format
+    n, k = spec.format.out_features, spec.format.in_features
     if 32 * spec.rows * (n + k) < max(spec.rank, 16) * n * k:
         return "applying the adapter to the rows is faster"
     return Tile(32, 128, 16) if spec.rank <= 16 else Tile(64, 64, 32)
@@ -113,21 +124,28 @@ def _fold(spec: WeightSpec) -> Tile | str:
 
 def code_of(variant: Hashable) -> Hashable:
     if isinstance(variant, Tile):
-        return variant._replace(parts=min(variant.parts, 2))
+        return variant._replace(splits=min(variant.splits, 2))
     return tuple(map(code_of, variant)) if isinstance(variant, tuple) else variant
 
 
-def choose(spec: Spec) -> Tile | Outer | Multiply | str:
-    if spec.device.type == "cpu" and torch.bfloat16 in spec.math:
+def choose(spec: Spec) -> Tile | OuterTiles | MultiplyTiles | str:
+    dtypes = (spec.dtype, spec.other_dtype) if isinstance(spec, RowsSpec) else spec.math
+    if spec.profile.is_cpu and torch.bfloat16 in dtypes:
         return "Triton's interpreter has no bfloat16 arithmetic"
+    if isinstance(spec, RowsSpec):
+        return Tile(1, 1024, 0) if spec.kernel == "combine" else Tile(16, 256, 0)
     if isinstance(spec, WeightSpec):
         if spec.kernel == "dequantize":
             return Tile(16, 256, 16)
         return _fold(spec) if spec.kernel == "fold" else _multiply(spec)
-    if spec.math.compute == torch.float32 and not spec.masked:
+    if spec.mask == "stored":
+        return "it takes only hashed masks"
+    if spec.math.input == torch.float32 and not (spec.mask or spec.groups):
         return "cuBLAS is faster in exact float32"
     if spec.kernel == "expand":
         if spec.math.adapter == torch.float32:  # larger float32 tiles spill registers
             return Tile(32, 64, 16)
-        return Tile(64, 128, 16) if spec.rank <= 16 else Tile(128, 128, 32, 4, 3)
+        if spec.rank <= 16:
+            return Tile(64, 128, 16)
+        return Tile(128, 128, 32, 4, 3) if spec.dtype.itemsize == 2 else Tile(64, 128, 32, 4, 3)
     return _project(spec) if spec.kernel == "project" else _outer(spec)

@@ -1,0 +1,257 @@
+"""Choosing a kernel: the first backend that takes it, tested before it is trusted."""
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from safeq.backends import bitsandbytes_ops, cpu, cuda, self_test, torch_ops, triton
+from safeq.backends.interface import Backend
+from safeq.backends.profile import (
+    DeviceProfile,
+    capturing,
+    needs_selecting,
+    profile_of,
+    selected,
+)
+from safeq.backends.specs import Spec
+from safeq.dropout import MaskKind
+from safeq.errors import BackendError
+
+NAMES = ("cuda", "triton", "cpu", "bitsandbytes", "torch")
+LIBRARIES = NAMES[-2:]
+Launch = TypeVar("Launch")
+Plan = TypeVar("Plan")
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel(Generic[Launch]):
+    backend: str
+    launch: Launch  # hands over to the next backend if it fails
+
+
+class Dispatcher:
+    """All that safeq remembers about kernels.
+
+    It is one for the process rather than for a thread, since backward passes and DataParallel run
+    on other threads.
+    """
+
+    def __init__(self, profile: Callable[[torch.device], DeviceProfile] = profile_of) -> None:
+        self.profile = profile
+        self.backends: dict[str, Backend] = {
+            "cuda": cuda,
+            "triton": triton,
+            "cpu": cpu,
+            "bitsandbytes": bitsandbytes_ops,
+        }
+        self.plans: dict[Hashable, Any] = {}  # by request, for as long as their kernels hold
+        self._requests: list[list[str]] = []  # a name for each open `use_backend` block
+        self._default = os.environ.get("SAFEQ_BACKEND") or None
+        self._kernels: dict[Spec, Kernel[Any]] = {}
+        self._verdicts: dict[Hashable, str | None] = {}  # None if sound, else what went wrong
+        self._failures: list[str] = []
+        self._logs: list[list[tuple[str, str]]] = []
+        self._lock = threading.RLock()
+
+    @property
+    def forced(self) -> str | None:
+        return next((name for [name] in self._requests[-1:]), self._default)
+
+    def remember(self, request: Hashable, device: torch.device, build: Callable[[], Plan]) -> Plan:
+        """The plan for a request, built once."""
+        with self._lock:
+            plan = self.plans.get(request) or build()
+            if not capturing(device):  # during a capture, torch stands in for untested kernels
+                self.plans[request] = plan
+            return plan
+
+    def kernel(self, spec: Spec) -> Kernel[Any]:
+        """The best kernel for the spec. A variant's first use runs its self-test."""
+        with self._lock:
+            while spec not in self._kernels:
+                name, variant = self._first_taker(spec)
+                if name == "torch" or self._key(name, spec, variant) in self._verdicts:
+                    self._kernels[spec] = self._guarded(name, spec, variant)
+                elif not capturing(spec.profile.device):
+                    self._test(name, spec, variant)
+                elif self.forced is None:  # the test would synchronize, which a capture forbids
+                    return self._guarded("torch", spec, None)
+                else:
+                    raise BackendError(
+                        f"run this call once before capturing it, to test the {name} kernel"
+                    )
+            return self._kernels[spec]
+
+    def preview(self, spec: Spec) -> Kernel[Any]:
+        """The kernel that `kernel` would try, without a launcher: nothing is compiled."""
+        return Kernel(self._first_taker(spec)[0], None)
+
+    def candidates(self, spec: Spec) -> Iterator[tuple[str, Hashable | str]]:
+        """The backends above torch that have the kernel, with a variant or why they have none."""
+        forced = self.forced
+        if forced is not None:
+            self._require(forced, spec.profile.device)
+        for name in NAMES[NAMES.index(forced or "cuda") : -1]:
+            backend = self.backends[name]
+            if spec.kernel in backend.KERNELS:
+                variant = backend.unavailable(spec.profile, name == forced) or backend.choose(spec)
+                yield name, self._verdicts.get(self._key(name, spec, variant)) or variant
+                if name == forced:
+                    return
+
+    def mask_kind(self, device: torch.device) -> MaskKind:
+        """A hash is cheap only inside Triton's kernels, and on a CPU beside drawing a mask."""
+        profile = self.profile(device)
+        in_torch = self.forced in LIBRARIES or self.backends["triton"].unavailable(profile, False)
+        return "stored" if in_torch and not profile.is_cpu else "hashed"
+
+    @contextlib.contextmanager
+    def use_backend(self, name: str) -> Iterator[None]:
+        """Run on "cuda", "triton", "cpu", "bitsandbytes" or "torch" in the block, in every thread.
+
+        One that cannot run raises `BackendError`. Kernels that it lacks go to the backends after
+        it. Where blocks overlap, the one that began last holds.
+        """
+        self._require(name)
+        request = [name]  # threads may leave their blocks in any order, so each removes its own
+        with self._lock:
+            self._requests.append(request)
+            self._forget_choices()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._requests[:] = [other for other in self._requests if other is not request]
+                self._forget_choices()
+
+    @contextlib.contextmanager
+    def record(self) -> Iterator[list[tuple[str, str]]]:
+        """Collect (kernel, backend) for every kernel launched inside the block."""
+        log: list[tuple[str, str]] = []
+        self._logs.append(log)
+        try:
+            yield log
+        finally:
+            with self._lock:
+                self._logs[:] = [other for other in self._logs if other is not log]
+
+    def availability(self, device: torch.device) -> dict[str, str | None]:
+        """For each backend: why it cannot run on `device`, or None if it can."""
+        return {
+            name: backend.unavailable(self.profile(device), name == self.forced)
+            for name, backend in self.backends.items()
+        } | {"torch": None}
+
+    def set_aside(self) -> list[str]:
+        """One sentence for each way in which a kernel failed or disagreed with the oracle."""
+        return list(self._failures)
+
+    def epoch(self) -> int:
+        """Changes whenever the choice of kernels may have: a forced backend, a kernel set aside."""
+        return hash((self.forced, len(self._failures)))
+
+    def _forget_choices(self) -> None:
+        self.plans.clear()
+        self._kernels.clear()
+
+    def _require(self, name: str, device: torch.device | None = None) -> None:
+        if name not in NAMES:
+            raise ValueError(
+                f"unknown backend {name!r}: use_backend and SAFEQ_BACKEND take {', '.join(NAMES)}"
+            )
+        if device is not None and (reason := self.availability(device)[name]):
+            raise BackendError(
+                f"the {name} backend was forced, but cannot run on {device}: {reason}"
+            )
+
+    def _first_taker(self, spec: Spec) -> tuple[str, Hashable]:
+        for name, variant in self.candidates(spec):
+            if not isinstance(variant, str):
+                return name, variant
+            if name == self.forced and variant in self._failures:
+                raise BackendError(f"the {name} backend was forced, but {variant}")
+        return "torch", None
+
+    def _key(self, name: str, spec: Spec, variant: Hashable) -> Hashable:
+        code = variant if isinstance(variant, str) else self.backends[name].code_of(variant)
+        return name, self_test.miniature(spec), code
+
+    def _bind(self, name: str, spec: Spec, variant: Hashable) -> Callable[..., Any]:
+        if name == "torch":
+            return torch_ops.bind(spec)
+        device = spec.profile.device
+        launch: Callable[..., Any] = self.backends[name].bind(spec, variant)
+        if not needs_selecting(device):
+            return launch
+
+        def on_its_device(*operands: Any, **named: Any) -> Any:
+            with selected(device):
+                return launch(*operands, **named)
+
+        return on_its_device
+
+    def _guarded(self, name: str, spec: Spec, variant: Hashable) -> Kernel[Any]:
+        launch, entry, logs = self._bind(name, spec, variant), (spec.kernel, name), self._logs
+
+        def guarded(*operands: Any) -> Any:
+            try:
+                result = launch(*operands)
+            except Exception as error:
+                if name == "torch" or not _is_kernel_fault(error, spec.profile.device):
+                    raise
+                self._set_aside(name, spec, variant, _describe(error))
+                return self.kernel(spec).launch(*operands)
+            for log in logs:
+                log.append(entry)
+            return result
+
+        return Kernel(name, guarded)
+
+    def _test(self, name: str, spec: Spec, variant: Hashable) -> None:
+        small = self_test.miniature(spec)
+        try:
+            with torch.device("cpu"):  # for the oracle, whatever the default device is
+                problem = self_test.run(small, self._bind(name, small, variant), name in LIBRARIES)
+        except Exception as error:
+            if not _is_kernel_fault(error, spec.profile.device):
+                raise
+            problem = _describe(error)
+        if problem is None:
+            self._verdicts[self._key(name, spec, variant)] = None
+        else:
+            self._set_aside(name, spec, variant, problem)
+
+    def _set_aside(self, name: str, spec: Spec, variant: Hashable, problem: str) -> None:
+        subject = f"the {name} {spec.kernel} kernel was set aside on {spec.profile.device}"
+        sentence = f"{subject}: {problem}"
+        with self._lock:
+            self._verdicts[self._key(name, spec, variant)] = sentence
+            self._forget_choices()
+            # One cause, such as a missing compiler, fells many variants; say so once a kernel.
+            first = not any(failure.startswith(f"{subject}: ") for failure in self._failures)
+            if sentence not in self._failures:
+                self._failures.append(sentence)
+        if first and name != self.forced:
+            warnings.warn(
+                f"safeq: {sentence}. The next backend takes over.", RuntimeWarning, stacklevel=2
+            )
+
+
+def _describe(error: Exception) -> str:
+    last_line = (str(error).strip().splitlines() or [""])[-1]
+    return f"{type(error).__name__}: {last_line[:300]}"
+
+
+def _is_kernel_fault(error: Exception, device: torch.device) -> bool:
+    """Running out of memory, or launching into a capture that has failed, is not."""
+    exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return not (exhausted or "out of memory" in str(error) or capturing(device))
+
+
+dispatcher = Dispatcher()
