@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 from types import ModuleType
 
 import torch
@@ -42,13 +43,22 @@ def unavailable(profile: DeviceProfile, forced: bool) -> str | None:
         return f"safeq._cpu does not load: {error}"
 
 
-def _most_rows(spec: WeightSpec) -> int:
-    """Beyond these, torch's product gains more than dequantizing for it costs."""
-    if spec.math.input != torch.bfloat16:
-        return 1024
-    if _extension().has_matrix_tiles():
+def _most_rows(spec: WeightSpec) -> float:
+    """Beyond these for each weight, torch's product gains more than dequantizing for it costs."""
+    dtype, large = (
+        spec.math.input,
+        spec.format.out_features * spec.format.in_features >= _FRESH_PAGES,
+    )
+    has_matrix_tiles = _extension().has_matrix_tiles()
+    if not spec.profile.multiplies_16_bits or (dtype == torch.float16 and not has_matrix_tiles):
+        return math.inf  # torch's product is no faster, even on a weight that is dense already
+    if instruction_set() == "AVX2":  # torch has AVX512 here
+        return 128 if large else 32
+    if spec.transposed and spec.groups is None:
+        return 0
+    if dtype == torch.bfloat16 and has_matrix_tiles:
         return 32
-    return 1024 if spec.format.out_features * spec.format.in_features >= _FRESH_PAGES else 128
+    return 1024 if large or dtype != torch.bfloat16 or spec.groups else 128
 
 
 def choose(spec: WeightSpec) -> native.Variant | str:
@@ -56,7 +66,8 @@ def choose(spec: WeightSpec) -> native.Variant | str:
     form = spec.format
     if form.layout != "row" or form.in_features % step or form.blocksize % step:
         return f"its rows are tiled, or they and its blocks are not multiples of {step}"
-    if spec.groups is None and (spec.transposed or spec.rows > _most_rows(spec)):
+    rows = spec.rows if spec.groups is None else spec.groups.rows_each(spec.rows)
+    if rows > _most_rows(spec):
         return "dequantizing for torch's product is faster"
     return native.Variant(xa_splits=0)
 

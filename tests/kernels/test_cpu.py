@@ -1,0 +1,139 @@
+"""The CPU kernels, on every instruction set that this machine has."""
+
+import itertools
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from safeq import backends
+from safeq.backends import cpu, dispatcher, self_test
+from safeq.backends.native import Variant
+from safeq.backends.samples import Samples
+from safeq.backends.specs import Grouping, Math, WeightSpec
+from tests.kernels.oracle import Case
+from tests.kernels.test_groups import ROUTINGS, Stack
+from tests.kernels.test_tiles import BF16, FORMATS, FP16, FP32, product
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(params=["AVX512-BF16", "AVX2"])
+def instruction_set(request, cpu_kernels, fresh_dispatcher, monkeypatch):
+    """Makes safeq behave as on a processor with no more than that."""
+    name, own, extension = request.param, cpu.instruction_set(), cpu._extension()
+    if name not in extension.instruction_sets():
+        pytest.skip(f"the processor has no {name}")
+    profile = dispatcher.profile(CPU)._replace(multiplies_16_bits=name != "AVX2")
+    monkeypatch.setattr(dispatcher, "profile", lambda device: profile)
+    monkeypatch.setattr(cpu, "instruction_set", lambda: name)
+    extension.select(name)
+    yield name
+    extension.select(own)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def launcher(spec):
+    return cpu.bind(spec, Variant(xa_splits=0))
+
+
+def result(spec):
+    operands = Samples(CPU).operands(spec)
+    launcher(spec)(**operands)
+    return operands["out"]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize("form", FORMATS)
+def test_every_tile(instruction_set, form, dtype, transposed):
+    """Rows longer than a chunk, with blocks that straddle them, and a last panel of one row."""
+    for rows, rank in zip([*range(1, 14), 18, 19], itertools.cycle([0, 5, 33, 70]), strict=False):
+        spec = product(CPU, form, (65, 2112), dtype, rows, rank, dtype, transposed)
+        spec = spec._replace(given_xa=transposed or rank == 33)
+        assert self_test.disagreement(spec, launcher(spec)) is None, rows
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("groups", [None, Grouping(5, True), Grouping(5, False)], ids=str)
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_several_batches_are_right_on_any_number_of_threads(
+    instruction_set, threads, dtype, groups, transposed
+):
+    """With groups: an empty expert, a busy one that is cut in parts, and rows of no expert."""
+    spec = product(CPU, "nested", (37, 192), dtype, 1203, 5, FP32, transposed)
+    spec = spec._replace(groups=groups, bias_dtype=FP16)
+    threads(1)
+    assert self_test.disagreement(spec, launcher(spec)) is None
+    alone = result(spec)
+    threads(3)
+    assert torch.equal(result(spec), alone)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize("form", FORMATS)
+def test_dequantize_is_exact(instruction_set, form, dtype):
+    weight = FORMATS[form]._replace(out_features=33, in_features=160)
+    spec = WeightSpec("dequantize", dispatcher.profile(CPU), weight, Math.uniform(dtype))
+    assert self_test.disagreement(spec, launcher(spec)) is None
+
+
+def test_bfloat16_results_round_as_torch_does(instruction_set):
+    spec = product(CPU, "int8", (8, 64), BF16, 1, 0, BF16)
+    operands = Samples(CPU).operands(spec)
+    ties, edges = [1 + 2**-8, 1 + 3 * 2**-8, -1 - 2**-8], [3.4e38, -torch.inf, 0]
+    odd_nans = torch.tensor([0x7F800001, -1], dtype=torch.int32).view(FP32)
+    operands["x"].zero_()
+    operands["bias"] = torch.cat([torch.tensor(ties + edges), odd_nans])
+    launcher(spec)(**operands)
+    want = operands["bias"].to(BF16)
+    torch.testing.assert_close(operands["out"][0], want, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("rows", [3, 1100])
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize("kind", ["nf4_nested", "int8"])
+def test_a_layer_is_as_accurate_as_stock(instruction_set, kind, dtype, rows):
+    case = Case(kind, CPU, shape=(64, 128), dtype=dtype, bias=True)
+    with backends.record() as launched:
+        case.assert_accurate(case.input(rows))
+    products = [entry for entry in launched if entry[0] in ("multiply", "dequantize")]
+    assert {backend for _, backend in products} == {"cpu"}
+    if instruction_set == "AVX2":  # both passes, at any length
+        assert products == [("multiply", "cpu")] * 2
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_every_routing(instruction_set, routing, transposed):
+    with backends.record() as launched:
+        Stack(CPU, dtype=BF16, transposed=transposed).assert_right(ROUTINGS[routing]())
+    assert [entry for entry in launched if entry[0] == "multiply"] == [("multiply", "cpu")] * 2
+
+
+@pytest.mark.parametrize("instruction_set", ["AVX2"], indirect=True)
+def test_torch_takes_long_inputs_where_it_has_wider_instructions(instruction_set):
+    spec = product(CPU, "nested", (64, 64), FP32, 32, 0, FP32)
+    spec = spec._replace(profile=spec.profile._replace(multiplies_16_bits=True))
+    assert cpu.choose(spec) == Variant(xa_splits=0)
+    assert "torch's product is faster" in cpu.choose(spec._replace(rows=40))
+
+
+def test_torchs_variable_caps_the_instruction_set(cpu_kernels):
+    program = "from safeq.backends import cpu; print(cpu.instruction_set())"
+    environment = os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert printed.split()[-1] == "AVX2"
+
+
+def test_no_kernels_run_where_torch_uses_no_avx2(monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    assert cpu.instruction_set.__wrapped__() is None
