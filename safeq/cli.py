@@ -1,13 +1,16 @@
 """The `safeq` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
 import argparse
+import contextlib
 import logging
 import os
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from safeq import __version__
-from safeq.errors import BackendError, CheckpointError, QuantStateError
+from safeq.errors import BackendError, QuantStateError
 
 SOUND, FAULTY, REFUSED, INTERRUPTED = 0, 1, 2, 130
 
@@ -18,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     try:
         return int(options.run(options))
-    except (QuantStateError, CheckpointError, BackendError) as error:
+    except (QuantStateError, OSError, BackendError) as error:
         print(f"safeq {options.command}: {error}", file=sys.stderr)
         return FAULTY if isinstance(error, QuantStateError) else REFUSED
     except KeyboardInterrupt:
@@ -45,7 +48,7 @@ def _info(options: argparse.Namespace) -> int:
 def _check(options: argparse.Namespace) -> int:
     from safeq.checkpoints import check_checkpoint
 
-    report = check_checkpoint(options.path)
+    report = check_checkpoint(options.path, options.base)
     print(report.to_json() if options.json else report)
     return SOUND if report.ok else FAULTY
 
@@ -53,9 +56,31 @@ def _check(options: argparse.Namespace) -> int:
 def _convert(options: argparse.Namespace) -> int:
     from safeq.checkpoints import convert
 
-    print(convert(options.source, options.destination, layout=options.layout))
+    with _exiting_on_termination():
+        print(convert(options.source, options.destination, layout=options.layout))
     print(f"Wrote {options.destination}")
     return SOUND
+
+
+@contextlib.contextmanager
+def _exiting_on_termination() -> Iterator[None]:
+    """By default these signals end Python at once, and it cleans nothing up."""
+    signals = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGHUP")]
+    signals = [s for s in signals if signal.getsignal(s) == signal.SIG_DFL]  # nohup ignores one
+
+    def handle_with(handler: Any) -> None:
+        for number in signals:
+            signal.signal(number, handler)
+
+    def leave(number: int, frame: object) -> None:
+        handle_with(signal.SIG_IGN)  # a second signal must not cut the cleaning short
+        sys.exit(128 + number)
+
+    handle_with(leave)
+    try:
+        yield
+    finally:
+        handle_with(signal.SIG_DFL)
 
 
 def _refuse_unknown_backend() -> None:
@@ -101,10 +126,11 @@ def _parser() -> argparse.ArgumentParser:
     check = command(
         "check",
         _check,
-        "Validate a quantized checkpoint.",
+        "Check that a quantized checkpoint or an adapter loads and runs.",
         "Exit code: 0 sound, 1 faults found, 2 unreadable.",
     )
     check.add_argument("path", metavar="PATH", help=checkpoint)
+    check.add_argument("--base", help="an adapter's base model, in place of the one that it names")
     check.add_argument("--json", action="store_true", help="print the report as JSON")
 
     convert = command(

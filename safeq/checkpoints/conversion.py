@@ -1,27 +1,29 @@
-"""Writing a copy of a checkpoint that today's stock transformers loads correctly."""
+"""Writing a copy of a checkpoint that stock transformers loads, and changing nothing else."""
 
 import json
 import os
 import shutil
-import tempfile
+import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from tqdm.auto import tqdm
 
-from safeq.checkpoints.inspection import Checkpoint
+from safeq.checkpoints import copying, inspection
+from safeq.checkpoints.contents import LAYER_KEYS, Contents, has_state
+from safeq.checkpoints.files import Files, is_index, loaded_sets, locate, read_json
+from safeq.checkpoints.tensors import Tensors, is_pickled
 from safeq.errors import CheckpointError, QuantStateError
 from safeq.report import Finding, Report
-from safeq.weights.int8 import LAYOUTS
-from safeq.weights.serialized import STATE_KEYS, stock_tensors
+from safeq.weights.layouts import LAYOUTS
+from safeq.weights.serialized import stock_tensors
 
-_WEIGHT_FILES = shutil.ignore_patterns(
-    "model*.safetensors", "pytorch_model*.bin", "*.safetensors.index.json", "*.bin.index.json"
-)
+_REPAIRED = "safeq convert repaired it."
 
 
 def convert(
@@ -37,127 +39,165 @@ def convert(
     if layout not in (None, *LAYOUTS[1:]):
         raise ValueError(f"layout must be one of {', '.join(LAYOUTS[1:])}, not {layout!r}")
     target = Path(dst).expanduser()
-    _refuse_existing(target)
-    checkpoint, report = Checkpoint(src), Report()
-    source = checkpoint.files.source
+    copying.refuse_existing(target)
+    source, report = locate(src, whole=True), Report()
+    source = source.parent if is_index(source) else source
     if target.resolve().is_relative_to(source.resolve()):
         raise CheckpointError(f"{target} is inside {source}, which is never changed.")
+    sets = [_validated(files, source, layout, report) for files in loaded_sets(source)]
 
-    with _staging(target) as folder:
-        _write_weights(checkpoint, folder, layout, report)
-        result = folder
+    with copying.staging(target) as staged:
         if source.is_dir():
-            _copy_side_files(checkpoint, folder)
+            _write_folder(sets, source, staged, target, layout, report)
         elif target.suffix in (".safetensors", ".bin"):
-            result = folder / "model.safetensors"
-            if target.suffix == ".bin":
-                tensors = dict(Checkpoint(result).tensors)
-                result = folder / "pytorch_model.bin"
-                torch.save(tensors, result)
-        _refuse_existing(target)
-        result.rename(target)
+            _write_shard(sets[0], source, staged)
+        else:
+            staged.mkdir()
+            _write_shard(sets[0], source, staged / source.name)
     return report
 
 
-def _write_weights(
-    checkpoint: Checkpoint, folder: Path, layout: str | None, report: Report
+def _validated(files: Files, source: Path, layout: str | None, report: Report) -> Contents:
+    """Raises for what no copy can mend, before anything is written."""
+    contents = Contents(files, layout)
+    if contents.damage:
+        raise contents.damage[0]
+    findings = contents.findings + inspection.whole_findings(contents)
+    for f in inspection.located(findings, files, source):
+        if f.severity == "error" and f.code != "untrained-adapter":
+            expected, found = "one that stock loads", f"this: {f.message.removesuffix('.')}"
+            raise QuantStateError(f.where, "checkpoint", expected, found, f.fix, f.code)
+    if source.is_dir():
+        findings += inspection.missing_files(files, contents.config)
+    findings = [replace(finding, severity="warning") for finding in findings]
+    report.findings += inspection.located(findings + _repairs(contents), files, source)
+    for prefix, format in contents.formats.items():
+        report.add_route(format._replace(layout="row").describe(), prefix.removesuffix("."))
+    return contents
+
+
+def _repairs(contents: Contents) -> list[Finding]:
+    findings = inspection.repair_findings(contents, _REPAIRED)
+    return [replace(finding, severity="repaired") for finding in findings]
+
+
+def _write_folder(
+    sets: list[Contents],
+    source: Path,
+    staged: Path,
+    target: Path,
+    layout: str | None,
+    report: Report,
 ) -> None:
-    """Write one safetensors shard for each of the source's. A layer's state joins its weight."""
-    tensors, shards = checkpoint.tensors, checkpoint.files.shards
-    owner = {p + key: p for p in checkpoint.prefixes for key in ("weight", *STATE_KEYS)}
-    keys: dict[Path, list[str]] = {shard: [] for shard in shards}
-    for key, shard in tensors.shard_of.items():
-        if key not in owner or key == owner[key] + "weight":
-            keys[shard].append(key)
-        elif owner[key] + "weight" not in tensors:
-            checkpoint.read(owner[key])  # raises: scales without their weight
+    paths = list(copying.walk(source, target))
+    others = list(_other_sets(paths, sets, source, layout, report))
+    repaired = [contents for contents in sets + others if contents.repairs]
+    shards = {shard: contents for contents in repaired for shard in contents.files.shards}
+    staged.mkdir()
+    copying.copy_entries([path for path in paths if path not in shards], source, staged, target)
+    for shard, contents in tqdm(shards.items(), "Converting", unit="file", disable=None):
+        _write_shard(contents, shard, staged / shard.relative_to(source))
 
-    weight_map: dict[str, str] = {}
-    size, kinds = 0, set[str]()
-    with tqdm(total=sum(map(len, keys.values())), desc="Converting", unit="tensor") as progress:
-        for number, shard in enumerate(shards, 1):
-            content: dict[str, torch.Tensor] = {}
-            for key in keys[shard]:
-                entries = {key: tensors[key]}
-                if key in owner:
-                    entries = _repaired(checkpoint, owner[key], layout, report, kinds)
-                for name, value in entries.items():
-                    if not isinstance(value, torch.Tensor):
-                        raise CheckpointError(f"{name} in {shard} is not a tensor.")
-                    # Tied weights share memory, which safetensors refuses.
-                    content[name] = value.detach().clone(memory_format=torch.contiguous_format)
-                progress.update()
-            name = _shard_name(shard, number, len(shards))
-            save_file(content, folder / name, metadata={"format": "pt"})
-            weight_map |= dict.fromkeys(content, name)
-            size += sum(tensor.nbytes for tensor in content.values())
-
-    for finding in checkpoint.config_findings(kinds):
-        if finding.severity == "error":
-            expected = "settings that match the weights"
-            arguments = "quantization_config", expected, "others", finding.fix, finding.code
-            raise QuantStateError(finding.where, *arguments)
-        report.findings.append(finding)
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    for contents in sets:
+        for path, why in inspection.bad_json(contents.files):
+            name = path.relative_to(source)
+            text = path.read_bytes().decode(json.detect_encoding(path.read_bytes()))
+            (staged / name).write_bytes(text.encode())
+            report.findings.append(Finding("bad-json", str(name), why, _REPAIRED, "repaired"))
+    for contents in sets + others:
+        if contents.files.index:
+            _update_index(staged / contents.files.entry.relative_to(source), bool(contents.repairs))
 
 
-def _repaired(
-    checkpoint: Checkpoint, prefix: str, layout: str | None, report: Report, kinds: set[str]
-) -> dict[str, torch.Tensor]:
-    reading, name = checkpoint.read(prefix, layout), prefix.removesuffix(".")
-    kinds.add(reading.weight.format.kind)
-    report.add_route(reading.weight.format._replace(layout="row").describe(), name)
-    fix = "safeq convert repaired it."
-    report.findings += [
-        Finding(code, name, text, fix, "repaired") for text, code in reading.repairs
+def _other_sets(
+    paths: list[Path], sets: list[Contents], source: Path, layout: str | None, report: Report
+) -> Iterator[Contents]:
+    """Further quantized weights in the folder, such as a second format or an earlier step."""
+    seen = {path for contents in sets for path in (contents.files.entry, *contents.files.shards)}
+    for path in [*filter(is_index, paths), *paths]:
+        if path in seen or not (is_index(path) or path.suffix in (".safetensors", ".bin")):
+            continue
+        seen.add(path)
+        try:
+            files = Files.at(path)
+            if seen.intersection(files.index.values()) or not has_state(Tensors(files)):
+                continue
+            seen.update(files.shards)
+            contents = Contents(files, layout)
+        except CheckpointError:  # no weights at all, as in training_args.bin
+            continue
+        name = str(path.relative_to(source))
+        for error in contents.damage[:1]:
+            message = f"It was copied as it is. {error.layer}: {error.problem}"
+            report.findings.append(Finding(error.code, name, message, error.remedy, "warning"))
+        if contents.repairs and not contents.damage:
+            report.findings += [replace(f, where=f"{name}: {f.where}") for f in _repairs(contents)]
+            yield contents
+
+
+def _write_shard(contents: Contents, shard: Path, copy: Path) -> None:
+    """A key stays in its shard, and a new one joins its layer's weight."""
+    shard_of = contents.tensors.shard_of
+    prefixes = [
+        prefix
+        for prefix in contents.repairs
+        if any(shard_of.get(prefix + key) == shard for key in LAYER_KEYS)
     ]
-    return {prefix + key: tensor for key, tensor in stock_tensors(reading).items()}
+    if not prefixes and is_pickled(shard) == is_pickled(copy):
+        shutil.copyfile(shard, copy)
+    else:
+        tensors, metadata = _read_whole(shard)
+        for prefix in prefixes:
+            repaired = stock_tensors(contents.read(prefix))
+            for key in LAYER_KEYS:
+                if key not in repaired:
+                    tensors.pop(prefix + key, None)
+                elif shard_of.get(prefix + key, shard_of[prefix + "weight"]) == shard:
+                    tensors[prefix + key] = _own(repaired[key])
+        if is_pickled(shard) and not is_pickled(copy):
+            for key, value in tensors.items():
+                if not isinstance(value, torch.Tensor):
+                    raise CheckpointError(f"{key} in {shard} is not a tensor. Convert to a .bin.")
+                tensors[key] = _own(value)
+        _save(tensors, metadata, copy)
+    copying.copy_mode(shard, copy)
 
 
-def _shard_name(shard: Path, number: int, count: int) -> str:
-    if count > 1:
-        return f"model-{number:05d}-of-{count:05d}.safetensors"
-    return "adapter_model.safetensors" if shard.stem == "adapter_model" else "model.safetensors"
+def _read_whole(shard: Path) -> tuple[dict[str, Any], dict[str, str] | None]:
+    if is_pickled(shard):
+        mapped = zipfile.is_zipfile(shard)
+        return torch.load(shard, "cpu", weights_only=True, mmap=mapped), {"format": "pt"}
+    with safe_open(shard, "pt") as opened:
+        return load_file(shard), opened.metadata()
 
 
-def _copy_side_files(checkpoint: Checkpoint, folder: Path) -> None:
-    """The config, the tokenizer and the like, but no second, unrepaired copy of the weights."""
-    source, shards = checkpoint.files.source, set(checkpoint.files.shards)
-
-    def skipped(directory: str, names: list[str]) -> set[str]:
-        here = Path(directory)
-        weights = _WEIGHT_FILES(directory, names) if here == source else set()
-        for name in names:
-            path = here / name
-            linked_folder = path.is_symlink() and path.is_dir()  # may lead back up, without end
-            if path in shards or linked_folder or name in (".git", ".cache"):
-                weights.add(name)
-        return weights
-
-    mode = folder.stat().st_mode
-    shutil.copytree(
-        source, folder, ignore=skipped, copy_function=shutil.copyfile, dirs_exist_ok=True
-    )
-    folder.chmod(mode)  # a read-only source must not keep the copy from being moved into place
+def _own(tensor: torch.Tensor) -> torch.Tensor:
+    """safetensors refuses shared memory, and torch would save all the memory behind a view."""
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
-def _refuse_existing(target: Path) -> None:
-    if os.path.lexists(target):
-        raise CheckpointError(f"{target} already exists. Choose a new path.")
-
-
-@contextmanager
-def _staging(target: Path) -> Iterator[Path]:
-    """A folder beside `target`, from which one rename publishes the finished result."""
+def _save(tensors: dict[str, Any], metadata: dict[str, str] | None, path: Path) -> None:
+    if not is_pickled(path):
+        save_file(tensors, path, metadata)
+        return
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".safeq-", dir=target.parent) as scratch:
-            folder = Path(scratch, "checkpoint")
-            folder.mkdir()
-            yield folder
-    except CheckpointError:
-        raise
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"Cannot write {target}: {error}") from error
+        with path.open("wb") as file:
+            torch.save(tensors, file)
+    except RuntimeError as error:  # torch's writer raises it over the disk's own error
+        raise OSError(str(error.__context__ or error)) from error
+
+
+def _update_index(path: Path, shards_changed: bool) -> None:
+    index = read_json(path)
+    updated = index | {"metadata": index.get("metadata") or {}}
+    if shards_changed:
+        tensors = Tensors(replace(Files.at(path), index={}))
+        places = {
+            key: at.relative_to(path.parent).as_posix() for key, at in tensors.shard_of.items()
+        }
+        updated["weight_map"] = places
+        if "total_size" in updated["metadata"]:
+            size = sum(getattr(tensor, "nbytes", 0) for tensor in tensors.values())
+            updated["metadata"] = updated["metadata"] | {"total_size": size}
+    if updated != index:
+        path.write_text(json.dumps(updated, indent=2) + "\n")

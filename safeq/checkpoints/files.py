@@ -3,79 +3,129 @@
 import json
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from safeq.errors import CheckpointError
 
-# In the order in which transformers prefers them.
-_ENTRY_POINTS = (
+# In the order in which transformers and peft prefer them.
+MODEL_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
+)
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_DIFFUSERS_FILES = tuple(
+    f"diffusion_pytorch_model.{form}{index}"
+    for form in ("safetensors", "bin")
+    for index in ("", ".index.json")
 )
 _LARGEST_JSON = 100 << 20
 
 
 @dataclass(frozen=True)
 class Files:
-    source: Path  # the folder, or the one file that was asked for
+    """One set of weights: a file, or an index and its shards."""
+
+    entry: Path
     shards: list[Path]
-    config: dict[str, Any] | None = None
     index: dict[str, Path] = field(default_factory=dict)  # where each key is promised to be
 
+    @classmethod
+    def at(cls, entry: Path) -> "Files":
+        if not is_index(entry):
+            return cls(entry, [entry])
+        index = _read_index(entry)
+        return cls(entry, sorted(set(index.values())), index)
 
-def locate(name: str | os.PathLike[str]) -> Files:
+    @property
+    def folder(self) -> Path:
+        return self.entry.parent
+
+
+def locate(name: str | os.PathLike[str], whole: bool = False) -> Path:
+    """The local folder or file. Of a Hub repository, `whole` fetches more than the weights need."""
     path = Path(name).expanduser()
     if not os.path.exists(path):
-        path = _download(os.fspath(name))
-    if path.is_dir():
-        folder, entry = path, _entry_point(path)
-    elif path.name.endswith(".index.json"):
-        folder, entry = path.parent, path
-    else:
-        return Files(path, [path])
-    config = _read_json(folder / "config.json") if (folder / "config.json").exists() else None
-    if entry.suffix != ".json":
-        return Files(folder, [entry], config)
-    index = _read_index(entry)
-    return Files(folder, sorted(set(index.values())), config, index)
+        path = _download(os.fspath(name), None if whole else ["*.safetensors", "*.json"])
+        if not any(path.rglob("*.safetensors")):
+            _download(os.fspath(name), ["*model*.bin"])
+    return path.parent if is_index(path) and path in _entry_points(path.parent) else path
 
 
-def _entry_point(folder: Path) -> Path:
-    for name in _ENTRY_POINTS:
-        if os.path.lexists(folder / name):
-            return folder / name
-    others = sorted(folder.glob("*.safetensors.index.json")) or sorted(folder.glob("*.safetensors"))
-    if len(others) != 1:
+def fetch_config(name: str) -> Path:
+    """The folder with a model's config.json, which is all that is fetched of a Hub repository."""
+    path = Path(name).expanduser()
+    folder = path if os.path.exists(path) else _download(name, ["config.json"])
+    read_json(folder / "config.json")
+    return folder
+
+
+def loaded_sets(source: Path) -> list[Files]:
+    """The weights that `from_pretrained` reads: a model's, an adapter's, a pipeline's parts'."""
+    if not source.is_dir():
+        return [Files.at(source)]
+    folders = [source]
+    if (source / "model_index.json").exists():
+        folders = [source / name for name in read_json(source / "model_index.json")]
+    entries = [entry for folder in folders if folder.is_dir() for entry in _entry_points(folder)]
+    if not entries:
         raise CheckpointError(
-            f"{folder} has no model.safetensors, pytorch_model.bin or index of shards. "
+            f"{source} has no model.safetensors, pytorch_model.bin or index of shards. "
             "Name the folder that save_pretrained wrote, or one file."
         )
-    return others[0]
+    return [Files.at(entry) for entry in entries]
 
 
-def _download(name: str) -> Path:
+def is_loaded(files: Files) -> bool:
+    """Whether these are the weights that their folder's config describes."""
+    return files.entry in _entry_points(files.folder)
+
+
+def is_index(path: Path) -> bool:
+    return bool(re.search(r"\.index(\.\w+)?\.json$", path.name))  # \w+ is a variant, such as fp16
+
+
+def _entry_points(folder: Path) -> Iterator[Path]:
+    model = _first(folder, (*_named_in_config(folder), *MODEL_FILES, *_DIFFUSERS_FILES))
+    adapter = _first(folder, ADAPTER_FILES)
+    yield from filter(None, (model, adapter))
+    if not (model or adapter):
+        others = list(filter(is_index, folder.glob("*.json"))) or list(folder.glob("*.safetensors"))
+        if len(others) == 1:
+            yield others[0]
+
+
+def _first(folder: Path, names: tuple[str, ...]) -> Path | None:
+    return next((folder / name for name in names if os.path.lexists(folder / name)), None)
+
+
+def _named_in_config(folder: Path) -> list[str]:
+    name = (read_config(folder) or {}).get("transformers_weights")
+    return [name] if isinstance(name, str) and name == Path(name).name else []
+
+
+def _download(name: str, patterns: list[str] | None) -> Path:
     hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
     if not hub_name or name.endswith((".safetensors", ".bin")) or Path(name).parent.is_dir():
         raise CheckpointError(f"{name} does not exist.")
     from huggingface_hub import snapshot_download
 
     try:
-        side_files = ["*.json", "*.model", "*.txt", "*.jinja", "*.py", "*.md"]
-        folder = Path(snapshot_download(name, allow_patterns=["*.safetensors", *side_files]))
-        if not any(folder.glob("*.safetensors")):
-            snapshot_download(name, allow_patterns=["pytorch_model*.bin"])
+        return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the client's errors share no base class with its transport's
         raise CheckpointError(f"{name} is no local path, and the Hub says: {error}") from error
-    return folder
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_config(folder: Path, name: str = "config.json") -> dict[str, Any] | None:
+    return read_json(folder / name) if os.path.lexists(folder / name) else None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """In any Unicode encoding, of which stock reads only plain UTF-8."""
     try:
         if not path.is_file() or path.stat().st_size > _LARGEST_JSON:
             raise ValueError("it is not a regular file of at most 100 MiB")
@@ -88,7 +138,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _read_index(path: Path) -> dict[str, Path]:
-    names = _read_json(path).get("weight_map")
+    names = read_json(path).get("weight_map")
     if not isinstance(names, dict) or not names:
         raise CheckpointError(f"{path} has no weight_map from keys to shards.")
     for name in names.values():

@@ -1,84 +1,129 @@
-"""Validating a checkpoint, one layer at a time."""
+"""Everything that would keep stock transformers or peft from loading and running a checkpoint."""
 
+import json
 import os
-from collections import ChainMap
+import re
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
 
-from safeq.checkpoints.files import Files, locate
-from safeq.checkpoints.tensors import Tensors
-from safeq.errors import QuantStateError
+from safeq.checkpoints import adapters, architecture
+from safeq.checkpoints.architecture import RESTORE, not_compared
+from safeq.checkpoints.contents import Contents, is_bitsandbytes
+from safeq.checkpoints.files import (
+    ADAPTER_FILES,
+    MODEL_FILES,
+    Files,
+    fetch_config,
+    is_loaded,
+    loaded_sets,
+    locate,
+    read_json,
+)
 from safeq.report import Finding, Report
-from safeq.weights.fields import Reading
-from safeq.weights.serialized import quantized_prefixes, read_state_dict
+
+CONVERT = "Run `safeq convert SRC DST`, and load DST."
+# What `from_pretrained` parses, of a model, its tokenizer or its processor.
+_SETTINGS = r"(\w+_)?config|tokenizer|special_tokens_map|added_tokens|vocab|model_index"
 
 
-class Checkpoint:
-    """A checkpoint's files, its tensors, and the key prefixes of its quantized layers."""
+def check_checkpoint(path: str | os.PathLike[str], base: str | None = None) -> Report:
+    """Report what stock transformers or peft would get wrong with a folder, a file or a Hub name.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.files: Files = locate(path)
-        self.tensors = Tensors(self.files)
-        config = self.files.config or {}
-        settings = config.get("quantization_config")
-        self.settings = settings if isinstance(settings, dict) else {}
-        ours = self.settings.get("quant_method", "bitsandbytes") == "bitsandbytes"
-        self.prefixes = quantized_prefixes(self.tensors) if ours else []
-        self._widths = frozenset(_sizes(config))
-
-    def read(self, prefix: str, layout: str | None = None) -> Reading:
-        """Validate one layer. `layout` decides only where the data cannot."""
-        try:
-            return read_state_dict(self.tensors, prefix, likely_widths=self._widths)
-        except QuantStateError as error:
-            if layout is None or error.code != "tiled-layout":
-                raise
-        tensors: Any = self.tensors
-        labelled = ChainMap({prefix + "weight_format": layout}, tensors)
-        return read_state_dict(labelled, prefix, likely_widths=self._widths)
-
-    def config_findings(self, kinds: set[str]) -> Iterator[Finding]:
-        """What is wrong with the checkpoint as a whole, given the kinds of weight found in it."""
-        if not self.prefixes:
-            message = "The checkpoint holds no bitsandbytes weights."
-            fix = "Name the checkpoint of the quantized base model."
-            yield Finding("not-quantized", str(self.files.source), message, fix, "warning")
-        if self.files.config is None:
-            return
-        flags = {"load_in_8bit" if kind == "int8" else "load_in_4bit" for kind in kinds}
-        for flag in sorted(flags):
-            if not self.settings.get(flag):
-                message = f"The weights are quantized, but quantization_config does not set {flag}."
-                fix = "Restore the config.json that was saved with these weights."
-                yield Finding("config-mismatch", "config.json", message, fix)
-
-
-def check_checkpoint(path: str | os.PathLike[str]) -> Report:
-    """Report what stock transformers would load wrongly from a folder, a file or a Hub name.
-
-    Needs no GPU. Raises `CheckpointError` if the checkpoint cannot be read.
+    `base` replaces the base model that an adapter names. Needs no GPU, and runs no code from the
+    checkpoint. Raises `CheckpointError` if the checkpoint cannot be read.
     """
-    checkpoint, report, kinds = Checkpoint(path), Report(), set[str]()
-    for prefix in checkpoint.prefixes:
-        name = prefix.removesuffix(".")
-        try:
-            reading = checkpoint.read(prefix)
-        except QuantStateError as error:
-            report.findings.append(Finding.from_error(error))
-            continue
-        kinds.add(reading.weight.format.kind)
-        report.add_route(reading.weight.format.describe(), name)
-        fix = "Run `safeq convert SRC DST`, and load DST."
-        report.findings += [Finding(code, name, message, fix) for message, code in reading.repairs]
-        del reading  # before the next layer is read
-    report.findings += checkpoint.config_findings(kinds)
+    source, report = locate(path), Report()
+    base = base and str(fetch_config(base))
+    is_dense = True
+    for files in loaded_sets(source):
+        contents = Contents(files)
+        is_dense &= not (contents.formats or contents.damage or adapters.is_adapter(contents))
+        for prefix, format in contents.formats.items():
+            report.add_route(format.describe(), prefix.removesuffix("."))
+        findings = [*map(Finding.from_error, contents.damage), *contents.findings]
+        findings += repair_findings(contents, CONVERT)
+        findings += whole_findings(contents, base)
+        if source.is_dir():
+            findings += missing_files(files, contents.config)
+            findings += (Finding("bad-json", at.name, why, CONVERT) for at, why in bad_json(files))
+        report.findings += located(findings, files, source)
+    if is_dense:
+        message = "The checkpoint holds no bitsandbytes weights."
+        fix = "Name the checkpoint of the quantized base model."
+        report.findings.append(Finding("not-quantized", str(source), message, fix, "warning"))
     return report
 
 
-def _sizes(config: dict[str, Any]) -> Iterator[int]:
-    """The widths that a config mentions, among which is every layer's number of inputs."""
-    for key, value in config.items():
-        if isinstance(value, dict) and key.endswith("config"):
-            yield from _sizes(value)
-        elif type(value) is int and key != "vocab_size" and "token" not in key:
-            yield value
+def repair_findings(contents: Contents, fix: str) -> Iterator[Finding]:
+    for prefix, repairs in contents.repairs.items():
+        yield from (Finding(code, prefix.removesuffix("."), text, fix) for text, code in repairs)
+
+
+def whole_findings(contents: Contents, base: str | None = None) -> list[Finding]:
+    """What is wrong between the tensors and their config, once every layer is repaired."""
+    files, findings = contents.files, list(adapters.factor_findings(contents))
+    if contents.damage or not is_loaded(files):
+        return findings
+    is_adapter = files.entry.name in ADAPTER_FILES
+    config = adapters.CONFIG if is_adapter else "config.json"
+    if not (files.folder / config).exists():
+        return findings
+    if is_adapter:
+        malformed = any(finding.code != "untrained-adapter" for finding in findings)
+        return findings if malformed else findings + adapters.compare(contents, base)
+    if mismatches := list(_settings_findings(contents)):
+        return findings + mismatches
+    if contents.settings and not is_bitsandbytes(contents.settings):
+        return [*findings, not_compared("it is quantized by another method")]
+    return findings + architecture.compare(contents)
+
+
+def missing_files(files: Files, config: dict[str, object] | None) -> Iterator[Finding]:
+    """Whether `from_pretrained` would find its way in the folder."""
+    name = files.entry.name
+    needed = adapters.CONFIG if name in ADAPTER_FILES else "config.json"
+    if not (files.folder / needed).exists():
+        fix = (
+            "Copy it from where the weights were saved. To check the tensors alone, name the file."
+        )
+        yield Finding("missing-file", needed, "The folder cannot be loaded without it.", fix)
+    elif config and "model_type" in config:
+        known = *MODEL_FILES, *ADAPTER_FILES, config.get("transformers_weights")
+        plain = re.sub(r"\.\w+(\.safetensors)$|(?<=\.index)\.\w+(\.json)$", r"\1\2", name)
+        if name not in known and plain not in known:  # a variant such as fp16 is found on request
+            message = f"transformers does not look for weights in {name}."
+            fix = "Rename it. If it is one of several shards, download the others and their index."
+            yield Finding("missing-file", "model.safetensors", message, fix)
+
+
+def bad_json(files: Files) -> Iterator[tuple[Path, str]]:
+    """The JSON files that safeq can read and stock cannot, with the reason."""
+    for path in sorted(files.folder.glob("*.json")):
+        if path == files.entry or re.fullmatch(_SETTINGS, path.stem):
+            content = read_json(path)
+            if (encoding := json.detect_encoding(path.read_bytes())) != "utf-8":
+                yield path, f"It is encoded as {encoding}, and stock reads only plain UTF-8."
+            elif path == files.entry and not isinstance(content.get("metadata"), dict):
+                yield path, 'The index has no "metadata", which transformers requires.'
+
+
+def located(findings: list[Finding], files: Files, source: Path) -> list[Finding]:
+    """With the subfolder in front of each place, for a pipeline's parts."""
+    if not source.is_dir() or files.folder == source:
+        return findings
+    return [replace(f, where=f"{files.folder.relative_to(source)}/{f.where}") for f in findings]
+
+
+def _settings_findings(contents: Contents) -> Iterator[Finding]:
+    kinds = {format.kind for format in contents.formats.values()}
+    flags = {"load_in_8bit" if kind == "int8" else "load_in_4bit" for kind in kinds}
+    settings = contents.settings
+    for flag in sorted(flags):
+        if not settings.get(flag):
+            message = f"The weights are quantized, but quantization_config does not set {flag}."
+            yield Finding("config-mismatch", "config.json", message, RESTORE)
+    if not kinds and is_bitsandbytes(settings) and not settings.get("llm_int8_has_fp16_weight"):
+        message = "quantization_config is set, but no weight is quantized."
+        fix = "Delete quantization_config from config.json. To quantize, pass it when loading."
+        yield Finding("config-mismatch", "config.json", message, fix)

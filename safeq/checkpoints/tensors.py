@@ -59,10 +59,13 @@ class Tensors(Mapping[str, Any]):
             if not os.path.isfile(path):
                 raise CheckpointError(f"{path} is missing, or is not a regular file.")
             with _reading(path):
-                pickled = path.suffix in (".bin", ".pt", ".pth")
-                self._opened = _load_pickled(path) if pickled else safe_open(path, "pt")
+                self._opened = _load_pickled(path) if is_pickled(path) else safe_open(path, "pt")
             self._path, self._bytes_read = path, 0
         return self._opened
+
+
+def is_pickled(path: Path) -> bool:
+    return path.suffix in (".bin", ".pt", ".pth")
 
 
 def _load_pickled(path: Path) -> dict[str, Any]:

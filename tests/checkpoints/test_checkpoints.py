@@ -6,56 +6,22 @@ import weakref
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import safeq
 from safeq import QuantStateError
-from safeq.checkpoints import check_checkpoint, convert, inspection
+from safeq.checkpoints import check_checkpoint, convert
+from safeq.checkpoints import contents as reader
 from safeq.errors import CheckpointError
 from tests.builders import load_llama, quantized_layer, tiny_llama, token_batch
-from tests.weights.damage import tile
+from tests.checkpoints.saved import WEIGHTS, codes, contents, rewrite, tiling
 
 LAYER = "model.layers.1.mlp.down_proj"
-WEIGHTS = "model.safetensors"
 
 
 @torch.no_grad()
 def logits(folder, device):
     return load_llama(folder, device)(**token_batch(device)).logits
-
-
-def rewrite(folder, change):
-    tensors = {key: value.clone() for key, value in load_file(folder / WEIGHTS).items()}
-    change(tensors)
-    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
-    return tensors
-
-
-def tiling(layout, label):
-    def change(tensors):
-        for prefix in [key.removesuffix("SCB") for key in tensors if key.endswith("SCB")]:
-            tensors[prefix + "weight"] = tile(tensors[prefix + "weight"], layout)
-            tensors[prefix + "weight_format"] = torch.tensor(label, dtype=torch.uint8)
-
-    return change
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def codes(report):
-    return {finding.code for finding in report.findings}
-
-
-@pytest.fixture
-def src(tmp_path):
-    return tmp_path / "src"
-
-
-@pytest.fixture
-def dst(tmp_path):
-    return tmp_path / "dst"
 
 
 @pytest.mark.parametrize("kind", ["nf4", "fp4_nested", "nf4_bf16store", "int8"])
@@ -107,7 +73,8 @@ def test_pickled_checkpoint_with_string_labels(src, dst, device):
     torch.save(tensors, src / "pytorch_model.bin")
     convert(src, dst)
     assert torch.equal(logits(dst, device), twin)
-    assert not (dst / "pytorch_model.bin").exists()
+    saved = torch.load(dst / "pytorch_model.bin")
+    assert saved["lm_head.weight"].data_ptr() == saved["model.embed_tokens.weight"].data_ptr()
 
 
 @pytest.mark.parametrize("name", ["out.safetensors", "out.bin"])
@@ -195,7 +162,7 @@ def test_hub_names_are_downloaded(src, monkeypatch):
 
 def test_one_layer_is_held_at_a_time(src, monkeypatch):
     tiny_llama("int8").save_pretrained(src)
-    read, seen = inspection.read_state_dict, []
+    read, seen = reader.read_state_dict, []
 
     def spy(*args, **kwargs):
         assert all(earlier() is None for earlier in seen)
@@ -203,5 +170,5 @@ def test_one_layer_is_held_at_a_time(src, monkeypatch):
         seen.append(weakref.ref(reading.weight.data))
         return reading
 
-    monkeypatch.setattr(inspection, "read_state_dict", spy)
+    monkeypatch.setattr(reader, "read_state_dict", spy)
     assert check_checkpoint(src).ok and len(seen) == 14

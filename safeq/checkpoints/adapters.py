@@ -1,0 +1,221 @@
+"""An adapter's tensors against each other, its config, and its base model's architecture."""
+
+import copy
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from huggingface_hub import try_to_load_from_cache
+from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils.other import get_pattern_key
+
+from safeq.checkpoints import dry_run
+from safeq.checkpoints.architecture import badness, not_compared, wrong_shape
+from safeq.checkpoints.contents import Contents
+from safeq.checkpoints.dry_run import LoadFailure
+from safeq.checkpoints.files import ADAPTER_FILES, read_config, read_json
+from safeq.report import Finding
+
+CONFIG = "adapter_config.json"
+_PREFIX = "base_model.model."
+_FACTOR = re.compile(r"(?P<layer>.+)\.lora_(?P<embedding>embedding_)?(?P<side>[AB])(?P<rest>\..+)?")
+_RESTORE = f"Restore the {CONFIG} that was saved with these weights."
+_RESAVE = "Save the adapter again, with save_pretrained on a model that peft wrapped once."
+_TASKS = {
+    "CAUSAL_LM": "CAUSAL_LM",
+    "SEQ_2_SEQ_LM": "SEQ_TO_SEQ_CAUSAL_LM",
+    "SEQ_CLS": "SEQUENCE_CLASSIFICATION",
+    "TOKEN_CLS": "TOKEN_CLASSIFICATION",
+    "QUESTION_ANS": "QUESTION_ANSWERING",
+}
+
+Factors = dict[str, dict[str, str]]  # layer -> "A" or "B" -> key
+
+
+def is_adapter(contents: Contents) -> bool:
+    return contents.files.entry.name in ADAPTER_FILES or bool(_factors(contents))
+
+
+def factor_findings(contents: Contents) -> Iterator[Finding]:
+    """What LoRA's matrices show by themselves."""
+    untrained, layers = [], _factors(contents)
+    for layer, keys in layers.items():
+        if len(keys) == 1:
+            message = f"lora_{next(iter(keys))} is saved without the other matrix."
+            yield Finding("missing-tensor", layer, message, _RESAVE)
+            continue
+        a, b = (contents.outline[keys[side]] for side in "AB")
+        if min(a.ndim, b.ndim) < 2 or not a.numel() or (a.ndim == 2 and len(a) != b.shape[1]):
+            message = f"A is {list(a.shape)} and B is {list(b.shape)}, which do not multiply."
+            fix = "Under FSDP or ZeRO-3, gather the parameters before saving."
+            yield Finding("wrong-shape", layer, message, fix)
+        elif not all(contents.tensors[key].any() for key in keys.values()):
+            untrained.append(layer)
+    fix = "Check that gradients reach it, with safeq.check(model, batch), and train again."
+    if untrained and len(untrained) == len(layers):
+        message = "Every layer's B (or A) is all zero, so the adapter's LoRA changes nothing."
+        yield Finding("untrained-adapter", "", message, fix)
+    else:  # such as a vision tower, after training on text
+        message = "B (or A) is all zero, so the adapter does not change this layer."
+        yield from (Finding("untrained-adapter", at, message, fix, "warning") for at in untrained)
+
+
+def compare(contents: Contents, base: str | None) -> list[Finding]:
+    """`base` stands in for the base model that the adapter's config names."""
+    saved = read_json(contents.files.folder / CONFIG)
+    try:
+        with dry_run.attempt():
+            if saved.get("peft_type") not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:
+                raise ValueError(f"the installed peft has no type {saved.get('peft_type')!r}")
+            config: Any = peft.PeftConfig.from_peft_type(**saved)
+        if not contents.outline:
+            return [Finding("missing-tensor", "", "The adapter holds no tensors.", _RESAVE)]
+        if config.peft_type != "LORA":
+            return [
+                not_compared(f"safeq does that for LoRA only, and this is {saved['peft_type']}")
+            ]
+        with dry_run.attempt():
+            findings = list(_against_config(contents, config))
+        return findings or _against_base(contents, config, base or config.base_model_name_or_path)
+    except LoadFailure as failure:
+        message = f"peft cannot load this adapter. {failure}"
+        return [Finding("load-failed", CONFIG, message, f"{_RESTORE} Or name another --base.")]
+
+
+def _factors(contents: Contents) -> Factors:
+    layers: Factors = {}
+    for key in contents.outline:
+        if (match := _FACTOR.fullmatch(key)) and match["rest"] != ".bias":
+            layers.setdefault(match["layer"], {})[match["side"]] = key
+    return layers
+
+
+def _against_config(contents: Contents, config: peft.LoraConfig) -> Iterator[Finding]:
+    if not isinstance(config.lora_alpha, int | float) or not abs(config.lora_alpha) < torch.inf:
+        raise ValueError(f"lora_alpha is {config.lora_alpha!r}")
+    layers = _factors(contents)
+    if not layers:
+        yield Finding("missing-tensor", "", "The adapter holds no LoRA matrices.", _RESAVE)
+    for layer, keys in layers.items():
+        key, name = next(iter(keys.values())), layer.removeprefix(_PREFIX)
+        named = not key.endswith(("_A", "_B", "_A.weight", "_B.weight"))
+        if named or name == layer or re.search(r"^base_model\.model\.|\b_orig_mod\.", name):
+            message = "peft would not recognize this key, and would load the adapter without it."
+            yield Finding("unused-tensor", key, message, _RESAVE)
+        elif config.target_parameters or len(keys) == 1:
+            continue  # the key does not tell the parameter, nor the shape how many experts it has
+        elif not _is_targeted(name, config):
+            message = "target_modules leaves this layer out, so peft would drop its matrices."
+            yield Finding("unused-tensor", layer, message, _RESTORE)
+        else:
+            ranks = config.rank_pattern or {}
+            rank, a = ranks.get(get_pattern_key(list(ranks), name), config.r), keys["A"]
+            shape = contents.outline[a].shape
+            if len(shape) > 1 and shape[0] != rank:
+                yield wrong_shape(a, shape, (rank, *shape[1:]), _RESTORE)
+
+
+def _is_targeted(name: str, config: peft.LoraConfig) -> bool:
+    if config.target_modules in (None, "all-linear") or config.ensure_weight_tying:
+        return True  # only the base model can tell
+    return bool(check_target_module_exists(config, name))
+
+
+def _against_base(contents: Contents, config: peft.LoraConfig, base: Any) -> list[Finding]:
+    folder = _config_folder(str(base or ""))
+    saved = read_config(folder) if folder else None
+    if folder is None or saved is None:
+        reason = f"its base model, {base or 'which it does not name'}, is not on this machine"
+        return [not_compared(reason, "Name its folder or Hub name with --base.")]
+    architecture = dry_run.read_architecture(saved, folder)
+    classes = []
+    if architecture is not None:
+        # The same base loads under several heads, and the adapter need not say which.
+        named = [(config.auto_mapping or {}).get("base_model_class")]
+        tasks = filter(None, [_TASKS.get(config.task_type or ""), "CAUSAL_LM"])
+        classes = dry_run.model_classes(architecture, named) or [
+            *dry_run.model_classes(architecture, list(architecture.architectures or ())),
+            *dry_run.usual_classes(architecture, *tasks),
+        ]
+    if architecture is None or not classes:
+        return [not_compared(f"transformers does not know the base model {base}")]
+    architecture, config = dry_run.unquantized(architecture), copy.deepcopy(config)
+    config.init_lora_weights = True  # PiSSA and its kin read the base's values
+    results: list[list[Finding]] = []
+    failure = None
+    for cls in dict.fromkeys(classes):
+        try:
+            model, _ = dry_run.load(cls, architecture, {})
+            results.append(list(_differences(model, copy.deepcopy(config), contents.outline)))
+        except LoadFailure as error:
+            failure = failure or error
+        if [] in results:
+            return []
+    if failure and not results:
+        raise failure
+    best = min(results, key=badness)
+    model, _ = dry_run.load(classes[0], architecture, {})
+    if any(f.code == "unused-tensor" for f in best) and _loads_directly(model, config, contents):
+        message = "peft's PeftModel would drop some of its keys, which transformers renamed."
+        fix = "Load it with transformers: model.load_adapter(PATH)."
+        return [Finding("unused-tensor", "", message, fix, "warning")]
+    return best
+
+
+def _loads_directly(base: Any, config: peft.LoraConfig, contents: Contents) -> bool:
+    """Through transformers' own adapter interface."""
+    try:
+        with dry_run.attempt():
+            keys = base.load_adapter(peft_config=config, adapter_state_dict=dict(contents.outline))
+    except LoadFailure:
+        return False
+    return not (keys.missing_keys or keys.unexpected_keys or keys.mismatched_keys)
+
+
+def _config_folder(base: str) -> Path | None:
+    """A folder, or a name in the Hub's cache. A local check makes no request."""
+    if base and Path(base).expanduser().is_dir():
+        return Path(base).expanduser()
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", base):
+        return None
+    cached = try_to_load_from_cache(base, "config.json")
+    return Path(cached).parent if isinstance(cached, str) else None
+
+
+def _differences(
+    base: Any, config: peft.LoraConfig, outline: dict[str, torch.Tensor]
+) -> Iterator[Finding]:
+    offered: dict[str, torch.Tensor] = {}
+
+    def intercept(module: Any, tensors: dict[str, torch.Tensor], *_: Any) -> None:
+        offered.update(tensors)  # under the model's own names by now
+        tensors.clear()
+
+    with dry_run.attempt(), torch.device("meta"):
+        model = peft.get_peft_model(base, config)
+        model.register_load_state_dict_pre_hook(intercept)
+        peft.set_peft_model_state_dict(model, outline)
+    needed = model.state_dict()
+    fix = f"Check that the base model is the one it was trained on. {_RESTORE}"
+    # A tied head's adapter shares its matrices with the embedding's, and is saved once.
+    filled = {needed[key].untyped_storage() for key in offered if key in needed}
+    for key, tensor in needed.items():
+        if ".lora_" in key and tensor.untyped_storage() not in filled:
+            message = "The config targets this layer, but the adapter has no matrix for it."
+            yield Finding("missing-tensor", key, message, fix)
+    vocabulary = getattr(base.config.get_text_config(), "vocab_size", None)
+    for key, tensor in offered.items():
+        if key not in needed:
+            message = "The base model has no place for it, so peft would drop it."
+            yield Finding("unused-tensor", key, message, fix)
+        elif tensor.shape != (shape := needed[key].shape):
+            finding = wrong_shape(key, tensor.shape, shape, fix)
+            sizes = {n for m, n in zip(tensor.shape, shape, strict=False) if m != n}
+            if tensor.ndim == len(shape) and sizes in ({vocabulary}, {base.config.num_labels}):
+                advice = "Resize the base model's embeddings, or set num_labels, before loading."
+                finding = replace(finding, fix=advice, severity="warning")
+            yield finding

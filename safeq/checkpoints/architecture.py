@@ -1,0 +1,177 @@
+"""A model's tensors against the architecture that its config describes, both ways."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import bitsandbytes as bnb
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from safeq.checkpoints import dry_run
+from safeq.checkpoints.contents import Contents
+from safeq.checkpoints.dry_run import LoadFailure
+from safeq.checkpoints.files import Files
+from safeq.report import Finding
+
+RESTORE = "Restore the config.json that was saved with these weights."
+_LAYERS = bnb.nn.Linear4bit, bnb.nn.Linear8bitLt
+_PRODUCTS = {"linear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "einsum"}
+
+
+def compare(contents: Contents) -> list[Finding]:
+    """What would go wrong in `from_pretrained`, or after it."""
+    saved = contents.config or {}
+    try:
+        config = dry_run.read_architecture(saved, contents.files.folder)
+        if config is None:
+            return [_unknown(saved)]
+        classes = dry_run.model_classes(config, list(config.architectures or ()))
+        if not classes and not saved.get("auto_map"):
+            classes = dry_run.usual_classes(config, "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM")
+        if not classes:
+            return [not_compared(f"transformers has no class {config.architectures}")]
+        outline = contents.outline | _extra_tensors(contents.files, config)
+        return min((list(_differences(cls, config, outline)) for cls in classes), key=badness)
+    except LoadFailure as failure:
+        if isinstance(failure.__cause__, ImportError):
+            return [not_compared(f"building it needs a package ({failure})")]
+        message = f"transformers cannot load this checkpoint. {failure}"
+        return [Finding("load-failed", "config.json", message, RESTORE)]
+
+
+def not_compared(reason: str, fix: str = "Load the model, and run safeq.check on it.") -> Finding:
+    message = f"The tensors were not compared with the architecture: {reason}."
+    return Finding("not-compared", "", message, fix, "warning")
+
+
+def wrong_shape(key: str, saved: Any, needed: Any, fix: str = RESTORE) -> Finding:
+    message = f"The saved shape is {list(saved)}, but the config asks for {list(needed)}."
+    return Finding("wrong-shape", key, message, fix)
+
+
+def badness(findings: list[Finding]) -> tuple[int, int]:
+    return sum(finding.severity == "error" for finding in findings), len(findings)
+
+
+def _unknown(config: dict[str, Any]) -> Finding:
+    if config.get("auto_map"):
+        return not_compared("it is defined by code of its own, which safeq does not run")
+    if "model_type" not in config:
+        return not_compared("config.json is not one of transformers'")
+    message = f"The installed transformers has no model type {config['model_type']!r}."
+    return Finding("load-failed", "config.json", message, "Upgrade transformers.")
+
+
+def _extra_tensors(files: Files, config: PreTrainedConfig) -> dict[str, torch.Tensor]:
+    """Some architectures keep their heads in files of their own."""
+    paths = [files.folder / name for name in getattr(config, "extra_files", ())]
+    outlines = [Contents(Files.at(path)).outline for path in paths if path.exists()]
+    return {key: tensor for outline in outlines for key, tensor in outline.items()}
+
+
+def _differences(
+    cls: type[PreTrainedModel], config: PreTrainedConfig, outline: dict[str, torch.Tensor]
+) -> Iterator[Finding]:
+    dense, _ = dry_run.load(cls, dry_run.unquantized(config), {})
+    model, keys = dry_run.load(cls, config, outline)
+    missing = set(keys["missing_keys"])
+    for key in sorted(missing):
+        message = f"{cls.__name__} needs it. transformers would fail, or draw it at random."
+        fix = "Save or download the checkpoint again, or restore the config.json saved with it."
+        yield Finding("missing-tensor", key, message, fix)
+    yield from (_unused(key, model) for key in sorted(keys["unexpected_keys"]))
+
+    mismatched = {key: shape for key, shape, _ in keys["mismatched_keys"]}
+    for key, needed in dense.state_dict().items():
+        name, _, attribute = key.rpartition(".")
+        if key in missing or not isinstance(needed, torch.Tensor):
+            continue
+        module = model.get_submodule(name)
+        loaded = getattr(module, attribute)
+        shape = mismatched.get(key, loaded.shape)
+        if isinstance(module, _LAYERS) and attribute == "weight":
+            yield from _quantized_layer(name, module)
+        elif _is_packed(loaded, shape, needed):
+            message = "The weight is quantized, but transformers builds a dense layer for it."
+            fix = f"Take the layer out of llm_int8_skip_modules, if it is there. {RESTORE}"
+            yield Finding("config-mismatch", name, message, fix)
+        elif shape != needed.shape:
+            yield wrong_shape(key, shape, needed.shape)
+
+    for name in _multiplied_by_parents(model):
+        message = "Its parent multiplies by the packed weight itself, so the model cannot run."
+        fix = f"Quantize the float model again with {name.split('.')[-1]} in llm_int8_skip_modules."
+        yield Finding("packed-weight-read", name, message, fix)
+
+
+def _is_packed(loaded: torch.Tensor, shape: torch.Size, needed: torch.Tensor) -> bool:
+    """Of a weight that it refused for its shape, transformers tells only that shape."""
+    if shape != needed.shape and shape[1:] == (1,):
+        return needed.numel() in (2 * shape[0], 4 * shape[0], 8 * shape[0])
+    return needed.is_floating_point() and not loaded.is_floating_point()
+
+
+def _unused(key: str, model: nn.Module) -> Finding:
+    """Another task's head or an old buffer is harmless. A part of a block or a layer is not."""
+    *path, attribute = key.split(".")
+    owner: Any = model
+    for name in path:
+        owner = getattr(owner, name, None)
+    inside = isinstance(owner, nn.Linear) or any(name.isdigit() for name in path)
+    if inside and (attribute == "weight" or (attribute == "bias" and isinstance(owner, nn.Linear))):
+        message = f"The config leaves no place for it, so {type(model).__name__} runs without it."
+        return Finding("unused-tensor", key, message, RESTORE)
+    message = f"{type(model).__name__} does not use this tensor."
+    return Finding("unused-tensor", key, message, "None, unless it should be used.", "warning")
+
+
+def _quantized_layer(name: str, layer: Any) -> Iterator[Finding]:
+    weight, needed = layer.weight, (layer.out_features, layer.in_features)
+    if isinstance(layer, bnb.nn.Linear4bit):
+        state = getattr(weight, "quant_state", None)
+        shape = state and state.shape
+    else:
+        usable = layer.state.has_fp16_weights or isinstance(weight, bnb.nn.Int8Params)
+        shape = weight.shape if usable else None
+    if shape is None:
+        message = "transformers builds a quantized layer, but the weight comes without scales."
+        fix = (
+            f"If the weight is dense on purpose, add the layer to llm_int8_skip_modules. {RESTORE}"
+        )
+        yield Finding("config-mismatch", name, message, fix)
+    elif tuple(shape) != needed:
+        yield wrong_shape(f"{name}.weight", shape, needed)
+
+
+def _multiplied_by_parents(model: Any) -> list[str]:
+    """Runs a few tokens, as far as the model gets without values."""
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, _LAYERS)}
+    for layer in layers.values():
+        layer.forward = lambda x, n=layer.out_features: x.new_empty(*x.shape[:-1], n)
+    ids = torch.zeros(1, 2, dtype=torch.long, device="meta")
+    inputs = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    products = _Products()
+    with contextlib.suppress(LoadFailure), dry_run.attempt(), torch.no_grad(), products:
+        model(input_ids=ids, **inputs)
+    return [
+        name
+        for name, layer in layers.items()
+        if isinstance(layer.weight, bnb.nn.Params4bit | bnb.nn.Int8Params)
+        and not layer.weight.requires_grad
+        and layer.weight.untyped_storage() in products.operands
+    ]
+
+
+class _Products(TorchFunctionMode):
+    """Notes the memory of every matrix product's operands."""
+
+    def __init__(self) -> None:
+        self.operands: set[torch.UntypedStorage] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ in _PRODUCTS:
+            self.operands |= {a.untyped_storage() for a in args if isinstance(a, torch.Tensor)}
+        return func(*args, **kwargs or {})

@@ -1,0 +1,75 @@
+"""Copying a folder so that the copy appears whole or not at all."""
+
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from safeq.errors import CheckpointError
+
+# They record the source's files by their hashes, and Git's holds the old weights once more.
+_BOOKKEEPING = (".git", ".cache/huggingface")
+
+
+def walk(folder: Path, target: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Every entry, parents first. Links are followed, unless the walk would never end."""
+    above = (*above, folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if any(map(path.match, _BOOKKEEPING)):
+            continue
+        yield path
+        if path.is_dir() and not _leads_back(path, target, above):
+            yield from walk(path, target, above)
+
+
+def copy_entries(paths: list[Path], source: Path, copy: Path, target: Path) -> None:
+    """`paths` come from `walk`. `copy` will be renamed to `target`."""
+    for path in paths:
+        relative = path.relative_to(source)
+        above = tuple((source / parent).resolve() for parent in relative.parents)
+        if path.is_file():
+            shutil.copyfile(path, copy / relative)
+            copy_mode(path, copy / relative)
+        elif path.is_dir() and not _leads_back(path, target, above):
+            (copy / relative).mkdir()
+        elif path.is_dir() and path.resolve() in above:
+            steps = [os.pardir] * above.index(path.resolve())
+            (copy / relative).symlink_to(Path(*steps), target_is_directory=True)
+        elif path.is_symlink():  # to nowhere, to a device, or to a folder around the checkpoint
+            (copy / relative).symlink_to(os.path.realpath(path))
+        else:
+            raise CheckpointError(f"{path} is a pipe, a socket or a device. Move it away first.")
+
+
+def copy_mode(original: Path, copy: Path) -> None:
+    copy.chmod(original.stat().st_mode & 0o777 | stat.S_IWUSR)
+
+
+def refuse_existing(target: Path) -> None:
+    if os.path.lexists(target):
+        raise CheckpointError(f"{target} already exists. Choose a new path.")
+
+
+@contextmanager
+def staging(target: Path) -> Iterator[Path]:
+    """A path on the disk of `target`, which one rename turns into `target` when all went well."""
+    try:
+        nearest = next(parent for parent in target.absolute().parents if parent.exists())
+        with tempfile.TemporaryDirectory(prefix=".safeq-", dir=nearest) as scratch:
+            yield Path(scratch, target.name)
+            refuse_existing(target)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            Path(scratch, target.name).rename(target)
+    except CheckpointError:
+        raise
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"Cannot write {target}: {error}") from error
+
+
+def _leads_back(path: Path, target: Path, above: tuple[Path, ...]) -> bool:
+    return any(place.is_relative_to(path.resolve()) for place in (*above, target.resolve()))
