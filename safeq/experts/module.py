@@ -23,8 +23,9 @@ from safeq.experts.packing import (
     read_stack,
 )
 from safeq.experts.stack import Stack
+from safeq.groups import Groups
 from safeq.nn.hooks import set_class
-from safeq.weights import is_sharded
+from safeq.weights import current_weight, is_sharded
 from safeq.weights.watch import settle
 
 
@@ -65,23 +66,23 @@ class Experts(KeepsForward):
         adapters = adapters or {}
         up, down = self.stacks()
         index = top_k_index.reshape(-1, top_k_index.shape[-1])
-        routing = ops.route(index, up.shape[0])
-        rows = self._multiply(hidden_states.flatten(0, -2), up, routing, adapters)
+        groups = ops.route(index, up.shape[0])
+        rows = self._multiply(hidden_states.flatten(0, -2), up, groups, adapters)
         rows = model._apply_gate(rows) if self.has_gate else model.act_fn(rows)
-        rows = self._multiply(rows, down, routing, adapters)
+        rows = self._multiply(rows, down, groups, adapters)
         if self.has_post_expert_norm:
             rows = model._apply_post_expert_norm(rows, index.flatten().clamp(0, up.shape[0] - 1))
         y = ops.combine(rows, top_k_weights.reshape(index.shape))
         return y.to(hidden_states.dtype).view(hidden_states.shape)
 
     def _multiply(
-        self, x: Tensor, stack: Stack, routing: ops.Routing, adapters: Mapping[str, Adapter]
+        self, x: Tensor, stack: Stack, groups: Groups, adapters: Mapping[str, Adapter]
     ) -> Tensor:
-        weight = stack.validated()
+        weight = stack.traced() if torch.compiler.is_compiling() else current_weight(stack)
         assert weight is not None  # only int8 layers can keep floats
         bias, adapter = self.bias_of(stack), adapters.get(stack.name)
         return ops.grouped_linear(
-            x, weight, routing, bias, adapter, self.compute_dtype, transposed=self.is_transposed
+            x, weight, groups, bias, adapter, self.compute_dtype, transposed=self.is_transposed
         )
 
     def bias_of(self, stack: Stack) -> Tensor | None:
@@ -202,6 +203,8 @@ def swap_in(module: Any, shapes: Mapping[str, Shape], compute_dtype: torch.dtype
     set_class(module, _mixed_into(type(module)))
     module.compute_dtype = compute_dtype
     module._stacks = {n: Stack(module, n, shapes[n]) for n in interface.stack_names(module)}
+    for stack in module.stacks():
+        settle(stack)
     return module
 
 

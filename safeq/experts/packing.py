@@ -10,6 +10,7 @@ from bitsandbytes.nn import Params4bit
 from bitsandbytes.utils import pack_dict_to_tensor, unpack_tensor_to_dict
 from torch import Tensor
 
+from safeq.backends.decoding import block_scales
 from safeq.experts.interface import BLOCKSIZE, Shape
 from safeq.weights import Format, QuantizedWeight
 from safeq.weights.faults import fault, naming
@@ -59,8 +60,7 @@ def join(pieces: Sequence[QuantizedWeight], shape: Shape, name: str) -> Quantize
     Each has second-level scales of its own, so the stack keeps its scales as float32.
     """
     form = pieces[0].format
-    states = [stock_state(piece) for piece in pieces]
-    codes = torch.stack([state.code for state in states])
+    codes = torch.stack([p.tables[:SCALE_CODEBOOK_AT] for p in pieces if p.tables is not None])
     with naming(name):
         blocksizes = {piece.format.blocksize for piece in pieces}
         if len(blocksizes) > 1 or not (codes == codes[0]).all():
@@ -68,17 +68,11 @@ def join(pieces: Sequence[QuantizedWeight], shape: Shape, name: str) -> Quantize
         if pieces[0].shape.numel() % form.blocksize:
             expected = f"matrices of whole blocks of {form.blocksize}"
             raise fault("wrong-size", "shape", expected, str(list(pieces[0].shape)))
-    scales = [
-        F.dequantize_blockwise(state.absmax, state.state2) + state.offset
-        if state.nested
-        else state.absmax
-        for state in states
-    ]
     return QuantizedWeight(
         Format(form.kind, *flat_shape(shape), form.dtype, form.blocksize),
         torch.cat([piece.data for piece in pieces]),
-        torch.cat(scales),
-        codes[0, :SCALE_CODEBOOK_AT].clone(),
+        torch.cat([block_scales(piece, 0, len(piece.scales)) for piece in pieces]),
+        codes[0].clone(),
     )
 
 

@@ -14,6 +14,8 @@ from safeq.patching import patch
 
 __all__ = ["Int8Quantizer", "Quantizer", "load"]
 
+Quantizer.__module__ = Int8Quantizer.__module__ = __name__  # what pickles name
+
 
 def load(
     name: str | os.PathLike[str],

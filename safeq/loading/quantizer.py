@@ -17,7 +17,7 @@ from safeq.experts.interface import BLOCKSIZE, Shape
 from safeq.experts.module import swap_in
 from safeq.experts.saving import save_as_they_are
 from safeq.loading.contents import Contents, survey
-from safeq.loading.readers import Quantize, ReadWeight, Step, stack_readers
+from safeq.loading.readers import Quantize, Step, with_readers
 from safeq.loading.settings import METHOD_4BIT, METHOD_INT8
 from safeq.weights import quantized_layers
 
@@ -116,10 +116,7 @@ class _Chooser(HfQuantizer):
         return Quantize(self, [super().get_quantize_ops()])
 
     def update_weight_conversions(self, conversions: list[Any], model: Any = None) -> list[Any]:
-        general = self.get_weight_conversions()
-        for converter in general:
-            converter.operations = [ReadWeight(self, converter.operations)]
-        return stack_readers(self, conversions) + general
+        return with_readers(self, conversions)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         settings = self.quantization_config
@@ -144,7 +141,7 @@ class _Chooser(HfQuantizer):
         fields = settings.to_dict() | {"llm_int8_skip_modules": self.saved_skips}
         plain = self.quantization_config = BitsAndBytesConfig(**fields)
         model.config.quantization_config, model.quantization_method = plain, plain.quant_method
-        self.contents, self.layers = Contents(), []
+        del self.contents, self.layers
         return super()._process_model_after_weight_loading(model, **kwargs)
 
 
@@ -157,7 +154,7 @@ class Quantizer(_Chooser, Bnb4BitHfQuantizer):
         if not self.param_needs_quantization(model, param_name):
             return param.element_size()
         # Experts that were saved one by one get float32 scales.
-        joined = param_name in self.stacks and param_name in self.contents.by_expert
+        joined = hasattr(self, "contents") and param_name in self.contents.by_expert
         double = self.quantization_config.bnb_4bit_use_double_quant and not joined
         return 0.5 + (1 + 4 / 256 if double else 4) / BLOCKSIZE
 

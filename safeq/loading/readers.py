@@ -100,7 +100,7 @@ class ReadWeight(Step):
     def convert(self, tensors: Any, **context: Any) -> dict[str, Any]:  # type: ignore[override]
         model, name = context["model"], context["full_layer_name"]
         module, _ = get_module_from_name(model, name)
-        saved = {key: _only(value) for key, value in tensors.items()}
+        saved = {key.removesuffix("$"): _only(value) for key, value in tensors.items()}
         if name not in self.hf_quantizer.contents.packed:
             return {name: self.dense(model, name, saved["weight"])}
         prefix = name.removesuffix("weight")
@@ -188,8 +188,8 @@ class ReadStack(Step):
         )
 
 
-def stack_readers(quantizer: Any, conversions: list[Any]) -> list[Any]:
-    """`conversions`, with safeq's reader in those that build a stack, and one for saved stacks."""
+def with_readers(quantizer: Any, conversions: list[Any]) -> list[Any]:
+    """`conversions`, with safeq's reader in those that build a stack, and readers for the rest."""
 
     def reader(sources: list[str], target: str, stock: list[ConversionOps]) -> WeightConverter:
         patterns = [_pattern(source, end) for source in sources for end in ("", *STATE_SUFFIXES)]
@@ -198,17 +198,25 @@ def stack_readers(quantizer: Any, conversions: list[Any]) -> list[Any]:
     result = []
     for old in conversions:
         new = old
-        if builds_stacks(old) and len(old.target_patterns) == 1:
+        if (
+            isinstance(old, WeightConverter)
+            and builds_stacks(old)
+            and len(old.target_patterns) == 1
+        ):
             new = reader(old.source_patterns, old.target_patterns[0], old.operations)
             new.scope_prefix, new.base_model_prefix = old.scope_prefix, old.base_model_prefix
         result.append(new)
     if quantizer.pre_quantized:
         result += [reader([rf"\.{name}"], f".{name}", []) for name in STACK_NAMES]
+    for old in quantizer.get_weight_conversions():  # bitsandbytes' own, for linear layers
+        patterns = [_pattern(source) for source in old.source_patterns]
+        result.append(WeightConverter(patterns, "weight", [ReadWeight(quantizer, old.operations)]))
     return result
 
 
 def _pattern(source: str, suffix: str = "") -> str:
-    return f"{source.removesuffix('$')}{suffix}$"  # anchored, or it would match a stack's bias
+    """Anchored, or it would match a stack's bias, or a module whose name ends in "weight"."""
+    return f"{source.removesuffix('$')}{suffix}$"
 
 
 def _only(value: Any) -> Any:
