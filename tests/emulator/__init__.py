@@ -24,6 +24,10 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 SANITIZING = "libasan" in os.environ.get("LD_PRELOAD", "")
 DYNAMIC_SHARED = re.compile(r"extern __shared__ .*?(\w+) memory\[\];")
+INCLUDE = re.compile(r'#include [<"](.+)[>"]')
+CHECKS = ["-fsanitize=alignment", "-fno-sanitize-recover=all"]
+if SANITIZING:  # the threads' stacks are unknown to it
+    CHECKS += ["-fsanitize=address", "--param=asan-stack=0", "-g1"]
 
 
 def cuda_headers():
@@ -43,47 +47,65 @@ def sources():
     return {path.name: DYNAMIC_SHARED.sub(replacement, path.read_text()) for path in paths}
 
 
-def compile_once(folder, name, flags):
-    target = folder / f"{name}.{hashlib.sha256(str(flags).encode()).hexdigest()[:8]}.o"
-    if not target.exists():
-        subprocess.run(["g++", *flags, "-xc++", "-c", folder / name, "-o", target], check=True)
-    return target
+def with_includes(name, files):
+    """The names of a file and of all that it includes from `files`."""
+    included = set(INCLUDE.findall(files[name])) & files.keys()
+    return {name}.union(*(with_includes(other, files) for other in included))
 
 
-def build(folder, files, architecture, library):
-    includes = [folder, cuda_headers(), pybind11.get_include(), sysconfig.get_path("include")]
-    checks = ["-fsanitize=alignment", "-fno-sanitize-recover=all"]
-    if SANITIZING:  # the threads' stacks are unknown to it
-        checks += ["-fsanitize=address", "--param=asan-stack=0", "-g1"]
-    common = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-w", *(f"-I{i}" for i in includes)]
+def cached(name, ingredients, make):
+    """The path of a build product, which `make(path)` writes once for each set of ingredients."""
+    folder = (
+        ROOT / "build" / "emulator" / hashlib.sha256(str(ingredients).encode()).hexdigest()[:16]
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        if not (folder / name).exists():
+            make(folder / "unfinished")
+            (folder / "unfinished").rename(folder / name)
+    return folder / name
 
-    def flags(name):
-        if name == "bindings.cpp":
-            return common
+
+def compile_once(name, files, architecture):
+    includes = [cuda_headers(), pybind11.get_include(), sysconfig.get_path("include")]
+    flags = [
+        "-std=c++17",
+        "-fPIC",
+        "-fvisibility=hidden",
+        "-w",
+        *(f"-I{i}" for i in [".", *includes]),
+    ]
+    if name != "bindings.cpp":
         # Only the tiled kernel differs between architectures.
-        emulated = f"-DEMULATED_ARCH={architecture if name == 'tiled.cu' else 80}"
-        numerics = ["-march=native", "-ffp-contract=off", "-fno-strict-aliasing"]
-        return [*common, *checks, *numerics, emulated, "-O1" if name.endswith(".cu") else "-O3"]
+        flags += [f"-DEMULATED_ARCH={architecture if name == 'tiled.cu' else 80}", *CHECKS]
+        flags += ["-march=native", "-ffp-contract=off", "-fno-strict-aliasing"]
+        flags += ["-O1" if name.endswith(".cu") else "-O3"]
+    needed = {other: files[other] for other in sorted(with_includes(name, files))}
 
-    for name, text in files.items():
-        (folder / name).write_text(text)
-    names = [name for name in files if name.endswith((".cu", ".cpp"))]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(pool.map(lambda name: compile_once(folder, name, flags(name)), names))
-    subprocess.run(["g++", "-shared", *checks, *objects, "-o", library], check=True)
+    def make(target):
+        for other, text in needed.items():
+            (target.parent / other).write_text(text)
+        subprocess.run(
+            ["g++", *flags, "-xc++", "-c", name, "-o", target], cwd=target.parent, check=True
+        )
+
+    return cached(f"{name}.o", (needed, flags), make)
 
 
 @functools.cache
 def extension(architecture):
     """`safeq._C` for compute capability 80 or 90, taking the addresses of CPU tensors."""
     files = sources()
-    digest = hashlib.sha256(str(sorted(files.items())).encode()).hexdigest()[:16]
-    folder = ROOT / "build" / "emulator" / digest
-    folder.mkdir(parents=True, exist_ok=True)
-    library = folder / f"sm{architecture}{'-sanitized' * SANITIZING}.so"
-    with FileLock(folder / "lock"):
-        if not library.exists():
-            build(folder, files, architecture, library)
+    names = sorted((name for name in files if name.endswith((".cu", ".cpp"))), reverse=True)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = list(pool.map(lambda name: compile_once(name, files, architecture), names))
+    library = cached(
+        "_C.so",
+        [path.parent.name for path in objects],
+        lambda target: subprocess.run(
+            ["g++", "-shared", *CHECKS, *objects, "-o", target], check=True
+        ),
+    )
     spec = importlib.util.spec_from_file_location(f"sm{architecture}._C", library)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
