@@ -41,7 +41,7 @@ struct Groups {
   int64_t b_expert_stride, b_feature_stride, b_rank_stride;  // peft interleaves the experts' B
 };
 
-// out = x W^T + xa B^T + bias, or if transposed, out = x W + xa A.
+// out = x W^T + xa B^T + bias, or if transposed, out = x W + xa A, with a bias only for groups.
 struct Product {
   Weight weight;
   Groups groups;
@@ -55,13 +55,13 @@ struct Product {
   int rank;  // 0 without an adapter
   const void *A, *B;
   Dtype adapter_dtype;
-  float* xa;  // [xa_splits, rows, rank], to be summed over the parts
+  float* xa;  // [xa_splits, rows, rank], to be summed over the splits
   int xa_splits;
   bool projects;  // xa = scaling * x A^T is still to be computed
   float scaling;
 
   Tile tile;
-  int splits;      // blocks that share the sum over one tile's inputs
+  int splits;      // split-K: blocks that share the sum over one tile's inputs
   float* partial;  // [splits, rows, features] if there are several
 };
 
@@ -80,5 +80,9 @@ void multiply_tiled(const Product& product, Stream stream);
 
 // The architecture that the current device's code was compiled for (80, 90), or an exception.
 int compiled_architecture();
+
+// The CUDA that this was built with, and the newest that the driver supports: 12040 for 12.4.
+int built_version();
+int driver_version();
 
 }  // namespace safeq

@@ -24,4 +24,6 @@ static void run_fold(Product p, Address data, Address scales, Address tables, Ad
 PYBIND11_MODULE(_C, module) {
   safeq::bind_plans(module).def("fold", &safeq::run_fold);
   module.def("compiled_architecture", &safeq::compiled_architecture);
+  module.def("built_version", &safeq::built_version);
+  module.def("driver_version", &safeq::driver_version);
 }

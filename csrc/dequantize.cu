@@ -129,4 +129,12 @@ int compiled_architecture() {
   return attributes.ptxVersion;
 }
 
+int built_version() { return CUDART_VERSION; }
+
+int driver_version() {
+  int version;
+  require(cudaDriverGetVersion(&version));
+  return version;
+}
+
 }  // namespace safeq

@@ -26,9 +26,9 @@ struct Scales<T, 4, kRows, kThreads> {
     return padded((8 * kRows * w.in_features >> w.block_shift) + 12) * sizeof(T);
   }
 
-  __device__ Scales(const Weight& w, void* shared, int first_feature, int features)
+  __device__ Scales(const Weight& w, void* shared, int expert, int first_feature, int features)
       : w(w), shared(static_cast<T*>(shared)) {
-    const int64_t start = int64_t(first_feature) * w.in_features;
+    const int64_t start = int64_t(stack_row(w, expert, first_feature)) * w.in_features;
     const uint32_t lead = uint32_t(start) & ((4 << w.block_shift) - 1);
     first = (start - lead) >> w.block_shift;
     count = (((lead + features * w.in_features - 1) >> w.block_shift) | 3) + 1;
@@ -66,17 +66,19 @@ struct Scales<T, 4, kRows, kThreads> {
 template <class T, int kRows, int kThreads>
 struct Scales<T, 8, kRows, kThreads> {
   const Weight& w;
-  int lane_feature;
+  int expert, lane_feature;
   ScaleLoads<8, kRows> loads;
   uint32_t pairs[kRows];
 
   __host__ static size_t shared_bytes(const Weight&) { return 0; }
 
-  __device__ Scales(const Weight& w, void*, int first_feature, int)
-      : w(w), lane_feature(first_feature + threadIdx.x % 32 / 4) {}
+  __device__ Scales(const Weight& w, void*, int expert, int first_feature, int)
+      : w(w), expert(expert), lane_feature(first_feature + threadIdx.x % 32 / 4) {}
 
   __device__ void request() {
-    loads.request(w, [&](int i) { return min(lane_feature + 8 * i, w.out_features - 1); });
+    loads.request(w, [&](int i) {
+      return stack_row(w, expert, min(lane_feature + 8 * i, w.out_features - 1));
+    });
   }
 
   __device__ void finish(const float*) {

@@ -5,6 +5,11 @@
 
 namespace safeq {
 
+// Experts' rows follow each other in one weight. An ordinary weight is expert 0.
+__device__ inline int stack_row(const Weight& w, int expert, int row) {
+  return expert * w.out_features + row;
+}
+
 // kRuns runs of kRun consecutive scales, kept as loaded so that the loads' latency can pass
 // before they are decoded. A run starts on a multiple of its length.
 template <int kBits, int kRuns, int kRun = 1>

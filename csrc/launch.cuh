@@ -19,7 +19,8 @@ inline void require(cudaError_t status) {
   throw std::runtime_error(cudaGetErrorString(status));
 }
 
-// Every kernel launched here calls await_previous_kernel.
+// With programmatic dependent launch where there is one, so each kernel must call
+// await_previous_kernel.
 template <auto kKernel, class... Arguments>
 void launch(dim3 grid, int threads, size_t shared_bytes, Stream stream, Arguments... arguments) {
   constexpr int kMostDevices = 64;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats.cuh"
+#include "row_tile.cuh"
 
 namespace safeq {
 
@@ -30,6 +31,18 @@ __device__ inline int feature_count(const Product& p) {
   return p.transposed ? p.weight.in_features : p.weight.out_features;
 }
 
+// Whether a block of a grouped product has nothing to multiply: it has no rows, or they have no
+// expert and are now zeros in `out`.
+template <int kTokens>
+__device__ inline bool skip_unrouted(const RowTile<kTokens, true>& rows, const Product& p,
+                                     void* out, Dtype dtype, int first_feature, int features) {
+  if (rows.empty()) return true;
+  if (rows.has_expert()) return false;
+  await_xa(p);  // or the product could end before `project` has
+  rows.clear(out, dtype, feature_count(p), first_feature, features);
+  return true;
+}
+
 __device__ inline int adapter_bytes(const Product& p) {
   return p.adapter_dtype == Dtype::float32 ? 4 : 2;
 }
@@ -42,10 +55,18 @@ __device__ inline void prefetch_b(const Product& p, int first_feature, int featu
                    threadIdx.x * 128);
 }
 
-__device__ inline float load_bias(const Product& p, int feature) {
+template <class T>
+__device__ inline float load_expert_b(const T* B, const Groups& groups, int expert, int feature,
+                                      int rank) {
+  return B[expert * groups.b_expert_stride + feature * groups.b_feature_stride +
+           rank * groups.b_rank_stride];
+}
+
+__device__ inline float load_bias(const Product& p, int expert, int feature) {
   float value = 0;
   if (p.bias && feature < feature_count(p))
-    with_type(p.bias, p.bias_dtype, [&](auto bias) { value = bias[feature]; });
+    with_type(p.bias, p.bias_dtype,
+              [&](auto bias) { value = bias[expert * feature_count(p) + feature]; });
   return value;
 }
 

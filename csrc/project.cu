@@ -9,47 +9,59 @@ constexpr int kWarps = 8, kRanks = 16;
 constexpr int kPrefetchBlocks = 96;  // that only prefetch, as a few rows leave the device idle
 constexpr int kChunk = 32;           // inputs that a warp takes at once, eight to a lane
 
-// A block sums one part of the inputs for 16 ranks and 8 * kGroups tokens.
-template <class T, class AdapterT, int kGroups>
+// In this order, so that the product may read x as soon as it starts.
+__device__ inline void await_then_admit() {
+  await_previous_kernel();
+  admit_next_kernel();
+}
+
+// A block sums one split of the inputs for 16 ranks and 8 * kOctets tokens.
+template <class T, class AdapterT, int kOctets, bool kGrouped>
 __global__ void __launch_bounds__(32 * kWarps) project_kernel(Product p) {
-  __shared__ float partial[kWarps][kGroups * 8][kRanks + 4];
+  __shared__ float partial[kWarps][kOctets * 8][kRanks + 4];
   const int k = p.weight.in_features, warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4,
             q = threadIdx.x % 4;
-  const int first_token = blockIdx.x * kGroups * 8, first_rank = blockIdx.y * kRanks,
-            part = blockIdx.z;
-  if (part >= p.xa_splits) {
+  if constexpr (kGrouped) await_then_admit();  // the routing says which A to read
+  const RowTile<8 * kOctets, kGrouped> rows(p, blockIdx.x);
+  const int first_rank = blockIdx.y * kRanks, split = blockIdx.z;
+  if constexpr (kGrouped) {
+    if (rows.empty()) return;
+    if (!rows.has_expert())
+      return rows.clear(p.xa + int64_t(split) * p.rows * p.rank, Dtype::float32, p.rank, first_rank,
+                        kRanks);
+  } else if (split >= p.xa_splits) {
     const int layer = gridDim.x * gridDim.y;
     return prefetch_weights(p.weight,
-                            (part - p.xa_splits) * layer + blockIdx.y * gridDim.x + blockIdx.x,
+                            (split - p.xa_splits) * layer + blockIdx.y * gridDim.x + blockIdx.x,
                             (gridDim.z - p.xa_splits) * layer);
   }
 
   const AdapterT* a[2];
-  const T* x[kGroups];
+  const T* x[kOctets];
 #pragma unroll
   for (int h = 0; h < 2; ++h)
     a[h] = static_cast<const AdapterT*>(p.A) +
-           int64_t(min(first_rank + 8 * h + g, p.rank - 1)) * k + 8 * q;
+           int64_t(rows.expert * p.rank + min(first_rank + 8 * h + g, p.rank - 1)) * k + 8 * q;
 #pragma unroll
-  for (int n = 0; n < kGroups; ++n)
-    x[n] =
-        static_cast<const T*>(p.x) + int64_t(min(first_token + 8 * n + g, p.rows - 1)) * k + 8 * q;
-  const int first = (part * kWarps + warp) * kChunk, stride = p.xa_splits * kWarps * kChunk;
-  if (!blockIdx.x)
+  for (int n = 0; n < kOctets; ++n)
+    x[n] = static_cast<const T*>(p.x) +
+           int64_t(rows.x_row(min(rows.first + 8 * n + g, rows.end - 1))) * k + 8 * q;
+  const int first = (split * kWarps + warp) * kChunk, stride = p.xa_splits * kWarps * kChunk;
+  if constexpr (!kGrouped) {
+    if (!blockIdx.x)
 #pragma unroll 1
-    for (int at = first; at < k; at += stride) prefetch_to_l2(a[0] + at), prefetch_to_l2(a[1] + at);
+      for (int at = first; at < k; at += stride)
+        prefetch_to_l2(a[0] + at), prefetch_to_l2(a[1] + at);
+    await_then_admit();
+  }
 
-  // In this order, so that the product may read x as soon as it starts.
-  await_previous_kernel();
-  admit_next_kernel();
-
-  float sums[kGroups][4] = {};
+  float sums[kOctets][4] = {};
 #pragma unroll 4
   for (int at = first; at < k; at += stride) {
     const auto upper = *reinterpret_cast<const Vector<AdapterT, 8>*>(a[0] + at);
     const auto lower = *reinterpret_cast<const Vector<AdapterT, 8>*>(a[1] + at);
 #pragma unroll
-    for (int n = 0; n < kGroups; ++n) {
+    for (int n = 0; n < kOctets; ++n) {
       const auto inputs = *reinterpret_cast<const Vector<T, 8>*>(x[n] + at);
 #pragma unroll
       for (int j = 0; j < 8; j += 2) {
@@ -62,25 +74,25 @@ __global__ void __launch_bounds__(32 * kWarps) project_kernel(Product p) {
   }
 
 #pragma unroll
-  for (int n = 0; n < kGroups; ++n)
+  for (int n = 0; n < kOctets; ++n)
 #pragma unroll
     for (int i = 0; i < 4; ++i) partial[warp][8 * n + 2 * q + i % 2][g + i / 2 * 8] = sums[n][i];
   __syncthreads();
-  for (int i = threadIdx.x; i < kGroups * 8 * kRanks; i += 32 * kWarps) {
-    const int token = first_token + i / kRanks, rank = first_rank + i % kRanks;
+  for (int i = threadIdx.x; i < kOctets * 8 * kRanks; i += 32 * kWarps) {
+    const int token = rows.first + i / kRanks, rank = first_rank + i % kRanks;
     float sum = 0;
 #pragma unroll
     for (int w = 0; w < kWarps; ++w) sum += partial[w][i / kRanks][i % kRanks];
-    if (token < p.rows && rank < p.rank)
-      p.xa[(int64_t(part) * p.rows + token) * p.rank + rank] = sum * p.scaling;
+    if (token < rows.end && rank < p.rank)
+      p.xa[(int64_t(split) * p.rows + rows.row(token)) * p.rank + rank] = sum * p.scaling;
   }
 }
 
-template <class T, class AdapterT, int kGroups>
+template <class T, class AdapterT, int kOctets, bool kGrouped>
 void launch_project(const Product& p, Stream stream) {
-  dim3 grid(ceil_div(p.rows, 8 * kGroups), ceil_div(p.rank, kRanks), p.xa_splits);
-  if (p.rows <= 16) grid.z += ceil_div(kPrefetchBlocks, grid.x * grid.y);
-  launch<project_kernel<T, AdapterT, kGroups>>(grid, 32 * kWarps, 0, stream, p);
+  dim3 grid(RowTile<8 * kOctets, kGrouped>::count(p), ceil_div(p.rank, kRanks), p.xa_splits);
+  if (!kGrouped && p.rows <= 16) grid.z += ceil_div(kPrefetchBlocks, grid.x * grid.y);
+  launch<project_kernel<T, AdapterT, kOctets, kGrouped>>(grid, 32 * kWarps, 0, stream, p);
 }
 
 }  // namespace
@@ -90,8 +102,11 @@ void project(const Product& p, Stream stream) {
     for_dtype(p.adapter_dtype, [&](auto adapter_zero) {
       using T = decltype(x_zero);
       using AdapterT = decltype(adapter_zero);
-      if (p.rows <= 64) launch_project<T, AdapterT, 1>(p, stream);
-      else launch_project<T, AdapterT, 4>(p, stream);
+      // The product's tile alone decides for experts, so that its self-test covers this kernel too.
+      if (p.groups.count && p.tile.tokens <= 16) launch_project<T, AdapterT, 1, true>(p, stream);
+      else if (p.groups.count) launch_project<T, AdapterT, 4, true>(p, stream);
+      else if (p.rows <= 64) launch_project<T, AdapterT, 1, false>(p, stream);
+      else launch_project<T, AdapterT, 4, false>(p, stream);
     });
   });
 }

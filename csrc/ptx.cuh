@@ -65,8 +65,16 @@ __device__ inline void load_matrices(uint32_t (&r)[4], uint32_t address) {
                  : "memory");
 }
 
-// c[16x8] += a b. Lane 4g + q holds c's rows g and g + 8, columns 2q and 2q + 1.
-// T is a 16-bit type (k = 16) or float, which stands for TF32 (k = 8).
+// c[16 x 8] += a[16 x k] b[k x 8]. The kernels put features in a's rows and tokens in b's columns.
+// T is a 16-bit type (k = 16) or float, which stands for TF32 (k = 8). Each operand is spread over
+// the warp in fragments, of which lane 4g + q (g < 8, q < 4) holds:
+//
+//                     inputs 2q, 2q + 1   inputs 2q + 8, 2q + 9      token 2q   token 2q + 1
+//   feature g               a[0]                  a[2]                 c[0]         c[1]
+//   feature g + 8           a[1]                  a[3]                 c[2]         c[3]
+//   token g                 b0                    b1
+//
+// In TF32 a register is one value, and the two columns of inputs are q and q + 4.
 template <class T>
 __device__ inline void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #define SAFEQ_MMA(shape, type)                                \
@@ -88,14 +96,15 @@ __device__ inline uint32_t to_tf32(float value) {
   return rounded;
 }
 
-// From Hopper on, a kernel starts before the one ahead of it in the stream has finished.
-// It may touch global memory only after this call.
+// Programmatic dependent launch: from Hopper on, a kernel starts before the one ahead of it in the
+// stream has finished. It may touch global memory only after this call.
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
+// The next kernel may start once every block has called this or ended.
 __device__ inline void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

@@ -7,12 +7,20 @@
 namespace safeq {
 namespace {
 
-template <class T, int kBits, bool kTransposed, int kTokens, int kWarps, int kStages>
+// With split-K, a block writes its float32 share, and `sum_splits` writes the output.
+__device__ inline void* destination(const Product& p) {
+  return p.splits > 1 ? p.partial + int64_t(blockIdx.z) * p.rows * feature_count(p) : p.out;
+}
+
+template <class T, int kBits, bool kTransposed, int kTokens, int kWarps, int kStages, bool kGrouped>
 struct Tiled {
   static constexpr int kFeatures = 32 * kWarps, kThreads = 32 * kWarps;
+  // A transposed product is a gradient, unless experts are stored [inputs, outputs].
+  static constexpr bool kTakesBias = !kTransposed || kGrouped;
   using Decode = Decoder<T, kBits, kThreads>;
   using Stage = WeightStage<T, kBits, kTransposed, kFeatures>;
   using Sums = TileSums<kTokens>;
+  using Rows = RowTile<kTokens, kGrouped>;
 
   struct Shared {
     uint8_t x[kStages][kTokens * kStep * sizeof(T)];
@@ -21,17 +29,15 @@ struct Tiled {
     typename Decode::Shared decoder;
   };
 
-  __device__ static void accumulate(Sums& sums, Shared& shared, const Product& p, int first_feature,
-                                    int first_token) {
+  __device__ static void accumulate(Sums& sums, Shared& shared, const Product& p, const Rows& rows,
+                                    int first_feature) {
     const Weight& w = p.weight;
     const int inputs = kTransposed ? w.out_features : w.in_features, features = feature_count(p);
     const int first_step = inputs / kStep * blockIdx.z / p.splits;
     const int steps = inputs / kStep * (blockIdx.z + 1) / p.splits - first_step;
 
-    Window<kTokens, kStep * sizeof(T), kThreads> x(
-        static_cast<const T*>(p.x) + int64_t(first_token) * inputs + first_step * kStep,
-        inputs * sizeof(T), threadIdx.x / 8, p.rows - first_token, kStep * sizeof(T));
-    auto weights = Stage::copier(w, first_feature, first_step * kStep);
+    auto x = input_window<T, kThreads>(p, rows, inputs, first_step * kStep);
+    auto weights = Stage::copier(w, rows.expert, first_feature, first_step * kStep);
     auto fetch = [&](int step, int stage) {
       if (step < steps) {
         x.copy_and_slide(shared_address(shared.x[stage]), kStep * sizeof(T));
@@ -49,8 +55,8 @@ struct Tiled {
       scales.request(w, [&](int i) {
         const int2 at = Stage::scale_source(scale_item(i));
         const int feature = min(first_feature + at.x, features - 1), input = step * kStep + at.y;
-        return kTransposed ? decoder.scale_index(w, input, feature)
-                           : decoder.scale_index(w, feature, input);
+        return kTransposed ? decoder.scale_index(w, stack_row(w, rows.expert, input), feature)
+                           : decoder.scale_index(w, stack_row(w, rows.expert, feature), input);
       });
     };
     auto store_scales = [&](int panel) {
@@ -97,8 +103,8 @@ struct Tiled {
   }
 
   template <class Out, int kWidth>
-  __device__ static void write(const Sums& sums, void* out, const Product& p, int warp_feature,
-                               int first_token) {
+  __device__ static void write(const Sums& sums, void* out, const Product& p, const Rows& rows,
+                               int warp_feature) {
     const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4, features = feature_count(p);
 #pragma unroll
     for (int first = 0; first < 4; first += kWidth) {
@@ -107,8 +113,9 @@ struct Tiled {
       float bias[kWidth];
 #pragma unroll
       for (int i = 0; i < kWidth; ++i)
-        bias[i] = kTransposed || blockIdx.z ? 0.f : load_bias(p, feature + i);
-      Out* column = static_cast<Out*>(out) + int64_t(first_token + 2 * q) * features + feature;
+        bias[i] = !kTakesBias || blockIdx.z ? 0.f : load_bias(p, rows.expert, feature + i);
+      const int lane_token = rows.first + 2 * q;
+      Out* column = static_cast<Out*>(out) + int64_t(lane_token) * features + feature;
 #pragma unroll
       for (int t = 0; t < kTokens / 4; ++t) {
         const int token = t / 2 * 8 + t % 2;
@@ -116,48 +123,64 @@ struct Tiled {
 #pragma unroll
         for (int i = 0; i < kWidth; ++i)
           values[i] = sums[(first + i) / 2][t / 2 * 4 + (first + i) % 2 * 2 + t % 2] + bias[i];
-        if (first_token + 2 * q + token < p.rows)
-          store_as<Out, kWidth>(column, token * features, values);
+        if (lane_token + token >= rows.end) continue;
+        if constexpr (kGrouped)
+          store_as<Out, kWidth>(out, int64_t(rows.row(lane_token + token)) * features + feature,
+                                values);
+        else store_as<Out, kWidth>(column, token * features, values);
       }
     }
   }
 
   template <class Out>
-  __device__ static void write(const Sums& sums, void* out, const Product& p, int warp_feature,
-                               int first_token) {
+  __device__ static void write(const Sums& sums, void* out, const Product& p, const Rows& rows,
+                               int warp_feature) {
     if (kTransposed || feature_count(p) % Stage::kAdjacent == 0)
-      write<Out, Stage::kAdjacent>(sums, out, p, warp_feature, first_token);
-    else write<Out, 1>(sums, out, p, warp_feature, first_token);
+      write<Out, Stage::kAdjacent>(sums, out, p, rows, warp_feature);
+    else write<Out, 1>(sums, out, p, rows, warp_feature);
   }
 };
 
-template <class T, int kBits, bool kTransposed, int kTokens, int kWarps, int kStages>
-__global__ void __launch_bounds__(32 * kWarps) tiled_kernel(Product p) {
-  using S = Tiled<T, kBits, kTransposed, kTokens, kWarps, kStages>;
+// The blocks that the tuning expects a processor to hold. Left to itself, the compiler spills to
+// make room for more on the mma path. 0 leaves it to itself.
+constexpr int resident_blocks(int tokens) {
+  return wgmma::kAvailable ? 0 : tokens == 32 ? 3 : tokens == 64 ? 2 : 1;
+}
+
+template <class T, int kBits, bool kTransposed, int kTokens, int kWarps, int kStages, bool kGrouped>
+__global__ void __launch_bounds__(32 * kWarps, resident_blocks(kTokens)) tiled_kernel(Product p) {
+  using S = Tiled<T, kBits, kTransposed, kTokens, kWarps, kStages, kGrouped>;
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<typename S::Shared*>(memory);
-  const int first_token = blockIdx.x * kTokens, first_feature = blockIdx.y * S::kFeatures;
+  if constexpr (kGrouped) await_inputs(p);  // the routing says which weights to read
+  const typename S::Rows rows(p, blockIdx.x);
+  const int first_feature = blockIdx.y * S::kFeatures;
   const int warp_feature = first_feature + threadIdx.x / 32 * 32;
+  if constexpr (kGrouped)
+    if (skip_unrouted(rows, p, destination(p), p.splits > 1 ? Dtype::float32 : p.out_dtype,
+                      first_feature, S::kFeatures))
+      return;
 
   typename S::Sums sums;  // `= {}` is a loop too long to unroll, which would put them in memory
 #pragma unroll
   for (int i = 0; i < kTokens / 2; ++i) sums[0][i] = sums[1][i] = 0;
-  if (p.rank) S::Stage::prefetch_up(p, first_feature);
-  await_inputs(p);
-  S::accumulate(sums, shared, p, first_feature, first_token);
+  if constexpr (!kGrouped) {
+    if (p.rank) S::Stage::prefetch_up(p, first_feature);
+    await_inputs(p);
+  }
+  S::accumulate(sums, shared, p, rows, first_feature);
   await_xa(p);
-  add_adapter<T, typename S::Stage, kTokens, S::kThreads>(sums, shared.x[0], p, warp_feature,
-                                                          first_token);
+  add_adapter<T, typename S::Stage, S::kThreads>(sums, shared.x[0], p, rows, warp_feature);
 
-  void* out = p.splits > 1 ? p.partial + int64_t(blockIdx.z) * p.rows * feature_count(p) : p.out;
+  void* out = destination(p);
   if (p.splits > 1 || p.out_dtype == Dtype::float32)
-    S::template write<float>(sums, out, p, warp_feature, first_token);
-  else S::template write<T>(sums, out, p, warp_feature, first_token);
+    S::template write<float>(sums, out, p, rows, warp_feature);
+  else S::template write<T>(sums, out, p, rows, warp_feature);
 }
 
 constexpr int kSumThreads = 256;
 
-// In a fixed order, so that results repeat.
+// The end of split-K, in a fixed order so that results repeat.
 template <int kWidth>
 __global__ void __launch_bounds__(kSumThreads) sum_splits_kernel(Product p, int64_t count) {
   await_previous_kernel();
@@ -182,14 +205,17 @@ void sum_splits(const Product& p, int64_t count, Stream stream) {
   else launch<sum_splits_kernel<1>>(ceil_div(count, kSumThreads), kSumThreads, 0, stream, p, count);
 }
 
-template <class T, int kBits, bool kTransposed, int kTokens, int kWarps, int kStages>
+template <class T, int kBits, bool kTransposed, int kTokens, int kWarps, int kStages,
+          bool kGrouped = false>
 bool try_launch(const Product& p, Stream stream) {
-  using S = Tiled<T, kBits, kTransposed, kTokens, kWarps, kStages>;
-  if (p.transposed != kTransposed || !p.tile.is(S::kFeatures, kTokens, kWarps)) return false;
+  using S = Tiled<T, kBits, kTransposed, kTokens, kWarps, kStages, kGrouped>;
+  if ((p.groups.count > 0) != kGrouped || p.transposed != kTransposed ||
+      !p.tile.is(S::kFeatures, kTokens, kWarps))
+    return false;
   const int features = kTransposed ? p.weight.in_features : p.weight.out_features;
   // Tokens first: blocks that run together then share weights in the L2.
-  const dim3 grid(ceil_div(p.rows, kTokens), ceil_div(features, S::kFeatures), p.splits);
-  launch<tiled_kernel<T, kBits, kTransposed, kTokens, kWarps, kStages>>(
+  const dim3 grid(S::Rows::count(p), ceil_div(features, S::kFeatures), p.splits);
+  launch<tiled_kernel<T, kBits, kTransposed, kTokens, kWarps, kStages, kGrouped>>(
       grid, S::kThreads, sizeof(typename S::Shared), stream, p);
   if (p.splits > 1) sum_splits(p, int64_t(p.rows) * features, stream);
   return true;
@@ -208,7 +234,10 @@ void multiply_tiled(const Product& p, Stream stream) {
                             try_launch<T, kBits, false, 128, 4, 5>(p, stream) ||
                             try_launch<T, kBits, false, 128, 8, kWideStages>(p, stream) ||
                             try_launch<T, kBits, true, 64, 4, 5>(p, stream) ||
-                            try_launch<T, kBits, true, 128, 8, kWideStages>(p, stream);
+                            try_launch<T, kBits, true, 128, 8, kWideStages>(p, stream) ||
+                            try_launch<T, kBits, false, 32, 4, 4, true>(p, stream) ||
+                            try_launch<T, kBits, false, 64, 4, 5, true>(p, stream) ||
+                            try_launch<T, kBits, true, 64, 4, 5, true>(p, stream);
       if (!launched) throw std::runtime_error("the tiled kernel has no such tile");
     });
   });

@@ -2,7 +2,7 @@
 //
 // They multiply in bfloat16, whose range small adapters need. Beside a float16 base each value is
 // the sum of two bfloat16 terms, which is more than float16's precision. The rank is a multiple
-// of 8.
+// of 8, except with experts, whose factors are too large to pad.
 #pragma once
 
 #include "product.cuh"
@@ -20,20 +20,26 @@ __device__ inline uint32_t take_pair(float* values) {
 
 // Lane 4g + q takes ranks 8q to 8q + 7 of both factors, and stores them where its operands expect
 // them.
-template <int kTerms, int kTokens, int kThreads>
-__device__ inline void stage_xa(uint8_t* tile, const Product& p, int first_token, int rank) {
+template <int kTerms, int kThreads, int kTokens, bool kGrouped>
+__device__ inline void stage_xa(uint8_t* tile, const Product& p,
+                                const RowTile<kTokens, kGrouped>& rows, int rank) {
   constexpr int kItems = kTokens * 4 / kThreads;
-  auto row = [](int item) { return int(threadIdx.x + item * kThreads) / 4; };
+  auto row = [](int item) { return int(threadIdx.x / 4) + item * (kThreads / 4); };
   float xa[kItems][8] = {};
   if (rank < p.rank)
 #pragma unroll(4 / kItems)
-    for (int part = 0; part < p.xa_splits; ++part)
+    for (int split = 0; split < p.xa_splits; ++split)
 #pragma unroll
       for (int item = 0; item < kItems; ++item) {
+        const int at =
+            (split * p.rows + rows.row(min(rows.first + row(item), rows.end - 1))) * p.rank + rank;
         float share[8];
-        load_as_floats<8>(
-            share, p.xa,
-            (part * p.rows + min(first_token + row(item), p.rows - 1)) * p.rank + rank);
+        if (kGrouped && p.rank % 8) {
+#pragma unroll
+          for (int j = 0; j < 8; ++j) share[j] = rank + j < p.rank ? p.xa[at + j] : 0.f;
+        } else {
+          load_as_floats<8>(share, p.xa, at);
+        }
 #pragma unroll
         for (int j = 0; j < 8; ++j) xa[item][j] += share[j];
       }
@@ -47,17 +53,17 @@ __device__ inline void stage_xa(uint8_t* tile, const Product& p, int first_token
   publish_inputs();
 }
 
-template <class T, class Stage, int kTokens, int kThreads>
+template <class T, class Stage, int kThreads, int kTokens, bool kGrouped>
 __device__ inline void add_adapter(TileSums<kTokens>& sums, uint8_t* tile, const Product& p,
-                                   int warp_feature, int first_token) {
+                                   const RowTile<kTokens, kGrouped>& rows, int warp_feature) {
   constexpr int kTerms = std::is_same_v<T, half> ? 2 : 1;
   // The blocks that split a tile's inputs share out the ranks too.
   for (int first = 32 * blockIdx.z; first < p.rank; first += 32 * p.splits) {
     const int rank = first + threadIdx.x % 4 * 8;
     float up[4][8];
-    Stage::load_up(up, p, warp_feature,
-                   min(rank, p.rank - 8));  // past the last rank, `xa` is zero
-    stage_xa<kTerms, kTokens, kThreads>(tile, p, first_token, rank);
+    // Past the last rank it repeats earlier ones, and `xa` is zero.
+    Stage::load_up(up, p, rows, warp_feature, kGrouped ? rank : min(rank, p.rank - 8));
+    stage_xa<kTerms, kThreads>(tile, p, rows, rank);
     Operands operands[kTerms];
 #pragma unroll
     for (int i = 0; i < 16 * kTerms; ++i)

@@ -36,6 +36,49 @@ struct Window {
   }
 };
 
+// The window over x when a tile's rows lie anywhere in it.
+template <class T, int kTokens, int kThreads>
+struct GatheredWindow {
+  using Shape = Window<kTokens, kStep * sizeof(T), kThreads>;
+  static constexpr int kCopies = kTokens / Shape::kRowsAtOnce;
+  const uint8_t* sources[kCopies];
+  int target, rows_left;
+
+  __device__ GatheredWindow(const T* corner, int width, const RowTile<kTokens, true>& rows) {
+    const int row = threadIdx.x / Shape::kChunks, chunk = threadIdx.x % Shape::kChunks;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i)
+      sources[i] =
+          reinterpret_cast<const uint8_t*>(
+              corner + int64_t(rows.x_row(rows.first + row + i * Shape::kRowsAtOnce)) * width) +
+          16 * chunk;
+    target = swizzled<kStep * sizeof(T)>(row, chunk);
+    rows_left = rows.end - rows.first - row;
+  }
+
+  __device__ void copy_and_slide(uint32_t stage, int distance) {
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      const int row = i * Shape::kRowsAtOnce;
+      copy_async(stage + target + row * kStep * sizeof(T), sources[i], row < rows_left);
+      sources[i] += distance;
+    }
+  }
+};
+
+// The window over a tile's rows of x, from `first_input` on.
+template <class T, int kThreads, int kTokens, bool kGrouped>
+__device__ inline auto input_window(const Product& p, const RowTile<kTokens, kGrouped>& rows,
+                                    int inputs, int first_input) {
+  const T* x = static_cast<const T*>(p.x);
+  if constexpr (kGrouped)
+    return GatheredWindow<T, kTokens, kThreads>(x + first_input, inputs, rows);
+  else
+    return Window<kTokens, kStep * sizeof(T), kThreads>(
+        x + int64_t(rows.first) * inputs + first_input, inputs * sizeof(T), threadIdx.x / 8,
+        rows.end - rows.first, kStep * sizeof(T));
+}
+
 template <class T, int kBits, bool kTransposed, int kFeatures>
 struct WeightStage;
 
@@ -46,14 +89,19 @@ struct WeightStage<T, kBits, false, kFeatures> {
   static constexpr int kAdjacent = 4;  // a lane's features that lie side by side
   using Copier = Window<kFeatures, kRowBytes, kFeatures>;
 
-  // The warp's feature in operand tile `tile`, row g + 8 * h.
+  // The warp's feature in operand tile `tile`, row g + 8 * h. `copier` deals the rows out so that a
+  // lane's four features are neighbours, and it can store them at once:
+  //
+  //   row of the window   g       8 + g    16 + g   24 + g
+  //   tile, h             0, 0    0, 1     1, 0     1, 1
+  //   feature             4g      4g + 1   4g + 2   4g + 3
   __device__ static int feature(int g, int tile, int h) { return 4 * g + 2 * tile + h; }
 
-  __device__ static Copier copier(const Weight& w, int first_feature, int first_input) {
+  __device__ static Copier copier(const Weight& w, int expert, int first_feature, int first_input) {
     const int pitch = w.in_features / 8 * kBits, slot = threadIdx.x / Copier::kChunks;
     const int row = slot / 32 * 32 + feature(slot % 8, slot % 32 / 16, slot % 16 / 8);
-    return {w.data + int64_t(first_feature) * pitch + first_input / 8 * kBits, pitch, row,
-            w.out_features - first_feature, kRowBytes};
+    return {w.data + int64_t(stack_row(w, expert, first_feature)) * pitch + first_input / 8 * kBits,
+            pitch, row, w.out_features - first_feature, kRowBytes};
   }
 
   __device__ static int slide(const Copier&) { return kRowBytes; }
@@ -67,13 +115,22 @@ struct WeightStage<T, kBits, false, kFeatures> {
   }
 
   // Eight ranks of B for each of the lane's four features.
-  __device__ static void load_up(float (&up)[4][8], const Product& p, int warp_feature, int rank) {
+  template <int kTokens, bool kGrouped>
+  __device__ static void load_up(float (&up)[4][8], const Product& p,
+                                 const RowTile<kTokens, kGrouped>& rows, int warp_feature,
+                                 int rank) {
     with_type(p.B, p.adapter_dtype, [&](auto B) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int row = min(warp_feature + feature(threadIdx.x % 32 / 4, i / 2, i % 2),
                             p.weight.out_features - 1);
-        load_as_floats<8>(up[i], B, int64_t(row) * p.rank + rank);
+        if constexpr (kGrouped) {
+#pragma unroll
+          for (int j = 0; j < 8; ++j)
+            up[i][j] = load_expert_b(B, p.groups, rows.expert, row, min(rank + j, p.rank - 1));
+        } else {
+          load_as_floats<8>(up[i], B, int64_t(row) * p.rank + rank);
+        }
       }
     });
   }
@@ -117,9 +174,9 @@ struct WeightStage<T, kBits, true, kFeatures> {
     return kBits == 4 ? 4 * g + 2 * tile + h : 16 * tile + 2 * g + h;
   }
 
-  __device__ static Copier copier(const Weight& w, int first_feature, int first_input) {
+  __device__ static Copier copier(const Weight& w, int expert, int first_feature, int first_input) {
     const int pitch = w.in_features / 8 * kBits, skipped = first_feature / 8 * kBits;
-    return {w.data + int64_t(first_input) * pitch + skipped, pitch,
+    return {w.data + int64_t(stack_row(w, expert, first_input)) * pitch + skipped, pitch,
             int(threadIdx.x) / Copier::kChunks, kStep, pitch - skipped};
   }
 
@@ -127,7 +184,12 @@ struct WeightStage<T, kBits, true, kFeatures> {
 
   __device__ static int2 scale_source(int i) { return {i % kBlocks * 64, i / kBlocks}; }
 
-  // In the order that lets a lane load its four pairs at once.
+  // In the order that lets lane 4g + q load its four pairs at once. It needs the scales of inputs
+  // 8j + 2q + h for j < 4 and h < 2, so j and q change places:
+  //
+  //   bit      5      4  3    2  1    0
+  //   input    half   j  j    q  q    h
+  //   slot     half   q  q    j  j    h
   __device__ static int scale_slot(int i) {
     const int input = i / kBlocks;
     return i % kBlocks * 64 + (input & 33) + (input & 6) * 4 + (input & 24) / 4;
@@ -142,7 +204,10 @@ struct WeightStage<T, kBits, true, kFeatures> {
   }
 
   // Eight ranks of A for each of the lane's four features.
-  __device__ static void load_up(float (&up)[4][8], const Product& p, int warp_feature, int rank) {
+  template <int kTokens, bool kGrouped>
+  __device__ static void load_up(float (&up)[4][8], const Product& p,
+                                 const RowTile<kTokens, kGrouped>& rows, int warp_feature,
+                                 int rank) {
     const int k = p.weight.in_features;
     with_type(p.A, p.adapter_dtype, [&](auto A) {
 #pragma unroll
@@ -151,8 +216,9 @@ struct WeightStage<T, kBits, true, kFeatures> {
             min(warp_feature + feature(threadIdx.x % 32 / 4, first / 2, 0), k - kAdjacent);
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
+          const int row = kGrouped ? rows.expert * p.rank + min(rank + j, p.rank - 1) : rank + j;
           float run[kAdjacent];
-          load_as_floats<kAdjacent>(run, A, int64_t(rank + j) * k + column);
+          load_as_floats<kAdjacent>(run, A, int64_t(row) * k + column);
 #pragma unroll
           for (int i = 0; i < kAdjacent; ++i) up[first + i][j] = run[i];
         }
@@ -175,7 +241,12 @@ struct WeightStage<T, kBits, true, kFeatures> {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       if constexpr (kBits == 4) {
-        // Swap nibbles between the rows, so that each byte holds one feature of both.
+        // Swap nibbles between the rows, so that each byte holds one feature of both. With the
+        // features a to d, in capitals for the second row, and the high nibble first:
+        //
+        //   byte     3    2    1    0
+        //   before   CD   AB   cd   ab
+        //   after    dD   bB   cC   aA
         const uint32_t difference = (words[0][j] ^ words[0][j] >> 20) & 0x0F0F;
         words[0][j] ^= difference * 0x100001;
       }

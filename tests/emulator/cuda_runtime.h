@@ -13,12 +13,17 @@
 
 #include "machine.h"
 
+#define CUDART_VERSION 13000
+
 #undef __shared__
 #define __shared__ static
 #define __launch_bounds__(...)
 
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t) { return ""; }
+inline cudaError_t cudaDriverGetVersion(int* version) {
+  return *version = CUDART_VERSION, cudaSuccess;
+}
 inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 
 inline cudaError_t cudaDeviceGetAttribute(int* limit, cudaDeviceAttr, int) {
@@ -67,6 +72,15 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
 inline uint32_t __dp4a(uint32_t a, uint32_t b, uint32_t sum) {
   for (int i = 0; i < 32; i += 8) sum += (a >> i & 255) * (b >> i & 255);
   return sum;
+}
+
+inline int __reduce_add_sync(uint32_t, int value) {
+  emulator::with_warp(&value, [](void* const* lanes) {
+    int sum = 0;
+    for (int i = 0; i < 32; ++i) sum += *static_cast<int*>(lanes[i]);
+    for (int i = 0; i < 32; ++i) *static_cast<int*>(lanes[i]) = sum;
+  });
+  return value;
 }
 
 inline float __shfl_sync(uint32_t, float value, uint32_t source, int width = 32) {

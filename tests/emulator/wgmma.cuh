@@ -6,6 +6,7 @@
 namespace safeq::wgmma {
 
 constexpr bool kAvailable = EMULATED_ARCH == 90;
+constexpr int kOverlapping = 1;
 
 inline uint64_t describe(uint32_t address) { return address >> 4 | (1024ull >> 4) << 32; }
 inline void publish_shared() {}

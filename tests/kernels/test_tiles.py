@@ -5,11 +5,14 @@ import itertools
 import pytest
 import torch
 
-from safeq.backends import cpu, cuda, dispatcher, self_test
-from safeq.backends.cuda.tuning import FEW_ROWS_TILES, TILINGS
+from safeq.backends import cpu, cuda, dispatcher, oracle, self_test
+from safeq.backends.cuda.tiles import FEW_ROWS_TILES, GROUPED_FEW_ROWS_TILES, TILINGS
 from safeq.backends.native import Tile, Variant
-from safeq.backends.specs import Math, WeightSpec
+from safeq.backends.samples import Samples
+from safeq.backends.specs import Grouping, Math, WeightSpec
+from safeq.groups import Groups
 from safeq.weights import Format
+from tests.builders import relative_error
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 FORMATS = {
@@ -21,6 +24,11 @@ PRODUCTS = [
     *((tile, False) for tile in FEW_ROWS_TILES),
     *((tiling.tile, False) for tiling in TILINGS),
     *((tiling.tile, True) for tiling in TILINGS if tiling.transposes),
+]
+GROUPED_PRODUCTS = [
+    *((tile, False) for tile in GROUPED_FEW_ROWS_TILES),
+    *((tiling.tile, False) for tiling in TILINGS if tiling.groups),
+    *((tiling.tile, True) for tiling in TILINGS if tiling.groups and tiling.transposes),
 ]
 
 
@@ -55,6 +63,51 @@ def test_every_cuda_tile(gpu, tile, transposed, form, dtype):
             tile, 1 if tile in FEW_ROWS_TILES else splits, 1 if transposed else splits
         )
         assert self_test.disagreement(spec, cuda.bind(spec, variant)) is None
+
+
+def routing(counts, unrouted=()):
+    """So many rows for each expert and some for none, in random order."""
+    experts = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    experts = torch.cat([experts, torch.tensor(unrouted, dtype=torch.long)])
+    return Groups(len(counts), experts[torch.randperm(len(experts))].int())
+
+
+def assert_grouped_product(spec, variant, groups):
+    """Row by row, since one wrong row of many would hide in the whole result's error."""
+    spec = spec._replace(rows=len(groups.experts), groups=Grouping.of(groups))
+    device = spec.profile.device
+    on_device = Groups(groups.size, *(t if t is None else t.to(device) for t in groups[1:]))
+    operands = Samples(device).operands(spec) | {"groups": on_device}
+    cuda.bind(spec, variant)(**operands)
+    exact = oracle.multiply(
+        spec, **Samples(torch.device("cpu")).operands(spec) | {"groups": groups}
+    )
+    out, routed = operands["out"].cpu(), (groups.experts >= 0) & (groups.experts < groups.size)
+    assert not out[~routed].any()
+    for got, want in zip(out[routed], exact[routed], strict=True):
+        assert relative_error(got, want) <= 2 * torch.finfo(spec.math.input).eps
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(("tile", "transposed"), GROUPED_PRODUCTS, ids=str)
+def test_every_cuda_tile_with_row_groups(gpu, tile, transposed, form, dtype):
+    full, busy = tile.tokens, 2 * tile.tokens + 3
+    for shape, groups, rank, splits, out_dtype in (
+        # Empty experts, a busy one, whole and ragged tiles, and more than a tile of no expert.
+        ((192, 320), routing([0, busy, 0, 1, full, 0], [-1, 6] * full).sorted(), 40, 3, dtype),
+        # Scales that start anywhere in a second-level block. Each token has three rows.
+        ((70, 192), routing([full - 1, 2 * full + 1, 0, 3]).sorted(), 5, 1, FP32),
+        ((38, 64), routing([2, 0, 0, 1], [-1, 4, 99]), 8, 1, dtype),
+        ((38, 64), routing([1, *[0] * 62, 2, 0, 1, 0, 1]).sorted(), 0, 1, dtype),  # more than lanes
+        ((38, 64), routing([0, 0, 0, 0], [-1, -1]).sorted(), 3, 1, dtype),
+    ):  # fmt: skip
+        shape = (-(-shape[0] // 64) * 64, shape[1]) if transposed else shape
+        spec = product(gpu, form, shape, dtype, 0, rank, out_dtype, transposed)
+        variant = Variant(
+            tile, 1 if tile in FEW_ROWS_TILES else splits, 1 if transposed else splits
+        )
+        assert_grouped_product(spec._replace(bias_dtype=FP32), variant, groups)
 
 
 @pytest.mark.parametrize("rank", [3, 32, 104])

@@ -1,18 +1,25 @@
 """The CUDA tiles chosen for GPUs that the tests may not have."""
 
+import itertools
+import json
 import random
+import re
+import statistics
+from pathlib import Path
 
 import pytest
 import torch
 
 from safeq.backends import cuda, self_test
-from safeq.backends.cuda import tuning
-from safeq.backends.specs import Math, WeightSpec
+from safeq.backends.cuda import tiles, tuning
+from safeq.backends.sizes import row_bucket
+from safeq.backends.specs import Grouping, Math, WeightSpec
 from safeq.weights import Format
 from tests import emulator
 from tests.kernels.cards import profile
 
 BF16 = torch.bfloat16
+H200_RESULTS = Path(__file__).parents[2] / "benchmarks" / "results" / "h200-layers.json"
 
 
 def product(kind, shape, rows, **fields):
@@ -44,9 +51,10 @@ def test_real_shapes_are_fused_whatever_the_adapter(gpu, kind, shape):
 @pytest.mark.parametrize(
     ("spec", "reason"),
     [
-        (product("nf4", (4096, 4096), 520), "cuBLAS is faster"),
+        (product("nf4", (4096, 4096), 1032), "cuBLAS is faster"),
         (product("nf4", (4096, 4100), 1), "multiple of 32"),
         (product("nf4", (128257, 4096), 8, transposed=True), "multiples of 64"),
+        (product("nf4", (4096, 4096), 8, transposed=True, bias_dtype=BF16), "only for experts"),
         (product("nf4", (4096, 4096), 1, math=Math.uniform(torch.float32)), "16 bits"),
     ],
 )
@@ -63,12 +71,69 @@ def launch_emulated(spec, variant, architecture):
 
 
 @pytest.mark.parametrize("kind", ["custom", "int8"])
-@pytest.mark.parametrize("tiling", tuning.TILINGS, ids=lambda tiling: str(tiling.tile))
+@pytest.mark.parametrize("tiling", tiles.TILINGS, ids=lambda tiling: str(tiling.tile))
 def test_the_tuning_knows_each_tiles_shared_memory(emulate, tiling, kind):
     emulate(80)
-    spec = product(kind, (64, 64), 1, out_dtype=BF16)
-    taken = launch_emulated(spec, tuning.Variant(tiling.tile), 80)
-    assert taken == tuning._shared_bytes(tiling, 8 if kind == "int8" else 4)
+    for transposed in {False, tiling.transposes}:
+        for groups in [None, *[Grouping(2, sorted=False)] * tiling.groups]:
+            spec = product(kind, (64, 64), 1, out_dtype=BF16, transposed=transposed, groups=groups)
+            taken = launch_emulated(spec, tuning.Variant(tiling.tile), 80)
+            assert taken == tiles.tiled_shared_bytes(tiling, spec.format)
+
+
+@pytest.mark.parametrize("kind", ["custom", "int8"])
+@pytest.mark.parametrize("tile", tiles.FEW_ROWS_TILES, ids=str)
+def test_the_tuning_knows_each_few_rows_tiles_shared_memory(emulate, tile, kind):
+    emulate(80)
+    for inputs in (96, 4128):
+        spec = product(kind, (8, inputs), 1, out_dtype=BF16)
+        taken = launch_emulated(spec, tuning.Variant(tile), 80)
+        assert taken == tiles.few_rows_shared_bytes(tile, spec.format)
+
+
+def test_the_costs_predict_the_recorded_times():
+    """Of the tiled kernel on large weights, where a launch's fixed cost counts for little."""
+    errors = {"nf4": [], "int8": []}
+    for record in json.loads(H200_RESULTS.read_text())["records"]:
+        case = re.search(r"(\d+)>(\d+) (nf4|int8) .*x(\d+)$", record["case"])
+        if case and (record["group"], record["contender"]) == ("forward", "safeq"):
+            k, n, kind, rows = int(case[1]), int(case[2]), case[3], int(case[4])
+            if n * k >= 2**24 and 16 < rows <= 512:
+                spec = product(kind, (n, k), row_bucket(rows), profile=profile("H100"))
+                variant = tuning.choose(spec)
+                [tiling] = (tiling for tiling in tiles.TILINGS if tiling.tile == variant.tile)
+                errors[kind].append(record["us"] / tuning.tiled_time(spec, tiling, variant.splits))
+    for ratios in errors.values():
+        assert len(ratios) >= 5 and 0.9 < statistics.median(ratios) < 1.15
+
+
+@pytest.mark.parametrize(
+    ("card", "large", "small"),
+    [("H100", 512, 512), ("A100", 512, 512), ("RTX 3090", 512, 512), ("RTX 4090", 768, 512)],
+)
+def test_fusing_goes_further_only_where_processors_have_less_bandwidth(card, large, small):
+    for shape, most in (((14336, 4096), large), ((4096, 4096), small)):
+        spec = product("nf4", shape, most, profile=profile(card))
+        assert isinstance(tuning.choose(spec), tuning.Variant)
+        assert "cuBLAS is faster" in tuning.choose(spec._replace(rows=most + 8))
+
+
+@pytest.mark.parametrize(
+    ("shape", "experts", "choices"),
+    [((1536, 2048), 128, 8), ((2048, 768), 128, 8), ((28672, 4096), 8, 2), ((2880, 5760), 32, 4)],
+    ids=["Qwen3 up", "Qwen3 down", "Mixtral", "gpt-oss"],
+)
+def test_real_experts_are_fused_up_to_512_tokens(gpu, shape, experts, choices):
+    for tokens, transposed in itertools.product((1, 2, 16, 128, 512), (False, True)):
+        groups = Grouping(experts, sorted=tokens > 2)
+        spec = product(
+            "nf4", shape, tokens * choices, profile=gpu, groups=groups, transposed=transposed
+        )
+        variant = tuning.choose(spec)
+        few_rows = groups.rows_each(spec.rows) <= 8 and not transposed
+        compiled = [t.tile for t in tiles.TILINGS if t.groups and (t.transposes or not transposed)]
+        assert variant.tile in (tiles.GROUPED_FEW_ROWS_TILES if few_rows else compiled)
+    assert "cuBLAS is faster" in tuning.choose(spec._replace(rows=32768 * choices))
 
 
 def test_random_products_are_right_and_fit_the_device(gpu, emulate):
@@ -76,16 +141,18 @@ def test_random_products_are_right_and_fit_the_device(gpu, emulate):
     emulate(architecture)
     for _ in range(60):
         transposed, rank = draw.random() < 0.3, draw.choice([0, 1, 8, 20, 130])
+        rows = draw.choice([1, 2, 7, 9, 16, 31, 40, 65, 129])
         spec = product(
             draw.choice(["custom", "int8"]),
             (draw.randrange(64, 700, 64 if transposed else 1), draw.randrange(64, 1500, 32)),
-            draw.choice([1, 2, 7, 9, 16, 31, 40, 65, 129]),
+            rows,
             profile=gpu,
             rank=rank,
             factor_dtype=draw.choice([BF16, torch.float32]) if rank else None,
             out_dtype=draw.choice([BF16, torch.float32]),
             transposed=transposed,
             given_xa=rank > 0 and (transposed or draw.random() < 0.3),
+            groups=Grouping(4, sorted=rows > 2) if draw.random() < 0.25 else None,
         )
         if not isinstance(variant := tuning.choose(spec), str):
             launched.add(variant.tile)

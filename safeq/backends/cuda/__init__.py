@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import warnings
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -10,7 +12,8 @@ from torch.nn.functional import pad
 
 from safeq.adapter import Adapter
 from safeq.backends import native
-from safeq.backends.cuda.tuning import FEW_ROWS_TILES, STEP, choose, code_of
+from safeq.backends.cuda.tiles import FEW_ROWS_TILES, STEP
+from safeq.backends.cuda.tuning import choose, code_of
 from safeq.backends.interface import Fold, Launcher, Multiply
 from safeq.backends.profile import DeviceProfile, selected
 from safeq.backends.specs import WeightSpec
@@ -20,24 +23,61 @@ from safeq.weights import QuantizedWeight
 __all__ = ["KERNELS", "bind", "choose", "code_of", "unavailable"]
 
 KERNELS: tuple[str, ...] = ("dequantize", "fold", "multiply")
+_FAILURE_NOTE = Path(__file__).parents[2] / "cuda_build_failure.txt"
 
 
 def _extension() -> ModuleType:
     return importlib.import_module("safeq._C")
 
 
-@functools.cache
-def unavailable(profile: DeviceProfile, forced: bool) -> str | None:
-    if reason := profile.unsupported_gpu:
-        return reason
+def _build_failure() -> str | None:
+    """What setup.py left in the extension's place. pip shows no output of a build that goes on."""
+    return _FAILURE_NOTE.read_text(encoding="utf-8") if _FAILURE_NOTE.is_file() else None
+
+
+def _release(version: int) -> str:
+    return f"CUDA {version // 1000}.{version % 1000 // 10}"
+
+
+def _fault(profile: DeviceProfile) -> str | None:
+    """Why kernels that were built do not run on a GPU that safeq supports."""
+    extension = _extension()
     try:
         with selected(profile.device):
-            _extension().compiled_architecture()
+            extension.compiled_architecture()
+    except RuntimeError as error:
+        built, driver = extension.built_version(), extension.driver_version()
+        # A driver runs compiled code of its own major release, and PTX of no later release at all.
+        if driver // 1000 < built // 1000 or (driver < built and "PTX" in str(error)):
+            return (
+                f"the CUDA kernels were built with {_release(built)}, but the driver supports only "
+                f"{_release(driver)}; update it, or reinstall safeq with an nvcc no newer than that"
+            )
+        if "no kernel image" in str(error):
+            return (
+                f"the CUDA kernels were not built for this GPU; reinstall safeq with "
+                f"SAFEQ_CUDA_ARCHS={profile.capability}"
+            )
+        return f"the CUDA kernels do not load: {error}"
+    return None
+
+
+@functools.cache
+def unavailable(profile: DeviceProfile, forced: bool) -> str | None:
+    failure = _build_failure()
+    if reason := profile.unsupported_gpu:
+        # An image is often built and checked on a machine without a GPU.
+        return f"{reason}; also, {failure}" if failure and profile.is_cpu else reason
+    try:
+        fault = failure or _fault(profile)
     except ModuleNotFoundError:
         return "safeq was installed without nvcc; reinstall it with nvcc on the PATH"
-    except (ImportError, RuntimeError) as error:
-        return f"safeq._C does not load: {error}"
-    return None
+    except ImportError as error:
+        fault = f"the CUDA kernels do not load: {error}"
+    if fault and not forced:
+        message = f"safeq: {fault.rstrip('.')}. The next backend takes over."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return fault
 
 
 def _padded(adapter: Adapter, extra: int) -> Adapter:
@@ -63,7 +103,7 @@ def _padding_multiply(multiply: Multiply, extra: int) -> Multiply:
 
 def bind(spec: WeightSpec, variant: native.Variant) -> Launcher:
     steps = max(spec.x_width // STEP, 1)
-    extra = 0 if variant.tile in FEW_ROWS_TILES else -spec.rank % 8
+    extra = 0 if variant.tile in FEW_ROWS_TILES or spec.groups else -spec.rank % 8
     launch: Any = native.bind(
         _extension(),
         spec._replace(rank=spec.rank + extra),
