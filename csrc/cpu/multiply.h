@@ -21,6 +21,9 @@ void run_pass(const Product& p) {
   const Buffer<T> x(1, rows, Pass::padded_inputs(p) + Pass::padded_ranks(p));
   const Buffer<T> panels(threads, Pass::kPanelRows, Pass::panel_length(p));
   const Buffer<float> totals(threads, rows, Pass::kMostOutputs);
+  // peft's B has the experts side by side in each cache line, so they take turns at the outputs.
+  const bool interleaved_B = !p.transposed && p.rank && p.groups.b_expert_stride == 1;
+  constexpr int kTurn = 32;
   auto tokens_of = [](const Segment& s) { return s.rows; };
   auto ranks_of = [&](const Segment&) { return p.rank; };
   auto outputs_of = [&](const Segment&) { return Pass::outputs(p); };
@@ -41,8 +44,15 @@ void run_pass(const Product& p) {
                       [&](const Segment& s, int begin, int end) { pass(s).project(begin, end); });
 #pragma omp barrier
       }
-    for_own_share(batch, outputs_of, Pass::kUnit,
-                  [&](const Segment& s, int begin, int end) { pass(s).compute(begin, end); });
+    if (interleaved_B) {
+#pragma omp for nowait
+      for (int first = 0; first < Pass::outputs(p); first += kTurn)
+        for (const Segment& s : batch.segments)
+          pass(s).compute(first, std::min(first + kTurn, Pass::outputs(p)));
+    } else {
+      for_own_share(batch, outputs_of, Pass::kUnit,
+                    [&](const Segment& s, int begin, int end) { pass(s).compute(begin, end); });
+    }
     if (&batch != &batches.back()) {  // the next one overwrites x
 #pragma omp barrier
     }
