@@ -1,3 +1,5 @@
+"""Every kernel that a card chooses for layers of real sizes compiles for it, and fits it."""
+
 import os
 import subprocess
 import sys
@@ -5,16 +7,35 @@ from pathlib import Path
 
 import pytest
 
+from safeq.backends import cuda, self_test
+from tests import emulator
+from tests.kernels.cards import NVIDIA, profile
+from tests.kernels.workloads import chosen_variants
 
-@pytest.mark.parametrize("capability", ["80", "90"])
-def test_every_triton_kernel_compiles(capability):
+WITH_OWN_KERNELS = [card for card in NVIDIA if profile(card).unsupported_gpu is None]
+
+
+@pytest.mark.parametrize("card", WITH_OWN_KERNELS)
+def test_the_chosen_triton_kernels_compile_and_fit(card):
     run = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.offline", capability],
+        [sys.executable, "-m", "tests.kernels.offline", card],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )
     assert run.returncode == 0, run.stderr
-    kernels = ["dequantize", "expand", "multiply", "outer", "project", "sum_parts"]
-    assert run.stdout.split() == [f"{name}_kernel" for name in kernels]
+    kernels = "combine dequantize expand move multiply outer project sum_splits"
+    assert run.stdout.split() == [f"{name}_kernel" for name in kernels.split()]
+
+
+@pytest.mark.parametrize("card", WITH_OWN_KERNELS)
+def test_the_chosen_cuda_kernels_pass_their_self_tests_and_fit(card, emulate):
+    gpu = profile(card)
+    emulate(architecture := 90 if gpu.capability == 90 else 80)
+    asked, chosen = emulator.largest_shared_bytes(architecture), chosen_variants(gpu, "cuda")
+    assert {spec.kernel for spec, _ in chosen} == set(cuda.KERNELS)
+    for spec, variant in chosen:
+        asked.value = 0
+        assert self_test.run(spec, cuda.bind(spec, variant), library=False) is None, (spec, variant)
+        assert asked.value <= gpu.shared_bytes, (spec, variant)

@@ -1,0 +1,70 @@
+"""Layers of real sizes, and the kernels' variants that a card's dispatch chooses for them."""
+
+from unittest import mock
+
+import torch
+
+from safeq.backends import cuda, dispatcher, self_test, triton
+from safeq.backends.dispatch import Dispatcher
+from safeq.backends.specs import Grouping, Math, RowsSpec
+from safeq.ops.gradients import Gradients, Side
+from safeq.ops.planning import Product, plan_for
+from safeq.weights import Format
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+NESTED = Format("nf4", 14336, 4096, BF16, 64, 256)
+EXPERTS = NESTED._replace(out_features=128 * 1536, in_features=2048)
+
+
+def plan_layer(device, form, math, dtype, rank, mask=None, groups=None, transposed=False):
+    """Plans a training step with float32 adapters; on a card, that readies every length."""
+    n, bias = form.out_features // (groups.size if groups else 1), dtype if transposed else None
+    product = Product(device, 8, form, math, dtype, dtype, None, False, rank, FP32, mask)
+    plan_for(
+        product._replace(groups=groups, bias_dtype=bias, transposed=transposed, given_xa=transposed)
+    )
+    groups = groups and groups._replace(sorted=True)
+    plan_for(product._replace(groups=groups, transposed=not transposed, given_xa=True))
+    sides = sorted([Side(n, dtype, False), Side(form.in_features, dtype, True)])
+    plan_for(Gradients(device, 8, math, rank, FP32, mask, groups, *sides))
+
+
+def plan_common_layers(device):
+    bf16 = Math.uniform(BF16)
+    plan_layer(device, NESTED, bf16, BF16, 16)
+    plan_layer(device, NESTED, bf16, FP32, 64, "hashed")  # after prepare_model_for_kbit_training
+    plan_layer(device, Format("int8", 4096, 14336, FP32), Math.uniform(FP16), FP16, 128, "hashed")
+    plan_layer(device, Format("fp4", 4096, 4096, FP16, 64), Math.uniform(FP16, FP32), FP16, 256)
+    plan_layer(device, NESTED._replace(in_features=101), Math.uniform(FP32), FP32, 7)
+    for is_sorted in (False, True):
+        plan_layer(device, EXPERTS, bf16, BF16, 32, groups=Grouping(128, is_sorted))
+    plan_layer(device, EXPERTS, bf16, BF16, 32, groups=Grouping(128, False), transposed=True)
+    dispatcher.kernel(RowsSpec("combine", dispatcher.profile(device), 2048, BF16, FP32))
+
+
+def plan_layers_without_nvcc(device):
+    plan_layer(device, NESTED, Math.uniform(BF16), BF16, 16)
+    tiled = Format("int8", 4096, 4096, FP32, layout="col_ampere")
+    plan_layer(device, tiled, Math.uniform(FP16), FP16, 128)
+    plan_layer(device, EXPERTS, Math.uniform(BF16), BF16, 32, groups=Grouping(128, False))
+
+
+def chosen_variants(card, name):
+    """(the self-test's spec, variant) for all that the card would ask of that backend."""
+    chosen = []
+
+    def note(spec, bound, library):
+        if bound[0] == name:
+            chosen.append((spec, bound[1]))
+
+    for plan, reason in ((plan_common_layers, None), (plan_layers_without_nvcc, "no nvcc")):
+        state = vars(Dispatcher(lambda device: card))
+        state["_bind"] = lambda name, spec, variant: (name, variant)
+        with (
+            mock.patch.dict(vars(dispatcher), state),
+            mock.patch.object(self_test, "run", note),
+            mock.patch.object(cuda, "unavailable", return_value=reason),
+            mock.patch.object(triton, "unavailable", return_value=None),
+        ):
+            plan(card.device)
+    return chosen
