@@ -1,12 +1,15 @@
-# Every target first creates .venv and installs what it needs.
+# Every target first creates .venv and installs what it needs, but for gpu-check on an offline host.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test sanitize lint format extension benchmark install-check clean
+.PHONY: demo test sanitize lint format extension benchmark gpu-check install-check clean
 
 # Compiling the CUDA kernels takes minutes, and the demo has no use for them without a GPU.
-demo: $(INSTALLED) $(if $(shell command -v nvidia-smi),extension)
+ifeq ($(shell command -v nvidia-smi),)
+demo: export SAFEQ_CUDA_ARCHS ?= none
+endif
+demo: extension
 	$(BIN)/safeq demo $(ARGS)
 
 test: extension
@@ -34,6 +37,11 @@ extension: $(INSTALLED)
 
 benchmark: extension
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# With wheels in .whl and no .venv, the host is taken to be offline and its Python to have torch.
+OFFLINE := $(if $(wildcard $(INSTALLED)),,$(wildcard .whl))
+gpu-check: $(if $(OFFLINE),,$(INSTALLED))
+	$(if $(OFFLINE),$(PYTHON),$(BIN)/python) -m tests.gpu_check $(if $(OFFLINE),--wheels .whl) $(ARGS)
 
 install-check: $(INSTALLED)
 	.ci/install-check without-nvcc with-nvcc

@@ -1,49 +1,58 @@
-"""Who runs in the layer benchmarks, and in which cases."""
+"""Who competes. Nothing here imports peft, which Unsloth must precede."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import tempfile
+from types import ModuleType
 
 import torch
 
-from benchmarks import peers
-from benchmarks.cases import Case
-
-SAFEQ, TRITON, TORCH, PEFT, UNSLOTH = "safeq", "safeq-triton", "safeq-torch", "peft", "unsloth"
-FLOOR = "dense"  # an unquantized weight with no adapter, or a plain copy
+# A name may carry options, as in "safeq+graphs+liger".
+SAFEQ, PEFT, UNSLOTH = "safeq", "peft", "unsloth"
+TRITON, OPERATORS = "safeq-triton", "safeq-bitsandbytes"  # safeq with that backend forced
 # On an AVX512-BF16 CPU, stock in eval mode rewrites a 4-bit weight for a fused kernel, which rounds
 # the scales and computes in bfloat16 whatever was asked. "peft" has that switched off.
 REPACKED = "peft-repacked"
-FORCED_BACKEND = {TRITON: "triton", TORCH: "torch"}
+PARAMETRIZED, EXPERTS4BIT = "replace_parameter_4bit", "experts4bit-qlora"
+FLOOR = "dense"  # an unquantized weight with no adapter, or a plain copy
+
+_PACKAGES = {UNSLOTH: "unsloth", "liger": "liger_kernel", EXPERTS4BIT: "experts4bit_qlora"}
+_NEED_A_GPU = {UNSLOTH, TRITON, "liger", "graphs"}
 
 
 def is_ours(contender: str) -> bool:
     return contender.startswith(SAFEQ)
 
 
-def available(device: torch.device) -> list[str]:
-    if device.type == "cpu":
+def forced_backend(contender: str) -> str:
+    return contender.partition(f"{SAFEQ}-")[2]
+
+
+def can_run(contender: str, device: torch.device) -> bool:
+    if contender == REPACKED:
         from bitsandbytes.functional import has_avx512bf16
 
-        return [SAFEQ, TORCH, PEFT, *[REPACKED] * has_avx512bf16(), FLOOR]
-    optional = [UNSLOTH] if peers.installed("unsloth") else []
-    return [SAFEQ, TRITON, TORCH, PEFT, *optional, FLOOR]
+        return device.type == "cpu" and has_avx512bf16()
+    parts = set(contender.split("+"))
+    if device.type == "cpu" and parts & _NEED_A_GPU:
+        return False
+    return all(importlib.util.find_spec(_PACKAGES[part]) for part in parts & set(_PACKAGES))
 
 
-def takes_part(contender: str, case: Case) -> bool:
-    if case.group == "copy":
-        return contender == FLOOR
-    if case.group == "merge":
-        return contender in (SAFEQ, PEFT)
-    if contender == FLOOR:
-        return case.group != "dequantize"
-    if contender == REPACKED:
-        return case.group in ("forward", "host") and case.format != "int8"
-    if contender == TORCH:
-        return case.model in ("135M", "8B")  # enough to show how slow the last resort is
-    if contender == UNSLOTH:
-        # It has no kernels for these cases, and hands them to peft.
-        unfused = case.group == "training" and (case.bias or not case.rank)
-        return not (unfused or case.format == "int8" or case.dtypes.inputs == torch.float32)
-    return True
+def set_repacking(model: torch.nn.Module, contender: str) -> None:
+    for module in model.modules():
+        if contender != REPACKED and hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
 
 
-def waits_for_host(contender: str, case: Case) -> bool:
-    """LLM.int8 reads its outlier columns back in every call, which no CUDA graph can hold."""
-    return contender == PEFT and case.format == "int8" and case.group in ("forward", "training")
+@functools.cache
+def unsloth() -> ModuleType:
+    """Import Unsloth at its fastest. It patches peft and bitsandbytes for the whole process."""
+    os.environ["UNSLOTH_DECODE_CUDA_GRAPHS"] = "1"
+    os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
+    os.chdir(tempfile.mkdtemp(prefix="unsloth-"))  # it writes caches to the working directory
+    importlib.import_module("unsloth")
+    importlib.import_module("unsloth.kernels")
+    return importlib.import_module("unsloth")

@@ -1,40 +1,28 @@
-"""Print result files as tables, or draw the docs' tables and the README's plot from them."""
+"""Print result files: the scorecard and every case. Or redraw the figures in the docs from them."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import plot, tables
-from benchmarks.outcomes import by_machine
-from benchmarks.records import RESULTS, Run
+from benchmarks import headlines, plot, tables, targets
+from benchmarks.records import RESULTS, Run, by_machine
 
-DOCS = Path(__file__).parents[1] / "docs"
-BEGIN, END = "<!-- results: python -m benchmarks.report --docs -->", "<!-- end of results -->"
-LONG_TABLE = 14  # lines; longer ones are folded in the docs
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"(<!-- figures: ([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
-def render(runs: Sequence[Run], fold: bool) -> str:
-    parts = []
-    for run in runs:
-        parts += [f"### {run.machine['name']}", tables.hardware(run), tables.summary(run)]
-        for title, table in tables.sections(run).items():
-            if fold and table.count("\n") > LONG_TABLE:
-                parts += [f"<details><summary>{title}</summary>", table, "</details>"]
-            else:
-                parts += [f"**{title}**", table]
+def render(run: Run) -> str:
+    parts = [f"## {run.machine['name']}", tables.hardware(run), tables.scorecard(run)]
+    parts += [f"### {title}\n\n{table}" for title, table in tables.sections(run).items()]
     return "\n\n".join(filter(None, parts))
 
 
-def update_docs(runs: Sequence[Run], docs: Path) -> None:
-    page = docs / "benchmarks.md"
-    before, begin, rest = page.read_text(encoding="utf-8").partition(BEGIN)
-    _, end, after = rest.partition(END)
-    if not (begin and end):
-        raise ValueError(f"{page} needs the lines {BEGIN} and {END}")
-    body = render(runs, fold=True)
-    page.write_text(f"{before}{BEGIN}\n\n{body}\n\n{END}{after}", encoding="utf-8")
-    plot.draw(runs[0], docs / "speed.svg")
+def redraw(text: str, runs: Sequence[Run]) -> str:
+    blocks = headlines.blocks(runs)
+    return BLOCK.sub(lambda found: f"{found[1]}\n{blocks[found[2]]}\n\n{found[3]}", text)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -44,22 +32,20 @@ def main(argv: Sequence[str] | None = None) -> None:
         nargs="*",
         type=Path,
         default=sorted(RESULTS.glob("*.json")),
-        help="default: benchmarks/results/*.json. For one card and case, the last file counts",
+        help="default: benchmarks/results/*.json. For one machine and case, the last file counts",
     )
-    parser.add_argument(
-        "--docs", action="store_true", help="rewrite docs/benchmarks.md's tables and docs/speed.svg"
-    )
+    parser.add_argument("--docs", action="store_true", help="redraw the README's and docs' figures")
     options = parser.parse_args(argv)
-    if not options.files:
-        parser.error("there are no results yet: run python -m benchmarks")
     try:
         runs = by_machine(map(Run.load, options.files))
-        if options.docs:
-            update_docs(runs, DOCS)
-        else:
-            print(render(runs, fold=False))
-    except (OSError, ValueError) as error:
-        sys.exit(str(error))
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        sys.exit(f"Not a results file: {error!r}")
+    if not options.docs:
+        print("\n\n".join(map(render, runs)))
+        return
+    for page in PAGES:
+        page.write_text(redraw(page.read_text(encoding="utf-8"), runs), encoding="utf-8")
+    plot.draw(next(run for run in runs if targets.select(run, "forward")), ROOT / "docs/speed.svg")
 
 
 if __name__ == "__main__":

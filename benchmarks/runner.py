@@ -1,69 +1,68 @@
-"""Runs layer cases: the contenders prepare at once, then take turns on the device."""
+"""Runs cases. Layers' contenders take turns in rounds; whole models come one after another."""
 
 import collections
 import contextlib
-import itertools
-import os
+import dataclasses
+import math
 import statistics
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from benchmarks import contenders
-from benchmarks.cases import Case
+from benchmarks.layers import catalog
+from benchmarks.layers.cases import EXPERT_GROUPS, Case
+from benchmarks.models.cases import ModelCase
 from benchmarks.records import Record
-from benchmarks.workers import Failure, RestartingWorker, Worker
+from benchmarks.workers import Failure, Worker
 
 ROUNDS = 5
-# The share of the cores that compiles each contender's Triton kernels before the timing starts.
-COMPILERS = {contenders.SAFEQ: 1 / 4, contenders.TRITON: 1 / 3, contenders.UNSLOTH: 1 / 8}
+CASE_SECONDS = 3  # no round starts later: on a CPU, one call can take longer
 
-Wanted = Callable[[str, str], bool]
+Wanted = Callable[[str, str, str], bool]  # of a group, a case's label and a contender
 
 
-def run(
-    cases: Sequence[Case], device: torch.device, wanted: Wanted, deadline: float
-) -> Generator[list[Record], None, None]:
+def run_layers(
+    cases: Sequence[Case], device: torch.device, wanted: Wanted
+) -> Iterator[list[Record]]:
     """The records of one case after another."""
-    names = contenders.available(device)
-    entries = {
-        case: [n for n in names if contenders.takes_part(n, case) and wanted(case.label, n)]
-        for case in cases
-    }
     with contextlib.ExitStack() as cleanup:
-        threads = cleanup.enter_context(ThreadPoolExecutor(64))
-        workers: dict[tuple[str, bool], RestartingWorker] = {}
+        workers: dict[tuple[str, str, bool], Worker] = {}
 
-        def worker(name: str, case: Case) -> RestartingWorker:
-            key = name, contenders.waits_for_host(name, case)  # the profiler gets its own process
+        def worker(name: str, case: Case) -> Worker:
+            service = "experts:ExpertBench" if case.group in EXPERT_GROUPS else "bench:Bench"
+            profiled = device.type == "cuda" and catalog.waits_for_host(name, case)
+            key = name, service, profiled  # the profiler slows its process, so it gets its own
             if key not in workers:
-                workers[key] = cleanup.enter_context(contextlib.closing(_start(name, device)))
+                workers[key] = Worker(name, f"benchmarks.layers.{service}", device)
+                cleanup.callback(workers[key].close)
             return workers[key]
 
-        teams = {case: {name: worker(name, case) for name in entries[case]} for case in cases}
-        if device.type == "cuda":
-            _compile_in_parallel(teams, device, threads, deadline)
+        teams = {
+            case: {
+                name: worker(name, case)
+                for name in catalog.entrants(case)
+                if wanted(case.group, case.label, name) and contenders.can_run(name, device)
+            }
+            for case in cases
+        }
         for started in workers.values():  # no import may run beside a timing
-            with contextlib.suppress(Failure):
-                started.wait_until_ready()
+            started.wait_for_imports()
+        # On a GPU the contenders compile side by side. On a CPU each has use for every core.
+        threads = ThreadPoolExecutor(len(workers) + 1 if device.type == "cuda" else 1)
+        cleanup.callback(threads.shutdown, wait=False)
         for case, team in teams.items():
-            if team and time.monotonic() < deadline:
+            if team:
                 yield _contest(case, team, threads)
 
 
-def _start(contender: str, device: torch.device) -> RestartingWorker:
-    return RestartingWorker(lambda: Worker(contender, "benchmarks.bench:Bench", device))
-
-
-def _contest(
-    case: Case, team: dict[str, RestartingWorker], threads: ThreadPoolExecutor
-) -> list[Record]:
+def _contest(case: Case, team: dict[str, Worker], threads: ThreadPoolExecutor) -> list[Record]:
     preparing = {name: threads.submit(team[name].call, "prepare", case) for name in team}
     failures = {name: error for name, job in preparing.items() if (error := job.exception())}
     samples: dict[str, list[float]] = {name: [] for name in team}
-    order = collections.deque(team)
+    order, start = collections.deque(team), time.monotonic()
     for _ in range(ROUNDS):
         order.rotate()  # a card that throttles slows whoever comes last
         for name in order:
@@ -72,43 +71,61 @@ def _contest(
                     samples[name].append(team[name].call("sample"))
                 except Failure as failure:
                     failures[name] = failure
+        if time.monotonic() - start > CASE_SECONDS:
+            break
 
     def record(name: str) -> Record:
         if name in failures:
             return Record(case.group, case.label, name, failure=str(failures[name]))
-        error, facts = preparing[name].result()
         us = statistics.median(samples[name])
-        return Record(case.group, case.label, name, us, error, facts=facts)
+        return Record(case.group, case.label, name, us, **preparing[name].result())
 
     return [record(name) for name in team]
 
 
-def _compile_in_parallel(
-    teams: dict[Case, dict[str, RestartingWorker]],
+def run_models(
+    cases: Sequence[ModelCase],
     device: torch.device,
-    threads: ThreadPoolExecutor,
-    deadline: float,
-) -> None:
-    """Fill Triton's cache on disk from many processes, each taking one layer's cases at a time."""
-
-    def drain(worker: RestartingWorker, queue: collections.deque[list[Case]]) -> None:
-        with contextlib.suppress(IndexError):
-            while time.monotonic() < deadline:
-                for case in queue.popleft():
-                    with contextlib.suppress(Failure):  # it is met again, and recorded, later
-                        worker.call("warm", case)
-
+    wanted: Wanted,
+    measured: Collection[tuple[str, str]] = (),
+) -> Iterator[list[Record]]:
+    """Each model of each contender in a process. What is not yet `measured` comes first."""
+    pairs = [
+        (case, name)
+        for case in cases
+        for name in case.contenders
+        if wanted(case.group, case.label, name) and contenders.can_run(name, device)
+    ]
+    jobs: dict[tuple[str, str, str], list[ModelCase]] = {}
+    for case, name in sorted(pairs, key=lambda pair: (pair[0].label, pair[1]) in measured):
+        jobs.setdefault((name, case.group, case.model), []).append(case)
     with contextlib.ExitStack() as cleanup:
-        jobs = []
-        for name, share in COMPILERS.items():
-            own = [case for case, team in teams.items() if name in team and case.group != "merge"]
-            layers = itertools.groupby(own, lambda case: case._replace(rows=0))
-            queue = collections.deque(list(same) for _, same in layers)
-            if not queue:
-                continue
-            count = min(int(share * (os.cpu_count() or 1)), len(queue) - 1)
-            extras = [contextlib.closing(_start(name, device)) for _ in range(count)]
-            for worker in [teams[own[0]][name], *map(cleanup.enter_context, extras)]:
-                jobs.append(threads.submit(drain, worker, queue))
-        for job in jobs:
-            job.result()
+        workers = [Worker(name, "benchmarks.models.session:Session", device) for name, *_ in jobs]
+        for worker in workers:
+            cleanup.callback(worker.close)
+        for worker in workers:
+            worker.wait_for_imports()
+        gradients: dict[str, dict[str, Record]] = collections.defaultdict(dict)
+        for worker, ((name, *_), own) in zip(workers, jobs.items(), strict=True):
+            for case in own:
+                try:
+                    records = worker.call("measure", case)
+                except Failure as failure:
+                    records = [Record(case.group, case.label, name, failure=str(failure))]
+                if "gradient" in records[0].facts:
+                    gradients[case.label][name] = records[0]
+                    records = [
+                        _compared(r, gradients[r.case]) for r in gradients[case.label].values()
+                    ]
+                yield records
+            worker.close()
+
+
+def _compared(record: Record, others: dict[str, Record]) -> Record:
+    """With its gradient's distance from peft's in place of the gradient, once peft has run."""
+    facts, error = dict(record.facts), None
+    gradient = facts.pop("gradient")
+    if contenders.PEFT in others and record.contender != contenders.PEFT:
+        reference = others[contenders.PEFT].facts["gradient"]
+        error = math.dist(gradient, reference) / math.hypot(*reference)
+    return dataclasses.replace(record, error=error, facts=facts)

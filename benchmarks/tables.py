@@ -1,149 +1,99 @@
-"""A run as Markdown tables, for the terminal and for the docs."""
+"""A run as Markdown tables: its scorecard, and every case."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from benchmarks import contenders, targets
-from benchmarks.cases import LAYER_GROUPS
-from benchmarks.outcomes import Outcome, collect
-from benchmarks.records import Run
+from benchmarks.layers.cases import EXPERT_GROUPS, LAYER_GROUPS
+from benchmarks.records import Outcome, Run
 
 TITLES = {
     "model": "Whole model, ms a step or a token (peak GiB)",
-    "startup": "Start-up",
+    "startup": "Start-up, ms",
+    "loading": "Loading, ms (peak GiB)",
     "forward": "Forward, µs",
     "training": "Forward + backward, µs",
     "dequantize": "Dequantize, µs",
     "host": "Host time of an eager call, µs",
     "merge": "Merge, µs a layer",
-    "held-out": "Held-out shapes, µs",
+    "experts-forward": "Experts, forward, ms (GiB that the call adds)",
+    "experts-training": "Experts, forward + backward, ms (GiB that the call adds)",
+    "copy": "A copy, µs",
 }
 
 
 def hardware(run: Run) -> str:
     versions = ", ".join(f"{name} {number}" for name, number in run.machine["versions"].items())
-    host = f"Host: {run.machine['host']}. " if run.machine["device"] == "cuda" else ""
-    copies = [o for o in collect(run.records) if o.group == "copy"]
-    rates = [o.case.bytes_moved / us / 1e3 for o in copies if (us := o.us(contenders.FLOOR))]
-    copy = f" A copy moves {rates[0]:.0f} GB/s, read plus written." if rates else ""
-    return f"{host}{versions}.{copy}"
+    host = f" (host: {run.machine['host']})" if run.on_gpu else ""
+    return f"{run.machine['name']}{host}: {versions}."
 
 
-def summary(run: Run) -> str:
-    rows = []
-    for figure in targets.figures(collect(run.records), run.machine["device"] == "cuda"):
-        value, known, count = figure.value, len(figure.known), len(figure.values)
-        rows.append(
-            [
-                figure.name,
-                "no result" if value is None else figure.form.format(value),
-                ("≤ " if figure.at_most else "≥ ") + figure.form.format(figure.goal),
-                "yes" if figure.met else "no",
-                str(count) if known == count else f"{known} of {count}",
-            ]
-        )
-    return _markdown(["Figure", "Measured", "Target", "Met", "Cases"], rows)
+def scorecard(run: Run) -> str:
+    rows = [
+        [
+            figure.name,
+            "failed" if figure.value is None else figure.form.format(figure.value),
+            ("≤ " if figure.summary is max else "≥ ") + figure.form.format(figure.goal),
+            "yes" if figure.met else "no",
+            str(len(figure.values)),
+        ]
+        for figure in targets.figures(run)
+    ]
+    return markdown(["Figure", "Measured", "Target", "Met", "Cases"], rows)
 
 
 def sections(run: Run) -> dict[str, str]:
-    """Every case in its group's table, the worst ratio first, and then what failed."""
-    groups: dict[str, list[Outcome]] = {name: [] for name in TITLES}
-    for outcome in collect(run.records):
-        if outcome.group != "copy":
-            groups["held-out" if outcome.held_out else outcome.group].append(outcome)
+    """Every case in its group's table, layers with the worst ratio first, and then what failed."""
     found = {}
-    for name, outcomes in groups.items():
-        if outcomes:
-            table = {"model": _models, "startup": _startup}.get(name, layers)
-            found[TITLES[name]] = table(outcomes)
-    if failures := _failures(run):
-        found["Failures"] = failures
-    return found
-
-
-def overview(run: Run, worst: int) -> str:
-    """What fits a terminal: the worst layer cases, the short tables, and the targets last."""
-    parts, tables = [f"## {run.machine['name']}", hardware(run)], sections(run)
-    tuned = [o for o in collect(run.records) if o.group in LAYER_GROUPS and not o.held_out]
-    if tuned:
-        parts += ["### The worst layer cases, µs", layers(sorted(tuned, key=_rank)[:worst])]
-    for title in [TITLES["model"], TITLES["startup"], "Failures"]:
-        if title in tables:
-            parts += [f"### {title}", tables[title]]
-    if figures := summary(run):
-        parts += ["### Targets", figures]
-    return "\n\n".join(parts)
-
-
-def _failures(run: Run) -> str:
-    cases: dict[tuple[str, str], list[str]] = {}
-    for outcome in collect(run.records):
-        for name, record in outcome.records.items():
-            if record.failure:
-                label = f"{outcome.group}: {outcome.label}"
-                cases.setdefault((name, record.failure), []).append(label)
-    rows = [[name, why, str(len(labels)), labels[0]] for (name, why), labels in cases.items()]
-    return _markdown(["Contender", "Reason", "Cases", "The first"], rows)
-
-
-def layers(outcomes: Sequence[Outcome]) -> str:
-    names = _contenders(outcomes)
-    mixed = len({outcome.group for outcome in outcomes}) > 1
-    rows = []
-    for outcome in sorted(outcomes, key=_rank):
-        ours = outcome.records.get(contenders.SAFEQ)
-        label = f"{outcome.group}: {outcome.label}" if mixed else outcome.label
-        times = [_time(outcome, name) for name in names]
-        kernels = ours.facts.get("kernels", "") if ours else ""
-        rows.append([label, _ratio(outcome.speedup()), *times, kernels])
-    return _markdown(["Case", "Over best peer", *names, "safeq's kernels"], rows)
+    for group, title in TITLES.items():
+        outcomes = [outcome for outcome in run.outcomes if outcome.group == group]
+        if group in LAYER_GROUPS:
+            outcomes.sort(key=lambda outcome: outcome.speedup() or math.inf)
+        names, rows = columns(outcomes), []
+        for outcome in outcomes:
+            ours = outcome.records.get(contenders.SAFEQ)
+            facts = "; ".join(f"{key} {value}" for key, value in ours.facts.items()) if ours else ""
+            cells = [cell(outcome, name) for name in names]
+            rows.append([outcome.label, ratio(outcome.speedup()), *cells, facts])
+        found[title] = markdown(["Case", "safeq over the best peer", *names, "Of safeq"], rows)
+    failed = [[r.contender, f"{r.group}: {r.case}", r.failure] for r in run.records if r.failure]
+    found["Failures"] = markdown(["Contender", "Case", "Reason"], failed)
+    return {title: table for title, table in found.items() if table}
 
 
 def progress(outcome: Outcome) -> str:
-    times = "  ".join(f"{name} {_time(outcome, name)}" for name in outcome.records)
-    return f"{outcome.group:10} {outcome.label:52} {_ratio(outcome.speedup()):>6}  {times} (µs)"
+    cells = "  ".join(f"{name} {cell(outcome, name)}" for name in outcome.records)
+    unit = "µs" if _in_microseconds(outcome) else "ms"
+    return f"{outcome.group:10} {outcome.label:52} {ratio(outcome.speedup()):>6}  {cells} {unit}"
 
 
-def _rank(outcome: Outcome) -> float:
-    ours = outcome.records.get(contenders.SAFEQ)
-    return 0 if ours and ours.failure else outcome.speedup() or math.inf
-
-
-def _models(outcomes: Sequence[Outcome]) -> str:
-    def cell(outcome: Outcome, name: str) -> str:
-        peak = outcome.records[name].peak_gib if name in outcome.records else None
-        return _time(outcome, name, 1e3) + (f" ({peak:.1f})" if peak else "")
-
-    names = _contenders(outcomes)
-    return _markdown(["Case", *names], [[o.label, *(cell(o, n) for n in names)] for o in outcomes])
-
-
-def _startup(outcomes: Sequence[Outcome]) -> str:
-    ours = contenders.SAFEQ
-    rows = [
-        [o.label, _time(o, ours, 1e3), str(o.records[ours].facts.get("compiled", ""))]
-        for o in outcomes
-    ]
-    return _markdown(["Case", "ms", "Kernels compiled"], rows)
-
-
-def _contenders(outcomes: Iterable[Outcome]) -> list[str]:
+def columns(outcomes: Sequence[Outcome]) -> list[str]:
+    """The contenders in these cases: safeq's first, plain before optioned, the floor last."""
     names = {name for outcome in outcomes for name in outcome.records}
-    return sorted(names, key=lambda n: (not contenders.is_ours(n), n == contenders.FLOOR, n))
+    return sorted(
+        names, key=lambda n: (not contenders.is_ours(n), n == contenders.FLOOR, len(n), n)
+    )
 
 
-def _time(outcome: Outcome, contender: str, unit: float = 1) -> str:
-    if contender not in outcome.records:
-        return ""
-    us = outcome.us(contender)
-    return "failed" if us is None else f"{us / unit:.{1 if us / unit < 100 else 0}f}"
+def cell(outcome: Outcome, contender: str) -> str:
+    record = outcome.records.get(contender)
+    if record is None or record.us is None:
+        return "failed" if record else ""
+    time = record.us if _in_microseconds(outcome) else record.us / 1e3
+    digits = 2 if outcome.group in [*EXPERT_GROUPS, "loading"] else 1
+    memory = "" if record.peak_gib is None else f" ({record.peak_gib:.{digits}f})"
+    return f"{time:.{2 if time < 1 else 1 if time < 100 else 0}f}{memory}"
 
 
-def _ratio(value: float | None) -> str:
+def _in_microseconds(outcome: Outcome) -> bool:
+    return outcome.group in [*LAYER_GROUPS, "copy"]
+
+
+def ratio(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}x"
 
 
-def _markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     if not rows:
         return ""
     lines = [header, ["---"] * len(header), *rows]

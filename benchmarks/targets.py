@@ -1,196 +1,191 @@
-"""The project's speed targets, each computed from a run's outcomes."""
+"""The project's targets, each computed from a run's outcomes."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from statistics import fmean, geometric_mean
+from statistics import geometric_mean
 from typing import NamedTuple
 
-from benchmarks.cases import BF16, LAYER_GROUPS, Case
-from benchmarks.contenders import FLOOR, PEFT, REPACKED, SAFEQ, TORCH, TRITON, UNSLOTH, is_ours
-from benchmarks.outcomes import Outcome
+from benchmarks.contenders import (
+    FLOOR,
+    OPERATORS,
+    PARAMETRIZED,
+    PEFT,
+    REPACKED,
+    SAFEQ,
+    TRITON,
+    UNSLOTH,
+)
+from benchmarks.layers.cases import BF16, EXPERT_GROUPS, HELD_OUT, LAYER_GROUPS
+from benchmarks.models.cases import BEST, GRAPHS, LIGER
+from benchmarks.records import Outcome, Run
 
 LARGE = 4096 * 14336  # weights; below it a launch's fixed cost shows
-GRAPHS, LIGER = "safeq+graphs", "safeq+liger"
+Summary = Callable[[Iterable[float]], float]
 
 
 class Figure(NamedTuple):
     name: str
-    values: Sequence[float | None]  # one a case, None where a side of the comparison has no result
+    values: Sequence[float | None]  # one a case, None where safeq failed
     goal: float
-    summary: Callable[[Iterable[float]], float] = geometric_mean
+    summary: Summary = geometric_mean  # `max` marks a figure that must stay below its goal
     form: str = "{:.2f}x"
-    at_most: bool = False
-
-    @property
-    def known(self) -> list[float]:
-        return [value for value in self.values if value is not None]
 
     @property
     def value(self) -> float | None:
-        return self.summary(self.known) if self.known else None
+        known = [value for value in self.values if value is not None]
+        return self.summary(known) if known else None
 
     @property
     def met(self) -> bool:
-        if self.value is None or len(self.known) < len(self.values):
+        if self.value is None or None in self.values:
             return False
-        return self.value <= self.goal if self.at_most else self.value >= self.goal
+        return self.value <= self.goal if self.summary is max else self.value >= self.goal
 
 
-def figures(outcomes: Sequence[Outcome], on_gpu: bool) -> list[Figure]:
-    """The targets that these outcomes bear on. On a CPU: never to be slower than stock."""
-    layers = [o for o in outcomes if o.group in LAYER_GROUPS]
-    over_peft = _speedups(layers, over=PEFT)
-    found = [Figure("Every layer case over peft + bitsandbytes: the worst", over_peft, 1, min)]
-    if not on_gpu:
-        found += _processor(layers)
+def figures(run: Run) -> list[Figure]:
+    """The targets that this run bears on."""
+    layers = [o for o in run.outcomes if o.group in LAYER_GROUPS]
+    found = [Figure("Every layer case over peft: the worst", speedups(layers, over=PEFT), 1, min)]
+    if run.on_gpu:
+        found += [*_gpu_layers(run), *_gpu_models(run), *_startup(run)]
+        forced = speedups(layers, OPERATORS, PEFT)
+        found += [Figure("The bitsandbytes backend over peft: the worst", forced, 0.95, min)]
     else:
-        tuned = [o for o in layers if not o.held_out]
-        found = [*_layers(tuned), *_bandwidth(tuned, outcomes), *found, *_startup(outcomes)]
-        found += [*_models(outcomes), *_held_out([o for o in layers if o.held_out])]
-    return [figure for figure in found if figure.values]
+        found += _avx2(run) if run.machine["name"].endswith("AVX2") else _avx512(layers)
+    return [figure for figure in [*found, *_experts(run)] if figure.values]
 
 
-def _select(
-    outcomes: Iterable[Outcome],
-    group: str,
-    rows: tuple[float, float] = (0, math.inf),
-    bits: int | None = None,
-    where: Callable[[Case], object] = lambda case: True,
+def select(
+    run: Run, group: str, rows: tuple[float, float] = (0, math.inf), *words: str
 ) -> list[Outcome]:
-    return [
-        outcome
-        for outcome in outcomes
-        if outcome.group == group
-        and rows[0] <= outcome.case.rows <= rows[1]
-        and bits in (None, 8 if outcome.case.format == "int8" else 4)
-        and where(outcome.case)
-    ]
+    """The cases with all of `words` in their label. Held-out shapes come only when named."""
+    chosen = []
+    for outcome in run.outcomes:
+        if outcome.group == group and rows[0] <= outcome.case.rows <= rows[1]:
+            has = {*outcome.label.split(), "int8" if outcome.case.format == "int8" else "4-bit"}
+            if has >= set(words) and (HELD_OUT in has) == (HELD_OUT in words):
+                chosen.append(outcome)
+    return chosen
 
 
-def _speedups(
+def speedups(
     outcomes: Iterable[Outcome], ours: str = SAFEQ, over: str | None = None
 ) -> list[float | None]:
-    """For the cases in which both sides ran, or tried to."""
-    entered = [o for o in outcomes if ours in o.records and (over in o.peers if over else o.peers)]
-    return [outcome.speedup(ours, over) for outcome in entered]
+    """For the cases that safeq entered and in which the other side has a time."""
+    return [o.speedup(ours, over) for o in outcomes if ours in o.records and o.peer_us(over)]
 
 
-def _layers(outcomes: Sequence[Outcome]) -> Iterator[Figure]:
-    few = _select(outcomes, "forward", (1, 32), 4)
-    yield Figure("4-bit, 1 to 32 rows", _speedups(few), 3)
-    yield Figure("4-bit, 1 to 32 rows, over peft + bitsandbytes", _speedups(few, over=PEFT), 2)
-    llama = [o for o in few if o.case.model == "8B"]
-    yield Figure("4-bit, 1 to 32 rows: the worst 8B case", _speedups(llama), 2, min)
-    middling = _select(outcomes, "forward", (33, 256), 4)
-    yield Figure("4-bit, 33 to 256 rows", _speedups(middling), 1.7)
-    few_int8 = _select(outcomes, "forward", (1, 32), 8)
-    yield Figure("int8, 1 to 32 rows", _speedups(few_int8), 2)
-    yield Figure("Triton alone, 1 to 32 rows", _speedups(few + few_int8, TRITON), 1)
-
-    name = "4-bit forward + backward"
-    training = _select(outcomes, "training", (512, 8192), 4)
-    yield Figure(f"{name}, 512 to 8192 rows", _speedups(training), 1.1)
-    for dropout, word in [(False, "without"), (True, "with")]:
-        chosen = [o for o in training if bool(o.case.dropout) == dropout]
-        yield Figure(f"{name}: the worst {word} dropout", _speedups(chosen), 1, min)
-    short = [o for o in training if o.case.rows == 512 and SAFEQ in o.records]
-    yield Figure(f"{name}, 512 rows", _speedups(short), 1.2)
-    fused = [float("multiply" in o.records[SAFEQ].facts.get("kernels", "")) for o in short]
-    yield Figure(f"{name}, 512 rows: cases on the fused kernel", fused, 1, fmean, "{:.0%}")
-    yield Figure(f"{name}, over peft + bitsandbytes", _speedups(training, over=PEFT), 1.25)
-    yield Figure("int8 forward + backward", _speedups(_select(outcomes, "training", bits=8)), 1.8)
-
-    host = [o.us(SAFEQ) for o in _select(outcomes, "host") if SAFEQ in o.records]
-    yield Figure("Host time of an eager call, one row: the worst", host, 25, max, "{:.1f} µs", True)
-
-
-def _processor(outcomes: Sequence[Outcome]) -> Iterator[Figure]:
-    name = "4-bit forward over bitsandbytes' repacked kernel"
-    yield Figure(name, _speedups(outcomes, over=REPACKED), 1)
-    # That kernel computes in bfloat16 whatever was asked.
-    for alike, word in [(True, "in bfloat16"), (False, "in float16 or float32")]:
-        chosen = [o for o in outcomes if (o.case.dtypes.compute == BF16) == alike]
-        yield Figure(f"{name}: the worst {word}", _speedups(chosen, over=REPACKED), 1, min)
-    name = "torch alone, as on other processors, over peft + bitsandbytes"
-    yield Figure(name, _speedups(outcomes, TORCH, PEFT), 1)
-    yield Figure(f"{name}: the worst", _speedups(outcomes, TORCH, PEFT), 1, min)
-
-
-def _bandwidth(outcomes: Sequence[Outcome], everything: Sequence[Outcome]) -> Iterator[Figure]:
-    def rate(outcome: Outcome, contender: str) -> float | None:
-        us = outcome.us(contender)
-        return outcome.case.bytes_moved / us if us else None
-
-    copy = next((rate(o, FLOOR) for o in _select(everything, "copy")), None)
-    if copy is None:
-        return
-    for name, group, rows, bits, smallest, goal in [
-        ("4-bit, one row, large shapes", "forward", 1, 4, LARGE, 0.65),
-        ("Dequantize", "dequantize", 0, None, 0, 0.9),
-        ("Dequantize, large shapes", "dequantize", 0, None, LARGE, 0.9),
+def _gpu_layers(run: Run) -> Iterator[Figure]:
+    few, more, long = (1, 32), (33, 256), (512, 8192)
+    for group, rows, words, ours, over, summary, goal in [
+        ("forward", few, "4-bit", SAFEQ, None, geometric_mean, 3),
+        ("forward", few, "4-bit", SAFEQ, PEFT, geometric_mean, 2),
+        ("forward", few, "8B 4-bit", SAFEQ, None, min, 2),
+        ("forward", more, "4-bit", SAFEQ, None, geometric_mean, 1.7),
+        ("forward", few, "int8", SAFEQ, None, geometric_mean, 2),
+        ("forward", few, "", TRITON, None, geometric_mean, 1),
+        ("training", long, "4-bit", SAFEQ, None, geometric_mean, 1.1),
+        ("training", long, "4-bit", SAFEQ, None, min, 1),
+        ("training", (512, 512), "4-bit", SAFEQ, None, geometric_mean, 1.2),
+        ("training", long, "4-bit", SAFEQ, PEFT, geometric_mean, 1.25),
+        ("training", long, "int8", SAFEQ, None, geometric_mean, 1.8),
+        ("forward", few, HELD_OUT, SAFEQ, None, geometric_mean, 1),
+        ("forward", more, HELD_OUT, SAFEQ, None, geometric_mean, 1),
+        ("training", (257, 8192), HELD_OUT, SAFEQ, None, geometric_mean, 1),
     ]:
-        chosen = _select(outcomes, group, (rows, rows), bits)
-        rates = [rate(o, SAFEQ) for o in chosen if o.case.weights >= smallest]
-        shares = [own and own / copy for own in rates]
-        yield Figure(f"{name}: share of copy bandwidth", shares, goal, form="{:.0%}")
-
-
-def _startup(outcomes: Sequence[Outcome]) -> Iterator[Figure]:
-    records = {o.label: o.records[SAFEQ] for o in outcomes if o.group == "startup"}
-    for name, case, goal in [
-        ("`patch` on an 8B model", "patch", 2),
-        ("The first step after it, with a cold Triton cache", "first step", 20),
+        yield _speed(run, group, rows, words, goal, summary, over, ours)  # type: ignore[arg-type]
+    host = [o.us(SAFEQ) for o in select(run, "host") if SAFEQ in o.records]
+    yield Figure("Host time of an eager call: the worst", host, 25, max, "{:.1f} µs")
+    copies = [o.case.bytes_moved / us for o in select(run, "copy") if (us := o.us(FLOOR))]
+    for name, chosen, goal in [
+        ("4-bit, one row", select(run, "forward", (1, 1), "4-bit"), 0.65),
+        ("Dequantize", select(run, "dequantize"), 0.9),
     ]:
-        if case in records:
-            us = records[case].us
-            yield Figure(name, [us and us / 1e6], goal, max, "{:.1f} s", True)
-    if "step of a new length" in records:
-        compiled = records["step of a new length"].facts["compiled"]
-        yield Figure("Kernels compiled for new lengths", [compiled], 0, max, "{:.0f}", True)
+        large = [o for o in chosen if o.case.weights >= LARGE and SAFEQ in o.records and copies]
+        shares = [(us := o.us(SAFEQ)) and o.case.bytes_moved / us / copies[0] for o in large]
+        yield Figure(f"{name}, large shapes: share of copy bandwidth", shares, goal, form="{:.0%}")
 
 
-def _models(outcomes: Sequence[Outcome]) -> Iterator[Figure]:
-    models = {o.label: o for o in outcomes if o.group == "model"}
-    for case, ours, peer, goal in [
-        ("nf4 step 2x256", GRAPHS, UNSLOTH, 3),
-        ("nf4 step random lengths", GRAPHS, UNSLOTH, 2),
-        ("nf4 step 2x256", SAFEQ, PEFT, 1.8),
-        ("nf4 step 2x256", SAFEQ, UNSLOTH, 1),
-        ("nf4 step 4x2048", LIGER, UNSLOTH, 1.25),
-        ("int8 step 2x256", SAFEQ, None, 2),
-        ("int8 step 4x2048", SAFEQ, None, 2),
-        ("nf4 token batch 1", GRAPHS, UNSLOTH, 2),
-        ("nf4 token batch 16", GRAPHS, UNSLOTH, 2.5),
-        ("int8 token batch 1", GRAPHS, PEFT, 10),
-    ]:
-        if case not in models:
-            continue
-        outcome = models[case]
-        # Graphs may be joined by Liger, and against the best peer every variant may run.
-        allowed = [
-            n for n in outcome.records if n == ours or (ours != SAFEQ and n.startswith(ours))
-        ]
-        allowed = allowed if peer else list(filter(is_ours, outcome.records))
-        fastest = min(allowed, key=lambda name: outcome.us(name) or math.inf, default=ours)
-        name = f"Whole model, {case}: {fastest} over {peer or 'the best peer'}"
-        yield Figure(name, [outcome.speedup(fastest, peer)], goal)
+def _speed(
+    run: Run,
+    group: str,
+    rows: tuple[int, int],
+    words: str,
+    goal: float,
+    summary: Summary = min,
+    over: str | None = None,
+    ours: str = SAFEQ,
+) -> Figure:
+    span = f"{rows[0]} to {rows[1]}" if rows[0] < rows[1] else rows[0]
+    name = f"{words} {group}, rows {span}: {ours} over {over or 'the best peer'}".strip()
+    values = speedups(select(run, group, rows, *words.split()), ours, over)
+    return Figure(name + ", the worst" * (summary is min), values, goal, summary)
+
+
+def _model(run: Run, label: str, ours: str, over: str | None, goal: float) -> Figure:
+    values = speedups([o for o in run.outcomes if o.label == label], ours, over)
+    return Figure(f"{label}: {ours} over {over or 'the best peer'}", values, goal)
+
+
+def _gpu_models(run: Run) -> Iterator[Figure]:
+    yield _model(run, "nf4 step 2x256", BEST, UNSLOTH, 3)
+    yield _model(run, "nf4 step 2x256", SAFEQ, PEFT, 1.8)
+    yield _model(run, "nf4 step 2x256", SAFEQ, UNSLOTH, 1)
+    yield _model(run, "nf4 step random lengths", BEST, UNSLOTH, 2)
+    yield _model(run, "nf4 step 4x2048", LIGER, UNSLOTH, 1.25)
+    yield _model(run, "nf4 token batch 1", BEST, UNSLOTH, 2)
+    yield _model(run, "nf4 token batch 16", BEST, UNSLOTH, 2.5)
+    yield _model(run, "int8 step 2x256", BEST, None, 2)
+    yield _model(run, "int8 step 4x2048", BEST, None, 2)
+    yield _model(run, "int8 token batch 1", BEST, PEFT, 10)
+    for label in ["A3B token batch 1", "A3B token batch 16", "A3B step 2x256"]:
+        yield _model(run, label, GRAPHS, None, 2)
+    yield _model(run, "A3B step 4x2048", SAFEQ, None, 1)
+    models = [o.records for o in run.outcomes if o.group == "model"]
     for ours, goal in [(SAFEQ, 1.0), (GRAPHS, 1.1)]:
-        pairs = [
-            (o.records.get(ours + extra), o.records.get(PEFT + extra))
-            for o in models.values()
-            for extra in ("", "+liger")
-        ]
+        pairs = [(m.get(ours + end), m.get(PEFT + end)) for m in models for end in ("", "+liger")]
         ratios = [
             a.peak_gib / b.peak_gib for a, b in pairs if a and b and a.peak_gib and b.peak_gib
         ]
-        name = f"Peak memory of {ours} against peft: the worst"
-        yield Figure(name, ratios, goal, max, at_most=True)
+        yield Figure(f"Peak memory of {ours} against peft: the worst", ratios, goal, max)
 
 
-def _held_out(outcomes: Sequence[Outcome]) -> Iterator[Figure]:
-    for name, chosen in [
-        ("1 to 32 rows", _select(outcomes, "forward", (1, 32))),
-        ("33 to 256 rows", _select(outcomes, "forward", (33, 256))),
-        ("forward + backward", _select(outcomes, "training")),
-    ]:
-        yield Figure(f"Held-out shapes, {name}", _speedups(chosen), 1)
+def _startup(run: Run) -> Iterator[Figure]:
+    records = [record for record in run.records if record.group == "startup"]
+    for label, goal in [("patch", 2), ("first step", 20)]:
+        seconds = [record.us and record.us / 1e6 for record in records if record.case == label]
+        yield Figure(f"Start-up: {label}", seconds, goal, max, "{:.1f} s")
+    compiled = [r.facts["compiled"] for r in records if r.case == "step of a new length"]
+    yield Figure("Start-up: kernels compiled for new lengths", compiled, 0, max, "{:.0f}")
+
+
+def _avx2(run: Run) -> Iterator[Figure]:
+    for precision in ["bf16", "fp32"]:
+        for bits in ["4-bit", "int8"]:
+            yield _speed(run, "forward", (1, 4), f"8B {bits} {precision}", 3, over=PEFT)
+            yield _speed(run, "forward", (16, 16), f"8B {bits} {precision}", 2, over=PEFT)
+        yield _model(run, f"SmolLM2-{precision} token batch 1", SAFEQ, PEFT, 2)
+
+
+def _avx512(layers: Sequence[Outcome]) -> Iterator[Figure]:
+    name = f"4-bit forward over {REPACKED}"
+    yield Figure(name, speedups(layers, over=REPACKED), 1)
+    # That kernel computes in bfloat16 whatever was asked.
+    for alike, word in [(True, "in bfloat16"), (False, "in float16 or float32")]:
+        chosen = [o for o in layers if (o.case.dtypes.compute == BF16) == alike]
+        yield Figure(f"{name}: the worst {word}", speedups(chosen, over=REPACKED), 1, min)
+
+
+def _experts(run: Run) -> Iterator[Figure]:
+    for group in EXPERT_GROUPS:
+        if run.on_gpu:
+            yield _speed(run, group, (1, 512), "", 2)
+            yield _speed(run, group, (513, 8192), "", 1)
+        else:
+            yield _speed(run, group, (1, 1), "", 5, over=PARAMETRIZED)
+            yield _speed(run, group, (1, 8192), "", 1, over=PARAMETRIZED)
+    loads = [r for r in run.records if (r.group, r.contender) == ("loading", SAFEQ)]
+    shares = [
+        r.peak_gib and r.peak_gib / (r.facts["loaded_gib"] + r.facts["block_gib"]) for r in loads
+    ]
+    yield Figure("`safeq.load`'s peak against its result plus one dense block", shares, 1, max)

@@ -5,7 +5,7 @@ import time
 
 
 class Unreliable:
-    def __init__(self, contender):
+    def __init__(self, contender, device):
         pass
 
     def backend(self):

@@ -4,10 +4,10 @@ import pytest
 import torch
 from bitsandbytes.functional import has_avx512bf16
 
-from benchmarks import calls
-from benchmarks.bench import Bench
-from benchmarks.cases import Case
-from benchmarks.checks import WrongResult
+from benchmarks.layers import calls
+from benchmarks.layers.bench import Bench
+from benchmarks.layers.cases import Case
+from benchmarks.layers.checks import WrongResult
 
 TRAINING = Case.parse("training", "test 256>192 bias nf4 autocast r16 x256")
 
@@ -29,7 +29,7 @@ TRAINING = Case.parse("training", "test 256>192 bias nf4 autocast r16 x256")
 @pytest.mark.filterwarnings("ignore:Merge lora module")
 def test_a_right_result_is_timed(contender, group, label, device):
     bench = Bench(contender, device)
-    _, facts = bench.prepare(Case.parse(group, label))
+    facts = bench.prepare(Case.parse(group, label))["facts"]
     assert bench.sample() > 0
     assert ("kernels" in facts) == (contender == "safeq")
 
@@ -61,8 +61,8 @@ def test_a_wrong_result_is_refused(fault, culprit, device, monkeypatch):
 @pytest.mark.skipif(not has_avx512bf16(), reason="bitsandbytes repacks only on AVX512-BF16")
 def test_only_the_repacked_contender_gives_up_float32():
     case = Case.parse("forward", "test 256>192 fp4 fp32 r8 x3")
-    plain, _ = Bench("peft", torch.device("cpu")).prepare(case)
-    repacked, _ = Bench("peft-repacked", torch.device("cpu")).prepare(case)
+    plain = Bench("peft", torch.device("cpu")).prepare(case)["error"]
+    repacked = Bench("peft-repacked", torch.device("cpu")).prepare(case)["error"]
     assert plain < 1e-5 and repacked > 1e-3
 
 

@@ -1,14 +1,14 @@
 import pytest
 
-from benchmarks import catalog
-from benchmarks.cases import FORMATS, HELD_OUT, PRECISIONS, Case
+from benchmarks.layers import catalog
+from benchmarks.layers.cases import FORMATS, HELD_OUT, PRECISIONS, Case
 
-GPU_CASES = catalog.cases(on_gpu=True, quick=False)
+GPU_CASES = catalog.layers(on_gpu=True, quick=False)
 
 
 @pytest.mark.parametrize("on_gpu", [True, False])
 def test_a_label_spells_out_its_case(on_gpu):
-    for case in catalog.cases(on_gpu, quick=False):
+    for case in [*catalog.layers(on_gpu, quick=False), *catalog.experts(on_gpu)]:
         assert Case.parse(case.group, case.label) == case
 
 
@@ -30,7 +30,7 @@ def test_every_size_and_option_is_covered(group):
 
 
 def test_the_quick_cases_come_first():
-    quick = catalog.cases(on_gpu=True, quick=True)
+    quick = catalog.layers(on_gpu=True, quick=True)
     assert GPU_CASES[: len(quick)] == quick
 
 

@@ -1,91 +1,128 @@
-"""Figures, tables and the plot, from made-up records."""
+"""Targets, tables and the plot from made-up records, and the docs from the published ones."""
 
 from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import report, tables, targets
-from benchmarks.outcomes import by_machine, collect
-from benchmarks.records import Record, Run
+from benchmarks import headlines, plot, report, tables, targets
+from benchmarks.records import RESULTS, Record, Run, by_machine
 
-GPU = {"device": "cuda", "name": "Test GPU", "host": "Test host", "versions": {"torch": "2"}}
-CPU = {"device": "cpu", "name": "Test CPU", "host": "Test CPU", "versions": {"torch": "2"}}
 ONE_ROW, EIGHT_ROWS = "8B 4096>14336 nf4 bf16 r16 x1", "8B 4096>14336 nf4 bf16 r16 x8"
+FEW = "4-bit forward, rows 1 to 32: safeq over the best peer"
 
 
-def records(group, label, **times):
+def machine(name="Test GPU", version="1.0"):
+    device = "cuda" if "GPU" in name else "cpu"
+    return {"device": device, "name": name, "host": "Test host", "versions": {"safeq": version}}
+
+
+def records(group, label, times):
     return [
-        Record(group, label, name.replace("_", "+"), us, failure=None if us else "a fault")
+        Record(group, label, name, us, failure=None if us else "a fault")
         for name, us in times.items()
     ]
 
 
 RECORDS = [
-    *records("copy", "ceiling 1000>1000 nf4 bf16", dense=2.0),  # 2 TB/s
-    *records("forward", ONE_ROW, safeq=20.0, peft=200.0, unsloth=160.0, dense=1.0),
-    *records("forward", EIGHT_ROWS, safeq=20.0, peft=40.0, unsloth=90.0, dense=1.0),
-    *records("forward", "held-out 512>512 nf4 bf16 r8 x4", safeq=10.0, peft=5.0),
-    *records("model", "nf4 step 2x256", safeq=3e5, safeq_graphs=1e5, peft=6e5, unsloth=2.5e5),
+    *records("copy", "ceiling 1000>1000 nf4 bf16", dict(dense=2.0)),  # 2 TB/s
+    *records("forward", ONE_ROW, dict(safeq=20.0, peft=200.0, unsloth=160.0, dense=1.0)),
+    *records("forward", EIGHT_ROWS, dict(safeq=20.0, peft=40.0, unsloth=90.0, dense=1.0)),
+    *records("forward", EIGHT_ROWS, {"safeq-bitsandbytes": 50.0}),
+    *records("forward", "held-out 512>512 nf4 bf16 r8 x4", dict(safeq=10.0, peft=5.0)),
+    *records("model", "nf4 step 2x256", {"safeq+graphs+liger": 1e5, "unsloth": 2.5e5}),
+    *records("model", "nf4 step 2x256", dict(safeq=3e5, peft=6e5)),
+    *records("model", "SmolLM2-bf16 token batch 1", dict(safeq=1e4, peft=3e4)),
+    *records(
+        "experts-forward",
+        "A3B 2048>768 nf4 mixed r16 x1",
+        dict(safeq=10.0, peft=15.0, replace_parameter_4bit=70.0),
+    ),
+    Record(
+        "loading",
+        "A3B load",
+        "safeq",
+        1e6,
+        peak_gib=1.2,
+        facts=dict(loaded_gib=0.75, block_gib=0.25),
+    ),
 ]
 
 
-def figure(name, chosen=RECORDS):
-    return {f.name: f for f in targets.figures(collect(chosen), on_gpu=True)}[name]
+def figure(name, where="Test GPU", more=()):
+    return {f.name: f for f in targets.figures(Run(machine(where), [*RECORDS, *more]))}[name]
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "met"),
+    ("where", "name", "value", "met"),
     [
-        ("4-bit, 1 to 32 rows", (8 * 2) ** 0.5, True),  # without the floor and the held-out shape
-        ("4-bit, 1 to 32 rows: the worst 8B case", 2, True),
-        ("Held-out shapes, 1 to 32 rows", 0.5, False),
-        ("Every layer case over peft + bitsandbytes: the worst", 0.5, False),
-        ("4-bit, one row, large shapes: share of copy bandwidth", 30.306e6 / 20e-6 / 2e12, True),
-        ("Whole model, nf4 step 2x256: safeq+graphs over unsloth", 2.5, False),
-        ("Whole model, nf4 step 2x256: safeq over peft", 2, True),
+        ("GPU", FEW, (8 * 2) ** 0.5, True),  # without the floor and the held-out shape
+        ("GPU", f"8B {FEW}, the worst", 2, True),
+        ("GPU", "held-out forward, rows 1 to 32: safeq over the best peer", 0.5, False),
+        ("GPU", "Every layer case over peft: the worst", 0.5, False),
+        ("GPU", "The bitsandbytes backend over peft: the worst", 0.8, False),
+        ("GPU", "4-bit, one row, large shapes: share of copy bandwidth", 0.75765, True),
+        ("GPU", "nf4 step 2x256: safeq+graphs+liger over unsloth", 2.5, False),
+        ("GPU", "nf4 step 2x256: safeq over peft", 2, True),
+        ("GPU", "experts-forward, rows 1 to 512: safeq over the best peer, the worst", 1.5, False),
+        ("AVX2", "8B 4-bit bf16 forward, rows 1 to 4: safeq over peft, the worst", 10, True),
+        ("AVX2", "SmolLM2-bf16 token batch 1: safeq over peft", 3, True),
+        (
+            "AVX512",
+            "experts-forward, rows 1: safeq over replace_parameter_4bit, the worst",
+            7,
+            True,
+        ),
+        ("AVX512", "`safeq.load`'s peak against its result plus one dense block", 1.2, False),
     ],
 )
-def test_figures(name, value, met):
-    assert figure(name).value == pytest.approx(value, rel=1e-4)
-    assert figure(name).met == met
+def test_figures(where, name, value, met):
+    assert figure(name, where).value == pytest.approx(value, rel=1e-4)
+    assert figure(name, where).met == met
 
 
-def test_a_target_is_not_met_while_safeq_fails_in_one_of_its_cases():
-    failed = records("forward", "1B 64>64 nf4 bf16 x2", safeq=None, peft=9.0)
-    assert not figure("4-bit, 1 to 32 rows", RECORDS + failed).met
-    assert "| safeq | a fault | 1 |" in tables.sections(Run(GPU, failed))["Failures"]
+def test_a_target_is_missed_where_safeq_fails_but_not_where_its_peer_does():
+    ours = records("forward", "1B 64>64 nf4 bf16 x2", dict(safeq=None, peft=9.0))
+    theirs = records("forward", "1B 64>64 nf4 bf16 x2", dict(safeq=9.0, peft=None))
+    assert not figure(FEW, more=ours).met and figure(FEW, more=theirs).met
+    assert "a fault" in tables.sections(Run(machine(), ours))["Failures"]
 
 
 def test_the_worst_ratio_comes_first():
-    lines = tables.sections(Run(GPU, RECORDS))["Forward, µs"].splitlines()
-    assert [line.split(" | ")[1] for line in lines[2:]] == ["2.00x", "8.00x"]
+    lines = tables.sections(Run(machine(), RECORDS))["Forward, µs"].splitlines()
+    assert [line.split(" | ")[1] for line in lines[2:]] == ["0.50x", "2.00x", "8.00x"]
 
 
 def test_a_run_survives_its_file(tmp_path):
-    Run(GPU, RECORDS).save(tmp_path / "run.json")
-    assert Run.load(tmp_path / "run.json") == Run(GPU, RECORDS)
+    Run(machine(), RECORDS).save(tmp_path / "run.json")
+    assert Run.load(tmp_path / "run.json") == Run(machine(), RECORDS)
 
 
-def test_runs_of_one_machine_are_joined_and_the_later_record_counts():
-    again = Run(GPU, records("forward", ONE_ROW, safeq=16.0))
-    gpu, cpu = by_machine([Run(CPU, RECORDS), Run(GPU, RECORDS), again])
-    assert [o.speedup() for o in collect(gpu.records) if o.label == ONE_ROW] == [10]
-    assert cpu == Run(CPU, RECORDS)
+def test_runs_are_joined_within_a_machine_and_a_version_and_the_later_record_counts():
+    again = records("forward", ONE_ROW, dict(safeq=16.0))
+    machines = [machine("CPU"), machine(version="0.9"), machine()]
+    new, old, cpu = by_machine([*(Run(m, RECORDS) for m in machines), Run(machine(), again)])
+    assert [o.speedup() for o in new.outcomes if o.label == ONE_ROW] == [10]
+    assert (old, cpu) == (Run(machines[1], RECORDS), Run(machines[0], RECORDS))
 
 
-def test_the_docs_are_redrawn_between_their_markers(tmp_path):
-    page = tmp_path / "benchmarks.md"
-    page.write_text(f"Before.\n{report.BEGIN}\nstale\n{report.END}\nAfter.\n")
-    report.update_docs([Run(GPU, RECORDS), Run(CPU, RECORDS)], tmp_path)
-    text = page.read_text(encoding="utf-8")
+def test_what_did_not_run_gets_no_number():
+    other = Run(machine("Other GPU"), records("model", "nf4 step 2x256", {"peft+liger": 4e5}))
+    blocks = headlines.blocks([Run(machine(), RECORDS), other])
+    assert blocks["nf4 model"].splitlines()[-1].count("not run") == 4
+    assert blocks["experts model"] == "Not measured."
+
+
+def test_figures_are_redrawn_between_their_markers(tmp_path):
+    page = "Before.\n<!-- figures: gpu layers -->\nstale\n<!-- end -->\nAfter.\n"
+    text = report.redraw(page, [Run(machine(), RECORDS)])
     assert text.startswith("Before.\n") and text.endswith("\nAfter.\n") and "stale" not in text
-    assert "### Test GPU" in text and "### Test CPU" in text and ONE_ROW in text
+    assert "| 4-bit, 1 to 32 rows | 4.00x (2.00x) |" in text
+    plot.draw(Run(machine(), RECORDS), tmp_path / "speed.svg")
     assert "Test GPU" in "".join(ElementTree.parse(tmp_path / "speed.svg").getroot().itertext())
 
 
-def test_a_page_without_markers_is_left_alone(tmp_path):
-    page = tmp_path / "benchmarks.md"
-    page.write_text("Prose.")
-    with pytest.raises(ValueError, match="needs the lines"):
-        report.update_docs([Run(GPU, RECORDS)], tmp_path)
-    assert page.read_text() == "Prose."
+@pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
+def test_the_docs_show_the_published_results(page):
+    runs = by_machine(map(Run.load, sorted(RESULTS.glob("*.json"))))
+    text = page.read_text(encoding="utf-8")
+    assert report.redraw(text, runs) == text, "run python -m benchmarks.report --docs"

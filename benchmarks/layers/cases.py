@@ -26,6 +26,8 @@ PRECISIONS = {
 # Bytes a weight, scales included. "nf4" is double-quantized, "nf4-single" and "fp4" are not.
 FORMATS = {"nf4": 0.5 + 1 / 64, "nf4-single": 0.5 + 4 / 64, "fp4": 0.5 + 4 / 64, "int8": 1.0}
 LAYER_GROUPS = ["forward", "training", "dequantize", "host", "merge"]
+# One block's experts. A case's sizes are the model's width and an expert's; its rows are tokens.
+EXPERT_GROUPS = ["experts-forward", "experts-training"]
 HELD_OUT = "held-out"
 LABEL = re.compile(
     rf"(\S+) (\d+)>(\d+)( bias)? ({'|'.join(FORMATS)}) ({'|'.join(PRECISIONS)})"

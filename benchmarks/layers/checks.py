@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from benchmarks import contenders
-from benchmarks.cases import Case
-from benchmarks.stacks import SCALING, Parameters
+from benchmarks.layers.cases import Case
+from benchmarks.layers.stacks import SCALING, Parameters
 
 
 class WrongResult(Exception):

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import safeq
-from benchmarks import contenders, peers
-from benchmarks.cases import Case
-from benchmarks.stacks import SCALING, Module, Parameters
+from benchmarks import contenders
+from benchmarks.layers.cases import Case
+from benchmarks.layers.stacks import SCALING, Module, Parameters
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
 
@@ -22,7 +22,7 @@ def forward(contender: str, case: Case, layer: Module, exact: Parameters) -> For
         bias = None if exact.bias is None else exact.bias.to(dtype)
         return partial(nn.functional.linear, weight=exact.weight.to(dtype, copy=True), bias=bias)
     if contender == contenders.UNSLOTH:
-        kernels = peers.unsloth_kernels()
+        kernels = contenders.unsloth().kernels
         if case.group == "training":
             return partial(kernels.apply_lora_o, SimpleNamespace(o_proj=layer))
         return partial(kernels.fast_linear_forward, layer)
@@ -39,7 +39,7 @@ def dequantize(contender: str, case: Case, layer: Module) -> Callable[[], torch.
     if contenders.is_ours(contender):
         return partial(safeq.dequantize, safeq.QuantizedWeight.from_layer(layer), dtype)
     if contender == contenders.UNSLOTH:
-        return partial(peers.unsloth_kernels().fast_dequantize, weight, weight.quant_state)
+        return partial(contenders.unsloth().kernels.fast_dequantize, weight, weight.quant_state)
     if case.format == "int8":
         return lambda: bnb.functional.int8_vectorwise_dequant(weight.data, weight.SCB).to(dtype)
     return partial(bnb.functional.dequantize_4bit, weight.data, weight.quant_state)

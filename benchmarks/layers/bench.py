@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 import safeq
-from benchmarks import calls, checks, contenders, stacks, timers
-from benchmarks.cases import Case
-from benchmarks.checks import Expected
+from benchmarks import contenders, timers
+from benchmarks.layers import calls, catalog, checks, stacks
+from benchmarks.layers.cases import Case
+from benchmarks.layers.checks import Expected
 from safeq import backends
 
 DEEPEST_STACK = 64
@@ -26,13 +27,7 @@ class Bench:
         self.sample: Callable[[], float]  # microseconds a call, for the prepared case
         self._built: tuple[Case, stacks.Stack] | None = None
 
-    def warm(self, case: Case) -> None:
-        """Run the case once, so that its kernels are in Triton's cache on disk."""
-        step, _ = self._workload(case, depth=1)
-        step()
-        timers.synchronize(self.device)
-
-    def prepare(self, case: Case) -> tuple[float, dict[str, Any]]:
+    def prepare(self, case: Case) -> dict[str, Any]:
         """Make `sample` time this case. Returns the error that the check found, and what ran."""
         self.sample = float  # frees the last case
         trial = {"copy": self._copying, "merge": self._merging}.get(case.group, self._repeating)
@@ -41,8 +36,7 @@ class Bench:
         limit = checks.tolerance(self.contender, case)
         error = checks.verify(results, expected, limit, case.dropout)
         self.sample = sample
-        kernels = " ".join(dict.fromkeys(f"{kernel}:{backend}" for kernel, backend in launched))
-        return error, {"kernels": kernels} if kernels else {}
+        return dict(error=error, facts=kernels(launched))
 
     def _repeating(self, case: Case) -> Trial:
         depth = self._depth(case)
@@ -50,7 +44,7 @@ class Bench:
         timer: timers.Timer
         if self.device.type == "cpu" or case.group == "host":
             timer = timers.HostTimer(step, self.device)
-        elif contenders.waits_for_host(self.contender, case):
+        elif catalog.waits_for_host(self.contender, case):
             timer = timers.KernelTimer(step)
         else:
             timer = timers.ReplayTimer(step)
@@ -95,10 +89,8 @@ class Bench:
         stack = stacks.build(case, depth, self.device)
         if contenders.is_ours(self.contender):
             safeq.patch(stack.model)
-        elif self.contender != contenders.REPACKED:
-            for module in stack.model.modules():
-                if hasattr(module, "support_avx512bf16_for_cpu"):
-                    module.support_avx512bf16_for_cpu = False
+        else:
+            contenders.set_repacking(stack.model, self.contender)
         return stack
 
     def _stack(self, case: Case, depth: int) -> stacks.Stack:
@@ -136,16 +128,22 @@ class Bench:
         return _training(case, forwards, trained, x, dy), lambda: checks.expect(exact, x, dy)
 
 
-def _autocast(case: Case, device: torch.device) -> torch.autocast:
+def kernels(launched: list[tuple[str, str]]) -> dict[str, str]:
+    """A record's facts about what safeq launched."""
+    names = " ".join(dict.fromkeys(f"{kernel}:{backend}" for kernel, backend in launched))
+    return {"kernels": names} if names else {}
+
+
+def autocast(case: Case, device: torch.device) -> torch.autocast:
     # Casts that autocast has cached would be missing from a graph.
     return torch.autocast(device.type, torch.bfloat16, case.dtypes.autocast, cache_enabled=False)
 
 
 def _inference(case: Case, forwards: list[calls.Forward], x: torch.Tensor) -> timers.Step:
-    no_grad, autocast = torch.no_grad(), _autocast(case, x.device)
+    no_grad, precision = torch.no_grad(), autocast(case, x.device)
 
     def step() -> timers.Results:
-        with no_grad, autocast:
+        with no_grad, precision:
             return [[forward(x)] for forward in forwards]
 
     return step
@@ -163,7 +161,7 @@ def _training(
     def step() -> timers.Results:
         # A leaf for each layer, or autograd would also add up their input gradients.
         leaves = [[x.detach().requires_grad_(), *adapter] for adapter in trained]
-        with _autocast(case, x.device):
+        with autocast(case, x.device):
             outputs = [forward(own[0]) for forward, own in zip(forwards, leaves, strict=True)]
         flat = [leaf for own in leaves for leaf in own]
         grads = iter(torch.autograd.grad(outputs, flat, [dy] * len(outputs)))

@@ -1,11 +1,22 @@
-"""The cases that the suite runs: a set that covers every size and option, not their product."""
+"""The layer cases, which cover every size and option but not their product, and who enters."""
 
 import random
 from collections.abc import Iterable, Iterator
 from itertools import cycle
 from typing import Any
 
-from benchmarks.cases import HELD_OUT, Case
+from benchmarks.contenders import (
+    EXPERTS4BIT,
+    FLOOR,
+    OPERATORS,
+    PARAMETRIZED,
+    PEFT,
+    REPACKED,
+    SAFEQ,
+    TRITON,
+    UNSLOTH,
+)
+from benchmarks.layers.cases import EXPERT_GROUPS, FP32, HELD_OUT, Case
 
 Shape = tuple[str, int, int, bool]
 
@@ -21,6 +32,7 @@ QUERY, KEY, UP, DOWN = LLAMA = _projections("8B", 4096, 1024, 14336)
 QWEN = _projections("Qwen2.5-7B", 3584, 512, 18944, bias=True)
 HUGE = _projections("70B", 8192, 1024, 28672)
 HEAD: Shape = ("head", 4096, 128257, False)
+A3B: Shape = ("A3B", 2048, 768, False)  # Qwen3-30B-A3B
 
 TUNED = {"precision": "autocast", "rank": 16}
 HEAVY = {"precision": "autocast", "rank": 128, "dropout": 0.05}
@@ -39,11 +51,40 @@ VARIANTS: list[dict[str, Any]] = [
 ]
 
 
-def cases(on_gpu: bool, quick: bool) -> list[Case]:
+def layers(on_gpu: bool, quick: bool) -> list[Case]:
     """The quick cases first, so that a run cut short by its budget still covers every target."""
     core, rest = (_gpu_core, _gpu_rest) if on_gpu else (_cpu_core, _cpu_rest)
     chosen = [*core()] if quick else [*core(), *held_out(on_gpu), *rest()]
     return list(dict.fromkeys(chosen))
+
+
+def experts(on_gpu: bool) -> list[Case]:
+    tokens = [1, 4, 16, 128, 512, 2048, 8192] if on_gpu else [1, 16, 512, 8192]
+    return [
+        *_each("experts-forward", [A3B], tokens, precision="mixed", rank=16),
+        *_each("experts-training", [A3B], tokens, **TUNED),
+    ]
+
+
+def entrants(case: Case) -> list[str]:
+    if case.group in EXPERT_GROUPS:
+        return [SAFEQ, PEFT, PARAMETRIZED, UNSLOTH, EXPERTS4BIT]
+    if case.group in ("copy", "merge"):
+        return [FLOOR] if case.group == "copy" else [SAFEQ, PEFT]
+    four_bits, training = case.format != "int8", case.group == "training"
+    # Unsloth has no kernels for the other cases, and hands them to peft.
+    fused = case.dtypes.inputs != FP32 and not (training and (case.bias or not case.rank))
+    optional = {
+        UNSLOTH: four_bits and fused,
+        REPACKED: four_bits and case.group in ("forward", "host"),
+        FLOOR: case.group != "dequantize",
+    }
+    return [SAFEQ, TRITON, OPERATORS, PEFT, *(name for name, enters in optional.items() if enters)]
+
+
+def waits_for_host(contender: str, case: Case) -> bool:
+    """LLM.int8 reads its outlier columns back in every call, which no CUDA graph can hold."""
+    return contender == PEFT and case.format == "int8" and case.group in ("forward", "training")
 
 
 def held_out(on_gpu: bool) -> Iterator[Case]:
@@ -128,14 +169,20 @@ def _cpu_core() -> Iterator[Case]:
 
 
 def _cpu_rest() -> Iterator[Case]:
+    yield from _each("forward", [QUERY], [1, 2, 4, 16], rank=16)
+    yield from _each("forward", [UP, DOWN], [1, 4, 7, 16, 40, 300], rank=16)
+    yield from _each("forward", [QUERY, UP, DOWN], [1, 4, 16], rank=16, precision="fp32")
+    for precision in ["bf16", "fp32"]:
+        yield from _each(
+            "forward", [QUERY], [1, 4, 16], rank=16, format="int8", precision=precision
+        )
     yield from _each("forward", [*SMALL, MEDIUM[0]], [1, 7, 100], rank=16)
     yield from _each("training", [*SMALL, MEDIUM[0]], [257], **HEAVY)
     for variant in VARIANTS:
         yield from _each("forward", [SMALL[0]], [1, 33], **{"rank": 16} | variant)
         yield from _each("training", [SMALL[0]], [128], **{"rank": 16} | variant)
-    yield from _each("forward", [UP, DOWN], [1, 7, 40, 300], rank=16)
     yield from _each("forward", [QUERY], [1, 16], rank=16, **DEFAULTS)
-    yield from _each("forward", [QUERY], [1, 16], rank=16, format="int8")
+    yield from _each("training", [QUERY], [512], rank=16, precision="fp32")
     yield from _each("training", [QUERY], [512], **TUNED)
     yield from _each("dequantize", [MEDIUM[2]])
     yield from _each("merge", [SMALL[2]], precision="mixed", rank=16)

@@ -1,0 +1,93 @@
+"""The tables of the README and of docs/benchmarks.md, each from all published runs."""
+
+import re
+from collections.abc import Sequence
+from statistics import geometric_mean
+
+from benchmarks import tables, targets
+from benchmarks.layers.cases import EXPERT_GROUPS
+from benchmarks.records import Run
+
+NOT_RUN = "not run"
+# What a contender's name means to a reader who has not met the suite.
+CONFIGURATIONS = {
+    "safeq": "safeq, plain patch",
+    "safeq+liger": "safeq with Liger",
+    "safeq+graphs": "safeq with graphs",
+    "safeq+graphs+liger": "safeq with graphs and Liger",
+    "safeq+liger+uncheckpointed": "safeq with Liger, no checkpointing",
+    "peft": "peft + bitsandbytes",
+    "peft+liger": "peft + bitsandbytes with Liger",
+    "peft-repacked": "peft + bitsandbytes, repacked",
+    "unsloth": "Unsloth",
+    "unsloth+uncheckpointed": "Unsloth, no checkpointing",
+}
+GPU_LAYERS = {
+    "4-bit, 1 to 32 rows": ("forward", (1, 32), "4-bit"),
+    "4-bit, 33 to 256 rows": ("forward", (33, 256), "4-bit"),
+    "int8, 1 to 32 rows": ("forward", (1, 32), "int8"),
+    "4-bit, forward + backward, 512 to 8,192 rows": ("training", (512, 8192), "4-bit"),
+    "int8, forward + backward": ("training", (512, 8192), "int8"),
+    "Held-out shapes, 1 to 256 rows": ("forward", (1, 256), "held-out"),
+    "Held-out shapes, forward + backward": ("training", (257, 8192), "held-out"),
+}
+CPU_LAYERS = {
+    "8B, 4-bit, bfloat16, 1 to 4 rows": ("forward", (1, 4), "8B", "4-bit", "bf16"),
+    "8B, 4-bit, float32, 1 to 4 rows": ("forward", (1, 4), "8B", "4-bit", "fp32"),
+    "8B, 4-bit, 7 to 300 rows": ("forward", (7, 300), "8B", "4-bit"),
+    "8B, int8, 1 to 16 rows": ("forward", (1, 16), "8B", "int8"),
+    "135M, 1 to 100 rows": ("forward", (1, 100), "135M"),
+    "Forward + backward": ("training", (1, 8192)),
+}
+
+
+def where(run: Run) -> str:
+    name = run.machine["name"].removeprefix("NVIDIA ")
+    return f"{name}, safeq {run.machine['versions']['safeq']}"
+
+
+def _cases(runs: Sequence[Run], group: str, pattern: str = "", brief: bool = False) -> str:
+    """If `brief`, a later run's row appears only where it has a contender that the others lack."""
+    pairs, seen = [], set[tuple[str, str]]()
+    for run in runs:
+        for outcome in (o for o in run.outcomes if o.group == group and re.match(pattern, o.label)):
+            entries = {(outcome.label, name) for name in outcome.records}
+            if not (brief and entries <= seen):
+                pairs.append((run, outcome))
+            seen |= entries
+    names = tables.columns([outcome for _, outcome in pairs])
+    rows = [
+        [outcome.label, where(run), *(tables.cell(outcome, name) or NOT_RUN for name in names)]
+        for run, outcome in sorted(
+            pairs, key=lambda pair: (runs.index(pair[0]), pair[1].label.split()[:2])
+        )
+    ]
+    return tables.markdown(["Case", "On", *(CONFIGURATIONS.get(n, n) for n in names)], rows)
+
+
+def _layers(runs: Sequence[Run], kinds: dict[str, tuple]) -> str:
+    def summary(run: Run, kind: tuple) -> str:
+        values = targets.speedups(targets.select(run, *kind))
+        known = [value for value in values if value]
+        if len(known) < len(values) or not values:
+            return "failed" if values else NOT_RUN
+        return f"{tables.ratio(geometric_mean(known))} ({tables.ratio(min(known))})"
+
+    rows = [[name, *(summary(run, kind) for run in runs)] for name, kind in kinds.items()]
+    return tables.markdown(["Layers", *map(where, runs)], rows if runs else [])
+
+
+def blocks(runs: Sequence[Run]) -> dict[str, str]:
+    """By the name that their marker in a page has."""
+    gpus, cpus = [run for run in runs if run.on_gpu], [run for run in runs if not run.on_gpu]
+    found = {
+        "machines": "\n".join(f"- {tables.hardware(run)}" for run in runs),
+        "nf4 model": _cases(gpus, "model", "nf4", brief=True),
+        "dense models": _cases(gpus, "model", "nf4|int8"),
+        "gpu layers": _layers(gpus, GPU_LAYERS),
+        "cpu layers": _layers(cpus, CPU_LAYERS),
+        "cpu models": _cases(cpus, "model"),
+        "experts model": _cases(gpus, "model", "A3B"),
+        **{group: _cases(runs, group) for group in [*EXPERT_GROUPS, "loading", "startup"]},
+    }
+    return {name: table or "Not measured." for name, table in found.items()}

@@ -1,0 +1,1 @@
+"""Single layers: their cases, and the check and timing of each contender."""

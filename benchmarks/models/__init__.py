@@ -1,0 +1,1 @@
+"""Whole models with random weights: their cases, loaders and measurements."""

@@ -1,0 +1,135 @@
+"""Model folders with random weights, which are the same for every contender."""
+
+import contextlib
+import copy
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import bitsandbytes.functional as F
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from benchmarks.models.cases import Model
+
+LONGEST = 2048
+
+
+def configure(model: Model) -> Any:
+    tokens: dict[str, Any] = dict(pad_token_id=0, bos_token_id=1, eos_token_id=2)
+    config = transformers.AutoConfig.for_model(
+        **model.sizes, **tokens, dtype=model.dtype, max_position_embeddings=4 * LONGEST
+    )
+    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+    if model.format == "int8":  # or transformers would quantize every weight through the host
+        config.quantization_config = transformers.BitsAndBytesConfig(load_in_8bit=True).to_dict()
+    return config
+
+
+@contextlib.contextmanager
+def in_memory(model: Model, device: torch.device, listed: bool) -> Iterator[str]:
+    """A model folder whose weights come from the device's memory instead of its disk.
+
+    If `listed`, its file has every weight's name and shape, which `safeq.load` reads first.
+    """
+    config, load = configure(model), transformers.PreTrainedModel._load_pretrained_model
+
+    def load_random(model: Any, _state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        return load(model, _weights(config, device), *args, **kwargs)
+
+    with (
+        _folder(config, {"model.norm.weight": torch.ones(config.hidden_size)}) as folder,
+        mock.patch.object(
+            transformers.PreTrainedModel, "_load_pretrained_model", staticmethod(load_random)
+        ),
+        # It would reserve the dense model's size.
+        mock.patch("transformers.modeling_utils.caching_allocator_warmup"),
+    ):
+        if listed:  # torch's format stores an expanded tensor's one value
+            stubs = {name: torch.zeros(()).expand(shape) for name, shape in _shapes(config).items()}
+            torch.save(stubs, f"{folder}/pytorch_model.bin")
+            os.remove(f"{folder}/model.safetensors")
+        yield folder
+
+
+def on_disk(model: Model) -> tempfile.TemporaryDirectory[str]:
+    """A real checkpoint, with three tensors an expert as on the hub."""
+    config, tensors = configure(model), {}
+    for name, weight in _weights(config, torch.device("cpu")).items():
+        parent, _, stack = name.rpartition(".")
+        if weight.dim() < 3:
+            tensors[name] = weight.clone()
+            continue
+        parts = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+        for expert, matrix in enumerate(weight):
+            for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                tensors[f"{parent}.{expert}.{part}.weight"] = rows.clone()
+    return _folder(config, tensors)
+
+
+def _folder(config: Any, tensors: dict[str, torch.Tensor]) -> tempfile.TemporaryDirectory[str]:
+    folder = tempfile.TemporaryDirectory(prefix="random-model-")
+    config.save_pretrained(folder.name)
+    save_file(tensors, f"{folder.name}/model.safetensors", {"format": "pt"})
+    # Unsloth's loader insists on a tokenizer. No text is ever tokenized.
+    special = dict(pad_token="<pad>", bos_token="<s>", eos_token="</s>", unk_token="<unk>")
+    vocabulary = {token: index for index, token in enumerate(special.values())}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special)
+    tokenizer.save_pretrained(folder.name)
+    return folder
+
+
+def expert_windows(config: Any, device: torch.device) -> dict[str, torch.Tensor]:
+    """A block's two stacks as windows on one buffer, whose values NF4 holds exactly."""
+    count, width, inner = config.num_experts, config.hidden_size, config.moe_intermediate_size
+    generator, block = torch.Generator(device).manual_seed(0), 64
+    noise = torch.randn(2 * inner * width + block * count, device=device, generator=generator)
+    noise = F.dequantize_4bit(*F.quantize_4bit(0.02 * noise, blocksize=block, quant_type="nf4"))
+    shapes = {"gate_up_proj": (2 * inner, width), "down_proj": (width, inner)}
+    return {
+        name: noise.to(config.dtype).as_strided((count, rows, columns), (block, columns, 1))
+        for name, (rows, columns) in shapes.items()
+    }
+
+
+def _shapes(config: Any) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        skeleton = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
+    return {name: tensor.shape for name, tensor in skeleton.state_dict().items()}
+
+
+def _weights(config: Any, device: torch.device) -> dict[str, torch.Tensor]:
+    """The blocks' weights share their memory, so the dense model never exists."""
+    shapes, generator = _shapes(config), torch.Generator(device).manual_seed(0)
+
+    def normal(*shape: int) -> torch.Tensor:
+        tensor = torch.empty(shape, dtype=config.dtype, device=device)
+        return tensor.normal_(std=0.02, generator=generator)
+
+    shift = 72  # keeps 16-byte alignment, and no two windows share a row
+    largest = max(shape.numel() for name, shape in shapes.items() if "proj.weight" in name)
+    noise, weights, stacks = normal(largest + shift * len(shapes)), {}, {}
+    if hasattr(config, "num_experts"):
+        stacks = {name: w.contiguous() for name, w in expert_windows(config, device).items()}
+    for name, shape in shapes.items():
+        parent, _, last = name.rpartition(".")
+        if last in stacks:
+            weights[name] = stacks[last]
+        elif len(shape) == 1:
+            weights[name] = noise.new_ones(shape)
+        elif not parent.endswith("_proj"):
+            # Large embeddings keep the tokens apart in every block, and so the routing even.
+            weights[name] = normal(*shape).mul_(400 if stacks and "embed" in name else 1)
+        else:
+            noise = noise[shift:]
+            weights[name] = noise[: shape.numel()].view(shape)
+            if hasattr(config, "quantization_config"):
+                codes, scales, _ = F.int8_vectorwise_quant(weights[name].half())
+                layout = torch.tensor(0, dtype=torch.uint8)
+                weights |= {name: codes, f"{parent}.SCB": scales, f"{parent}.weight_format": layout}
+    return weights
