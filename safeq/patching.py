@@ -1,19 +1,20 @@
 """Swapping a model's layers for safeq's, and back."""
 
 import warnings
-from collections.abc import Iterator
-from typing import Any
 
 from torch import nn
 
-from safeq import backends, ops
-from safeq import graphs as cuda_graphs
+from safeq import experts
 from safeq import merging as merging  # registers the swap-in for peft's tuner
+from safeq.diagnosis.bypass import decode_read_layers
 from safeq.diagnosis.checkpointing import repair_checkpointing
-from safeq.nn import LoraLinear, QuantizedLinear, adoption, lora
-from safeq.nn.hooks import forward_replaced
+from safeq.diagnosis.routes import PatchReport, layers_of
+from safeq.installed_graphs import remove_graphs
+from safeq.nn import LoraLinear, QuantizedLinear, adoption
 from safeq.report import Finding, Report
-from safeq.weights import Format, last_weight, plan_repairs, quantized_layers, release
+from safeq.weights import plan_repairs, release
+from safeq.weights.floats import record_dense_layers
+from safeq.weights.watch import settle
 
 
 def patch(model: nn.Module, *, graphs: bool = False) -> Report:
@@ -24,26 +25,37 @@ def patch(model: nn.Module, *, graphs: bool = False) -> Report:
     replayed as CUDA graphs. Print the report to see what runs where, and why.
     """
     _check_model(model, "patch")
-    plan = plan_repairs(model)
-    plan.apply()
-    report = Report(findings=[*plan.findings, *repair_checkpointing(model)])
-    if not plan.formats:
+    plan, stacks = plan_repairs(model), experts.plan_adoption(model)
+    if not (plan.formats or stacks.layers or stacks.findings):
         message = "The model has no bitsandbytes layers, so safeq has nothing to run."
         fix = "Load it with quantization_config=BitsAndBytesConfig(...)."
-        report.findings.append(Finding("not-quantized", "", message, fix, "warning"))
         warnings.warn(f"{message} {fix}", stacklevel=2)
-        return report
+        finding = Finding("not-quantized", "", message, fix, "warning")
+        return Report([*repair_checkpointing(model), finding])
 
     for module in model.modules():
         adoption.swap(module)
-    formats = {layer: plan.formats[name] for name, layer in quantized_layers(model)}
-    for name, outer, base in _layers(model):
-        _describe(report, name, outer, base, formats[base])
-    report.live.append(backends.set_aside)
+    plan.apply()
+    stacks.apply()
+    for _, stack in experts.stacks(model):
+        settle(stack)
+    repairs = [
+        *plan.findings,
+        *stacks.findings,
+        *decode_read_layers(model),
+        *repair_checkpointing(model),
+    ]
+    record_dense_layers(model)
+    report = PatchReport(model, repairs)
     if graphs:
-        report.live.append(cuda_graphs.install(model).describe)
+        from safeq.graphs import install  # most programs never need that package
+
+        report.add_notes(install(model).describe)
     else:
-        cuda_graphs.remove(model)
+        remove_graphs(model)
+    # Few programs print the report, and these ruin a run or its memory without another sign.
+    if urgent := [f for f in report.findings if f.severity == "error" or f.code == "dense-experts"]:
+        warnings.warn(str(Report(urgent)), stacklevel=2)
     return report
 
 
@@ -54,7 +66,8 @@ def unpatch(model: nn.Module) -> None:
     is not possible, this raises and changes nothing.
     """
     _check_model(model, "unpatch")
-    merged = [layer for layer in _layers(model) if getattr(layer[2], "merged_terms", ())]
+    experts.check_release(model)
+    merged = [layer for layer in layers_of(model) if getattr(layer[2], "merged_terms", ())]
     for name, outer, _ in merged:
         if not (isinstance(outer, LoraLinear) and outer.unmerging_keeps_outputs()):
             raise RuntimeError(
@@ -62,7 +75,7 @@ def unpatch(model: nn.Module) -> None:
                 "adapters are not its active ones, and quantized weights cannot hold them. Call "
                 "safeq.merge(model) for a dense model, or unmerge_adapter() first."
             )
-    cuda_graphs.remove(model)
+    remove_graphs(model)
     for _, outer, _ in merged:
         outer.unmerge()
     for module in model.modules():
@@ -70,6 +83,9 @@ def unpatch(model: nn.Module) -> None:
             release(module)
             vars(module).pop("merged_terms", None)
         adoption.restore(module)
+    for _, stack in experts.stacks(model):
+        release(stack)
+    experts.release(model)
 
 
 def _check_model(model: object, function: str) -> None:
@@ -78,37 +94,3 @@ def _check_model(model: object, function: str) -> None:
             f"safeq.{function} takes a torch.nn.Module, not {type(model).__name__}. "
             "For a trainer or a pipeline, pass its `.model`."
         )
-
-
-def _layers(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
-    """(name, the adapter layer around it or itself, bitsandbytes layer) for each of the latter."""
-    quantized = {layer for _, layer in quantized_layers(model)}
-    for name, module in model.named_modules():
-        base = lora.base_of(module)
-        if base in quantized:
-            quantized.remove(base)
-            yield name, module, base
-
-
-def _describe(report: Report, name: str, outer: nn.Module, base: Any, form: Format | str) -> None:
-    if not isinstance(base, QuantizedLinear) or forward_replaced(base):
-        message = "The layer has a class or a forward of its own, which safeq leaves in charge."
-        fix = "Use bitsandbytes' own class, and call safeq.patch before replacing any forward."
-        report.findings.append(Finding("not-patched", name, message, fix, "warning"))
-        return
-    weight = last_weight(base)
-    if isinstance(form, str) or weight is None:
-        kernels = str(form)
-    else:
-        routes = ops.routes(weight, getattr(base, "compute_dtype", None))
-        kernels = f"{form.describe()} on {routes}"
-    report.add_route(f"{_adapter_route(outer, base)}; {kernels}", name)
-
-
-def _adapter_route(outer: nn.Module, base: nn.Module) -> str:
-    if outer is base:
-        return "no adapter"
-    if not isinstance(outer, LoraLinear):
-        return f"adapter through peft ({type(outer).__module__}.{type(outer).__name__})"
-    terms = "its forward is replaced" if forward_replaced(outer) else outer.fused_terms()
-    return f"adapter through peft ({terms})" if isinstance(terms, str) else "adapter fused"

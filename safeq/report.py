@@ -56,13 +56,14 @@ class Report:
         return json.dumps(content, indent=2)
 
     def __str__(self) -> str:
-        lines = [f"safeq: {self._verdict()}"]
+        findings = self.findings
+        lines = [f"safeq: {_verdict(findings)}"]
         for route, layers in self.routes.items():
             lines += [f"  {_count(len(layers), 'layer')}: {route}", f"    {_roles(layers)}"]
         lines += [f"  {note}" for note in self.notes]
 
         places: dict[tuple[str, str, str, str], list[str]] = {}
-        for f in self.findings:
+        for f in findings:
             places.setdefault((f.severity, f.code, f.message, f.fix), []).append(f.where or "model")
         for (severity, code, message, fix), where in places.items():
             lines += [f"  {severity} [{code}] {_some(where)}", f"    {message}"]
@@ -72,11 +73,12 @@ class Report:
 
     __repr__ = __str__  # what a notebook shows
 
-    def _verdict(self) -> str:
-        counts = Counter(finding.severity for finding in self.findings)
-        nouns: dict[Severity, str] = {"error": "error", "warning": "warning", "repaired": "repair"}
-        parts = [_count(counts[key], noun) for key, noun in nouns.items() if counts[key]]
-        return ", ".join(parts) or "no problems found"
+
+def _verdict(findings: list[Finding]) -> str:
+    counts = Counter(finding.severity for finding in findings)
+    nouns: dict[Severity, str] = {"error": "error", "warning": "warning", "repaired": "repair"}
+    parts = [_count(counts[key], noun) for key, noun in nouns.items() if counts[key]]
+    return ", ".join(parts) or "no problems found"
 
 
 def _count(number: int, noun: str) -> str:

@@ -9,6 +9,7 @@ from torch import nn
 
 from safeq.diagnosis.checkpointing import find_checkpointing_faults
 from safeq.diagnosis.state import report_state
+from safeq.diagnosis.structure import find_structural_faults
 from safeq.diagnosis.trial import try_step
 from safeq.report import Finding, Report
 
@@ -25,6 +26,7 @@ def check(model: nn.Module, batch: Any = None) -> Report:
         raise TypeError(f"check takes a torch.nn.Module, not {type(model).__name__}")
     report = report_state(model)
     report.findings += [*find_checkpointing_faults(model), *_data_parallel(model)]
+    report.findings += find_structural_faults(model)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         fix = "Add an adapter with get_peft_model, or load one with is_trainable=True."
         report.findings.append(
@@ -34,9 +36,17 @@ def check(model: nn.Module, batch: Any = None) -> Report:
         # The trial runs on one device, and without DDP's exchange of gradients.
         wrappers = nn.DataParallel, nn.parallel.DistributedDataParallel
         findings = try_step(model.module if isinstance(model, wrappers) else model, batch)
-        known = {(finding.code, finding.message) for finding in report.findings}
-        report.findings += [f for f in findings if (f.code, f.message) not in known]
+        _add_new(report, findings)
     return report
+
+
+def _add_new(report: Report, observed: list[Finding]) -> None:
+    """What the step shows replaces a warning of the same kind and place, and repeats no error."""
+    places = {(f.code, f.where) for f in observed}
+    kept = [f for f in report.findings if f.severity == "error" or (f.code, f.where) not in places]
+    known = {(f.code, detail) for f in kept for detail in (f.where, f.message)}
+    new = [f for f in observed if not known & {(f.code, f.where), (f.code, f.message)}]
+    report.findings = kept + new
 
 
 def _data_parallel(model: nn.Module) -> Iterator[Finding]:

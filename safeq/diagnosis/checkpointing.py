@@ -4,11 +4,15 @@ from functools import partial
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from safeq.report import Finding, Severity
 
 _FLAG = "gradient_checkpointing"
 _FUNCTION = "_gradient_checkpointing_func"
+_ENABLE = "activation_checkpointing_enable"
+if not hasattr(PreTrainedModel, _ENABLE):  # transformers 5.23 renamed it
+    _ENABLE = "gradient_checkpointing_enable"
 
 
 def find_checkpointing_faults(model: nn.Module, severity: Severity = "error") -> list[Finding]:
@@ -16,7 +20,7 @@ def find_checkpointing_faults(model: nn.Module, severity: Severity = "error") ->
         "gradient_checkpointing was set by hand. transformers then keeps every activation, or "
         f"fails for want of {_FUNCTION}."
     )
-    fix = "Call model.gradient_checkpointing_enable(), or safeq.patch(model), which sets it up."
+    fix = f"Call model.{_ENABLE}(), or safeq.patch(model), which sets it up."
     code = "checkpointing-not-enabled"
     return [Finding(code, name, message, fix, severity) for name in _half_enabled(model)]
 

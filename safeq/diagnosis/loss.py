@@ -25,6 +25,11 @@ def find_loss(
     if isinstance(loss, torch.Tensor) and (loss.numel() == 1 or loss.dim() == 1):
         return loss, []
 
+    if not _label_names(model) and any(map(_is_diffusers, model.modules())):
+        # Its training loop computes the loss, so any loss on the prediction stands in for that.
+        prediction = next(iter(output.values())) if isinstance(output, Mapping) else loss
+        if isinstance(prediction, torch.Tensor):
+            return (prediction.float() - 1).square().mean(), []
     if misnamed := find_misnamed_labels(model, batch):
         return None, misnamed
     expected = _label_names(model)
@@ -66,9 +71,15 @@ def _has_labels(batch: Any, expected: list[str]) -> bool:
     return not isinstance(batch, Mapping) or any(batch.get(name) is not None for name in expected)
 
 
+def _is_diffusers(module: nn.Module) -> bool:
+    return any(kind.__module__.startswith("diffusers.") for kind in type(module).mro())
+
+
 def _label_names(model: nn.Module) -> list[str]:
     """The label arguments of the outermost module that has any. Wrappers take only **kwargs."""
     for module in model.modules():
+        if _is_diffusers(module):
+            break  # its `class_labels` are an input
         arguments = inspect.signature(type(module).forward).parameters
         if names := [name for name in arguments if "label" in name or name == "start_positions"]:
             return sorted(names, key=lambda name: name != "labels")

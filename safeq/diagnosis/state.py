@@ -1,13 +1,12 @@
 """Findings about a model's quantized layers."""
 
-from collections.abc import Iterator
-
 from torch import nn
 
+from safeq import experts
 from safeq.errors import QuantStateError
 from safeq.report import Finding, Report
-from safeq.weights import GuardedLayer, quantized_layers
-from safeq.weights.repairs import survey
+from safeq.weights import GuardedLayer
+from safeq.weights.repairs import DENSE, survey
 from safeq.weights.watch import edited_in_secret
 
 
@@ -22,6 +21,12 @@ def report_state(model: nn.Module) -> Report:
         runner = "patched" if patched else "stock bitsandbytes"
         if isinstance(outcome, str):
             report.add_route(f"{outcome}, {runner}", name)
+            if outcome == DENSE and not patched:
+                message = (
+                    "The weight is a shared or trainable float matrix, which stock cannot run."
+                )
+                fix = "Call safeq.patch(model), which keeps it dense and runs it."
+                report.findings.append(Finding("dense-layer", name, message, fix))
             continue
         report.add_route(f"{outcome.weight.format.describe()}, {runner}", name)
         for message, code in outcome.repairs:
@@ -36,29 +41,27 @@ def report_state(model: nn.Module) -> Report:
                     Finding(code, name, message, fix, "warning" if harmless else "error")
                 )
         if edited_in_secret(layer, outcome):
-            message = "The bytes or scales have changed through .data since they were validated."
-            fix = "Load the weights again, or call safeq.patch(model) if the edit was deliberate."
+            message = "The scales have changed through .data since they were validated."
+            fix = (
+                "Load the weights again. If it was deliberate, call safeq.unpatch and safeq.patch."
+            )
             report.findings.append(Finding("edited-in-place", name, message, fix))
+    _report_parametrized_experts(model, report)
     if not report.routes and not report.findings:
         message = "The model has no bitsandbytes layers."
         fix = "Load it with a BitsAndBytesConfig."
         report.findings.append(Finding("not-quantized", "", message, fix, "warning"))
-    report.findings += _wrapped_as_plain(model)
     return report
 
 
-def _wrapped_as_plain(model: nn.Module) -> Iterator[Finding]:
-    for name, layer in quantized_layers(model):
-        parent, _, role = name.rpartition(".")
-        wrapper = type(model.get_submodule(parent))
-        if (
-            role == "base_layer"
-            and wrapper.__module__.startswith("peft.")
-            and wrapper.__name__ == "Linear"
-        ):
-            message = (
-                f"peft wrapped this {type(layer).__name__} as an unquantized layer. Its adapter "
-                "may be made in the packed bytes' dtype, and merging would add to those bytes."
-            )
-            fix = "Set model.is_loaded_in_4bit (or _8bit) to True before get_peft_model."
-            yield Finding("wrapped-as-plain", parent, message, fix)
+def _report_parametrized_experts(model: nn.Module, report: Report) -> None:
+    """Those that bitsandbytes' `replace_parameter_4bit` has quantized."""
+    try:
+        adoption = experts.plan_adoption(model)
+    except QuantStateError as error:
+        report.findings.append(Finding.from_error(error))
+        return
+    report.findings += adoption.findings
+    for name, module in model.named_modules():
+        if module in adoption.layers:
+            report.add_route("4-bit experts, stock bitsandbytes", name)

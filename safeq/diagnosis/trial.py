@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from safeq.diagnosis.loss import find_loss, find_misnamed_labels
+from safeq.diagnosis.observation import Observation
 from safeq.errors import QuantStateError
 from safeq.report import Finding
 from safeq.weights.snapshot import preserved_state
@@ -17,39 +19,28 @@ from safeq.weights.snapshot import preserved_state
 
 def try_step(model: nn.Module, batch: Any) -> list[Finding]:
     """Run `batch` forward and backward in training mode, and put everything back."""
-    names = {module: name for name, module in model.named_modules()}
     with _undisturbed(model), torch.inference_mode(False), torch.enable_grad():
         try:
             batch = _on_device(batch, model)
-            return _step(model, batch, names)
+            return _step(model, batch)
         except QuantStateError as error:
             return [Finding.from_error(error)]
         except Exception as error:  # whatever ends the first step is what the user asked about
             fix = "Run the step itself for the traceback."
             failure = Finding("step-failed", "", f"{type(error).__name__}: {error}", fix)
-            return [*find_misnamed_labels(model, batch), failure]
+        causes = _observe(model, batch).findings(set())
+        return [*find_misnamed_labels(model, batch), *causes, failure]
 
 
-def _step(model: nn.Module, batch: Any, names: dict[nn.Module, str]) -> list[Finding]:
-    outputs: list[tuple[str, torch.Tensor]] = []  # whether each module's output was finite
-    gradients: list[tuple[str, torch.Tensor]] = []  # and the gradient of that output, last first
-
-    def observe(module: nn.Module, _: Any, output: Any) -> None:
-        tensor = output[0] if isinstance(output, tuple) and output else output
-        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
-            outputs.append((names[module], tensor.detach().isfinite().all()))
-
+def _step(model: nn.Module, batch: Any) -> list[Finding]:
     loss, findings = _forward(model, batch)
     if loss is None:
         return findings
     if not loss.isfinite().all():
-        # Hooks take layers off their fused path, so they are added only to find the culprit.
-        with ExitStack() as hooks, torch.no_grad():
-            for module in names:
-                hooks.enter_context(module.register_forward_hook(observe))
-            _forward(model, batch)
-        return [_blame_loss(loss, batch, outputs)]
+        seen = _observe(model, batch)
+        return [_blame_loss(loss, batch, seen.first_not_finite()), *seen.findings(set())]
 
+    gradients: list[tuple[str, torch.Tensor]] = []  # whether each was finite, last layer first
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if loss.requires_grad:
         with ExitStack() as hooks:
@@ -57,7 +48,20 @@ def _step(model: nn.Module, batch: Any, names: dict[nn.Module, str]) -> list[Fin
                 hook = _recorder(name, gradients)
                 hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
             loss.mean().backward()
-    return [*_blame_gradient(gradients), *_unreached(model, trainable)]
+    causes = _observe(model, batch).findings(set(filter(_is_untrained, model.modules())))
+    return [*causes, *_blame_gradient(gradients), *_unreached(model, trainable)]
+
+
+def _observe(model: nn.Module, batch: Any) -> Observation:
+    return Observation(model, lambda: _forward(model, batch))
+
+
+def _is_untrained(module: nn.Module) -> bool:
+    """Whether this is an adapter layer with trainable parameters, none of which has a gradient."""
+    if not isinstance(module, BaseTunerLayer):
+        return False
+    gradients = [p.grad for p in module.parameters() if p.requires_grad]
+    return bool(gradients) and all(gradient is None for gradient in gradients)
 
 
 def _recorder(name: str, into: list[tuple[str, torch.Tensor]]) -> Callable[[Any], None]:
@@ -76,9 +80,8 @@ def _forward(model: nn.Module, batch: Any) -> tuple[torch.Tensor | None, list[Fi
     return find_loss(model, batch, output)
 
 
-def _blame_loss(loss: torch.Tensor, batch: Any, outputs: list[tuple[str, torch.Tensor]]) -> Finding:
+def _blame_loss(loss: torch.Tensor, batch: Any, first: str | None) -> Finding:
     value = f"The loss is {loss.detach().mean().item()}"
-    first = next((name for name, finite in outputs if not finite), None)
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
     if first is not None:
         fix = "Check that layer's weights and inputs. If it runs in float16, use bfloat16."

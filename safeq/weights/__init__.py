@@ -4,7 +4,7 @@ This is the only package that knows bitsandbytes' attribute names and state-dict
 """
 
 from safeq.weights.format import Format
-from safeq.weights.guarded import GuardedLayer
+from safeq.weights.guarded import GuardedLayer, replace_weight
 from safeq.weights.live import compute_dtype, is_sharded, keeps_floats, quantized_layers
 from safeq.weights.quantized import QuantizedWeight
 from safeq.weights.repairs import plan_repairs, release
@@ -24,6 +24,7 @@ __all__ = [
     "plan_repairs",
     "quantized_layers",
     "release",
+    "replace_weight",
     "signature",
     "traced",
 ]

@@ -22,6 +22,12 @@ REMEDIES = {
     "on-meta": "Load the weights, or attach accelerate's offload hooks, before running the layer.",
     "foreign-state": "Replace packed bytes and scales together, as load_state_dict does. If the "
     "change is deliberate, call safeq.unpatch before it and safeq.patch after it.",
+    "edited-in-place": "Packed bytes are not numbers to compute with: load the model again, and "
+    "update only parameters that require a gradient. If the change is deliberate, call "
+    "safeq.unpatch and then safeq.patch.",
+    "tied-and-quantized": "The checkpoint is sound. Load it again with this layer's name in "
+    "llm_int8_skip_modules, or with safeq.load.",
+    "dense-layer": "Nothing is damaged: use the layer's .weight as it is.",
     "tiled-layout": "Run `safeq convert SRC DST` on the checkpoint and load DST. If the "
     "checkpoint's weight_format was lost, add `--layout col_ampere`, which bitsandbytes used.",
 }

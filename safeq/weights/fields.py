@@ -59,6 +59,8 @@ class Sample(NamedTuple):
 
     data: list[float]
     scales: list[float]
+    offset: float | None = None  # of nested scales
+    checksum: int | None = None  # of all the bytes, in a live layer
 
 
 @dataclass

@@ -26,6 +26,7 @@ from safeq.weights.nibbles import (
     likely_kind,
 )
 from safeq.weights.packed import resolve_bytes, resolve_shape
+from safeq.weights.tables import joined
 from safeq.weights.view import WeightView
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -49,7 +50,7 @@ def resolve_4bit(fields: Fields4bit) -> Reading:
     if nested:
         parts += _second_level(fields, data, repairs)
         nested_blocksize = _nested_blocksize(fields, len(scales), len(parts[-1]), repairs)
-    tables = torch.cat(parts)
+    tables = joined(parts)
 
     ends = () if nested else scales.aminmax()
     host_tables, some_bytes, some_scales, *host_ends = to_host(
@@ -63,9 +64,11 @@ def resolve_4bit(fields: Fields4bit) -> Reading:
     code = host_tables[:SCALE_CODEBOOK_AT]
     kind = _kind(fields, code, data, repairs)
     if kind != "custom" and not torch.equal(code, CODEBOOKS[kind]):
-        code = tables[:SCALE_CODEBOOK_AT] = CODEBOOKS[kind]
+        code = CODEBOOKS[kind]
+        tables = torch.cat([code.to(tables.device), tables[SCALE_CODEBOOK_AT:]])
         repairs.append(Repair(f"The codebook was not exactly {kind}'s."))
-    sample = Sample(some_bytes.tolist(), some_scales.tolist())
+    offset = float(host_tables[SCALE_OFFSET_AT]) if nested else None
+    sample = Sample(some_bytes.tolist(), some_scales.tolist(), offset)
     least, most = map(float, host_ends)
     _require_sound_scales(least, most, sample, kind)
 
@@ -74,7 +77,14 @@ def resolve_4bit(fields: Fields4bit) -> Reading:
     if dtype not in _DTYPES:
         repairs.append(Repair(f"dtype was {show(dtype)}; float32 loses nothing."))
         dtype = torch.float32
-    form = Format(kind, *shape, dtype, blocksize, nested_blocksize)
+    form = Format(
+        kind=kind,
+        out_features=shape[0],
+        in_features=shape[1],
+        dtype=dtype,
+        blocksize=blocksize,
+        nested_blocksize=nested_blocksize,
+    )
     return Reading(WeightView(form, data, scales, tables), sample, repairs, storage)
 
 
@@ -125,7 +135,7 @@ def _table(
 def _codebook(fields: Fields4bit, data: torch.Tensor, repairs: list[Repair]) -> torch.Tensor:
     if fields.code is None and fields.quant_type in tuple(CODEBOOKS):
         repairs.append(Repair(f"The codebook was missing; quant_type says {fields.quant_type}."))
-        return CODEBOOKS[fields.quant_type].to(data.device)
+        return CODEBOOKS[fields.quant_type].to(data.device, copy=True)
     return _table(fields.code, "quant_map (code)", 16, data, repairs)
 
 

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from safeq.errors import QuantStateError
+from safeq.weights.fields import Sample
 from safeq.weights.live import (
     find_scales,
     find_state,
@@ -16,11 +18,13 @@ from safeq.weights.live import (
     is_sharded,
     is_writable,
     plain_torch,
+    storage_of,
 )
 from safeq.weights.loading import is_ordinary_load, read_incoming
 from safeq.weights.moving import Conversion, carry, move_state
 from safeq.weights.serialized import STATE_KEYS
 from safeq.weights.stock import relink, stock_data, stock_state, write
+from safeq.weights.view import WeightView
 from safeq.weights.watch import WATCH, Watch, current_weight, settle, watch_of
 
 
@@ -31,6 +35,7 @@ class GuardedLayer(nn.Module):
     """
 
     weight: Any
+    shares_tables = True  # see tables.py; a stock layer would save the views as they are
 
     def _apply(self, fn: Conversion, recurse: bool = True) -> Any:
         if holds_floats(self):
@@ -42,12 +47,10 @@ class GuardedLayer(nn.Module):
         else:
             settle(self)
             watch = watch_of(self)
-            sound = watch.signature is not None and watch.signature == watch.validated
             with _without_weight(self):
                 super()._apply(fn, recurse)
             move_state(self, fn)
-            if sound:
-                watch.validated = None  # addresses have changed; the sample still holds
+            watch.validated = None  # addresses have changed; the sample still holds
             if self.weight.is_meta:
                 watch.let_go()
                 watch.sample = None
@@ -64,6 +67,9 @@ class GuardedLayer(nn.Module):
                 nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)
                 return
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key in (prefix + "weight.quant_map", prefix + "weight.nested_absmax"):
+            if key in destination:  # views of the tables, which safetensors would refuse
+                destination[key] = destination[key].clone()
 
     def _load_from_state_dict(
         self,
@@ -95,14 +101,17 @@ class GuardedLayer(nn.Module):
                 _fill_gathered(self, reading)
             else:
                 write(self, reading.weight, reading.storage)
-        self.__dict__[WATCH] = Watch(watch_of(self).name)
-        settle(self)
+        _start_afresh(self)
 
     def __getstate__(self) -> dict[str, Any]:
         settle(self)
-        return super().__getstate__()
+        watch = watch_of(self)  # as plain data, so that a pickle names only public classes
+        return super().__getstate__() | {WATCH: (watch.name, watch.sample and tuple(watch.sample))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if isinstance(state.get(WATCH), tuple):  # 0.2.0 pickled the `Watch` itself
+            name, sample = state[WATCH]
+            state = state | {WATCH: Watch(name, sample and Sample(*sample))}
         super().__setstate__(state)
         relink(self)
         settle(self)
@@ -124,6 +133,19 @@ class GuardedLayer(nn.Module):
         else:
             replica.quant_state = find_state(self, self.weight)
         return replica
+
+
+def replace_weight(layer: Any, weight: WeightView) -> None:
+    """Give the layer another weight on purpose. Its old tensors are let go, not overwritten."""
+    with plain_torch():
+        write(layer, weight, torch.int8 if weight.format.kind == "int8" else storage_of(layer))
+    _start_afresh(layer)
+
+
+def _start_afresh(layer: Any) -> None:
+    """Validate the layer without comparing it with its former weight."""
+    layer.__dict__[WATCH] = Watch(watch_of(layer).name)
+    settle(layer)
 
 
 @contextmanager

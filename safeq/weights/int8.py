@@ -58,7 +58,10 @@ def resolve_int8(fields: FieldsInt8) -> Reading:
     if layout != "row" or stated != "row":
         label = "" if layout == stated else f", but labelled {stated}"
         repairs.append(Repair(f"The weight was in the {layout} layout{label}.", "tiled-layout"))
-    weight = WeightView(Format("int8", *shape, torch.float32, layout=layout), data, scales)
+    form = Format(
+        kind="int8", out_features=shape[0], in_features=shape[1], dtype=torch.float32, layout=layout
+    )
+    weight = WeightView(form, data, scales)
     sample = Sample(some_bytes.tolist(), spread(host_scales).tolist())
     return Reading(weight, sample, repairs, torch.int8)
 

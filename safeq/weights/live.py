@@ -24,6 +24,14 @@ def quantized_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
     return ((name, m) for name, m in model.named_modules() if isinstance(m, LAYER_TYPES))
 
 
+def layers_and_stacks(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Also the layers that stand for stacks of 4-bit experts, which are not submodules."""
+    yield from quantized_layers(model)
+    for name, module in model.named_modules():
+        for stack in module.stacks() if "_stacks" in vars(module) else ():  # type: ignore[operator]
+            yield f"{name}.{stack.name}".removeprefix("."), stack
+
+
 def compute_dtype(layer: Any, x: torch.Tensor) -> torch.dtype | None:
     """The dtype that bitsandbytes would multiply in; None means that of `x`."""
     attributes = layer.__dict__
@@ -61,10 +69,29 @@ def holds_floats(layer: Any) -> bool:
     return weight.is_meta or weight.requires_grad or not holds_quantized_integers(weight.data)
 
 
-def keeps_floats(layer: Any) -> bool:
-    """Whether this is a `has_fp16_weights` layer, whose weight stays a float matrix."""
+def has_fp16_weights(layer: Any) -> bool:
+    """Whether this is an int8 layer that bitsandbytes itself trains as a float matrix."""
     int8 = isinstance(layer, bnb.nn.Linear8bitLt)
     return int8 and layer.state.has_fp16_weights and layer.weight.is_floating_point()
+
+
+def keeps_floats(layer: Any) -> bool:
+    """Whether the weight is a float matrix that must stay one.
+
+    Only a frozen parameter of bitsandbytes' own class is waiting to be quantized. Any other was put
+    there to be shared or trained.
+    """
+    weight = getattr(layer, "weight", None)
+    if weight is None or not weight.is_floating_point():
+        return False
+    if has_fp16_weights(layer):
+        return True
+    own_class = isinstance(weight, (bnb.nn.Params4bit, bnb.nn.Int8Params))
+    if weight.is_meta or (own_class and not weight.requires_grad):
+        return False
+    if torch.compiler.is_compiling() and isinstance(layer, bnb.nn.Linear8bitLt):
+        return find_scales(layer, weight) is None  # `holds_floats` would read values
+    return holds_floats(layer)
 
 
 def is_sharded(layer: nn.Module) -> bool:
@@ -91,6 +118,9 @@ def read_layer(layer: Any, name: str = "") -> Reading:
         raise TypeError(f"expected a bitsandbytes Linear4bit or Linear8bitLt, not {found}")
     with naming(name or f"{type(layer).__name__}{list(layer_shape(layer))}"), plain_torch():
         data = require_tensor(getattr(layer, "weight", None), "weight")
+        if keeps_floats(layer) and not has_fp16_weights(layer):
+            found = "floats, which stay dense because they are shared, trained or read directly"
+            raise fault("dense-layer", "weight", "quantized data", found)
         if holds_floats(layer):
             reading = quantize_for(layer, data)
             reading.repairs = [Repair("The weight had never been quantized.", "never-quantized")]

@@ -4,25 +4,34 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import bitsandbytes as bnb
 from torch import nn
 
 from safeq.errors import QuantStateError
 from safeq.report import Finding
 from safeq.weights.faults import fault, naming
 from safeq.weights.fields import Reading
+from safeq.weights.floats import keep_dense, sharers
 from safeq.weights.format import Format
 from safeq.weights.live import (
+    LAYER_TYPES,
     find_state,
+    has_fp16_weights,
     holds_floats,
     is_sharded,
     keeps_floats,
+    layers_and_stacks,
     plain_torch,
-    quantized_layers,
 )
 from safeq.weights.stock import relink
-from safeq.weights.watch import WATCH, adopt, examine, settle, watch_of
+from safeq.weights.tables import unshare_tables
+from safeq.weights.watch import WATCH, adopt, current_weight, examine, settle, watch_of
 
 Outcome = Reading | QuantStateError | str  # a string says why there is nothing to read
+OFFLOADED = "offloaded, and validated when it runs"
+DENSE = "dense float weights"
+
+_QUANTIZED = (*LAYER_TYPES, bnb.nn.Embedding4bit, bnb.nn.Embedding8bit)
 
 
 def survey(model: nn.Module) -> Iterator[tuple[str, Any, Outcome]]:
@@ -35,23 +44,35 @@ def survey(model: nn.Module) -> Iterator[tuple[str, Any, Outcome]]:
         for inner in module.modules()
     }
     owners: dict[int, tuple[str, Reading]] = {}
-    for name, layer in quantized_layers(model):
+    shared = sharers(model)
+    for name, layer in layers_and_stacks(model):
         outcome: Outcome
-        if is_sharded(layer):
-            outcome = "sharded by FSDP, and validated when it runs"
-        elif layer in offloaded and layer.weight.is_meta:
+        holder = vars(layer).get("owner", layer)  # a stack's is its module of experts
+        if holder in offloaded and not is_sharded(layer) and layer.weight.is_meta:
             outcome = _offloaded(name, layer)
-        elif holds_floats(layer) and layer.weight.is_meta:
-            outcome = "not loaded yet, and validated when it runs"
-        elif keeps_floats(layer):
-            outcome = "float weights (has_fp16_weights)"
+        elif reason := why_unread(layer):
+            outcome = reason
+        elif layer in shared and holds_floats(layer):
+            outcome = DENSE
         else:
             try:
+                _refuse_tied(name, shared.get(layer, {}))
                 outcome = examine(layer, name)
                 _refuse_shared_scales(name, outcome, owners)
             except QuantStateError as error:
                 outcome = error
         yield name, layer, outcome
+
+
+def why_unread(layer: Any) -> str | None:
+    """Why the layer has no quantized weight to validate now, if it has none."""
+    if is_sharded(layer):
+        return "sharded by FSDP, and validated when it runs"
+    if layer.weight.is_meta and holds_floats(layer):
+        return "not loaded yet, and validated when it runs"
+    if has_fp16_weights(layer):
+        return "float weights (has_fp16_weights)"
+    return DENSE if keeps_floats(layer) else None
 
 
 @dataclass
@@ -69,6 +90,9 @@ class Plan:
                 if isinstance(self.formats[name], Format):
                     adopt(layer, reading or examine(layer))
                     relink(layer)
+                elif self.formats[name] == DENSE:
+                    keep_dense(layer)
+                    current_weight(layer)
         self._steps.clear()
 
 
@@ -96,6 +120,8 @@ def release(layer: Any) -> None:
     """Leave the layer as stock bitsandbytes needs it, and forget it."""
     watch_of(layer).let_go()  # a cleared CB matters to stock alone, and is not in the signature
     settle(layer)
+    with plain_torch():
+        unshare_tables(find_state(layer, getattr(layer, "weight", None)))
     del layer.__dict__[WATCH]
 
 
@@ -103,7 +129,7 @@ def _offloaded(name: str, layer: Any) -> QuantStateError | str:
     """accelerate brings back an int8 layer's scales with its weight, but not a 4-bit layer's."""
     scales = getattr(find_state(layer, layer.weight), "absmax", None)
     if not getattr(scales, "is_meta", False):
-        return "offloaded, and validated when it runs"
+        return OFFLOADED
     remedy = (
         "Keep 4-bit layers on a device, or load with a device_map and "
         "llm_int8_enable_fp32_cpu_offload=True, which leaves offloaded blocks dense."
@@ -115,6 +141,15 @@ def _offloaded(name: str, layer: Any) -> QuantStateError | str:
 def _hooks(module: nn.Module) -> tuple[Any, ...]:
     hook = module.__dict__.get("_hf_hook")
     return getattr(hook, "hooks", (hook,))
+
+
+def _refuse_tied(name: str, others: dict[str, nn.Module]) -> None:
+    """transformers ties an embedding to the quantized head if the file holds only the head."""
+    for other, module in others.items():
+        if isinstance(module, nn.Embedding | nn.Linear) and not isinstance(module, _QUANTIZED):
+            with naming(name):
+                expected = f"floats, since {other} shares it"
+                raise fault("tied-and-quantized", "weight", expected, "quantized data")
 
 
 def _refuse_shared_scales(

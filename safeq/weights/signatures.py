@@ -22,18 +22,26 @@ def signature(layer: Any) -> Signature:
     if weight is None:
         weight = attributes.get("weight")  # FSDP and DataParallel lend a plain tensor
     # Params4bit would send each property through Python, at microseconds apiece.
+    # Every call of a layer comes here, so `find_scales` and `find_state` are spelled out too.
     with DisableTorchFunctionSubclass():
         try:
             version = 0 if weight.is_inference() else weight._version
             packed = (weight.data_ptr(), version, id(weight), weight.nbytes)
             if "state" in attributes:
-                scales, state = find_scales(layer, weight), attributes["state"].__dict__
+                scales, state = getattr(weight, "SCB", None), attributes["state"].__dict__
+                if scales is None:
+                    scales = state.get("SCB")
                 if scales is None:
                     return packed, (0, 0, state.get("has_fp16_weights"))
                 version = 0 if scales.is_inference() else scales._version
                 return packed, (scales.data_ptr(), version, id(state.get("CxB")), id(scales))
 
-            first = find_state(layer, weight).__dict__
+            quant_state = getattr(weight, "quant_state", None)
+            if quant_state is None:
+                quant_state = attributes.get("quant_state")
+            if quant_state is None:
+                return packed, (0, 0)
+            first = quant_state.__dict__
             absmax, second = first["absmax"], first["state2"]
             versioned = not absmax.is_inference()
             edits: Any = versioned and (absmax._version, first["code"]._version)

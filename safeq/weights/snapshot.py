@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from safeq.weights.live import is_writable, quantized_layers
+from safeq.weights.live import is_writable, layers_and_stacks
 from safeq.weights.signatures import signed_objects
 from safeq.weights.watch import WATCH
 
@@ -20,7 +20,7 @@ def preserved_state(model: nn.Module) -> Iterator[None]:
     """
     attributes: list[tuple[dict, dict]] = []
     tensors: list[tuple[torch.Tensor, type, torch.Tensor]] = []
-    for _, layer in quantized_layers(model):
+    for _, layer in layers_and_stacks(model):
         if not is_writable(layer) or layer.weight.is_meta:
             continue
         owners = [layer, layer.weight, vars(layer).get("state"), vars(layer).get(WATCH)]

@@ -9,6 +9,7 @@ from torch import nn
 
 from safeq.weights.format import SCALE_CODEBOOK_AT, SCALE_OFFSET_AT, SCALE_SCALES_AT
 from safeq.weights.layouts import untile
+from safeq.weights.live import holds_floats
 from safeq.weights.view import WeightView
 
 
@@ -16,14 +17,19 @@ def stock_data(weight: WeightView, storage: torch.dtype) -> torch.Tensor:
     """A row-major int8 matrix, or a column of packed bytes typed as `storage`."""
     if weight.format.kind == "int8":
         return untile(weight.data, weight.format.layout, *weight.shape)
-    data, spare = weight.data, -len(weight.data) % storage.itemsize
-    if spare or data.storage_offset() % storage.itemsize:
+    return as_words(weight.data, storage).view(-1, 1)
+
+
+def as_words(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Flat bytes typed as `dtype`: a view, or a copy padded with zeros if they do not line up."""
+    spare = -len(data) % dtype.itemsize
+    if spare or data.storage_offset() % dtype.itemsize:
         data = torch.cat([data, data.new_zeros(spare)])
-    return data.view(storage).view(-1, 1)
+    return data.view(dtype)
 
 
 def stock_state(weight: WeightView) -> QuantState:
-    """The state of a 4-bit weight. It shares the view's scales, but not its private tables."""
+    """The state of a 4-bit weight. It shares the view's scales, but not its tables."""
     form, tables = weight.format, weight.tables
     assert tables is not None
     offset = second = None
@@ -49,6 +55,8 @@ def stock_state(weight: WeightView) -> QuantState:
 
 def write(layer: Any, weight: WeightView, storage: torch.dtype) -> None:
     """Make `weight` the layer's, with every field as bitsandbytes would have set it."""
+    if holds_floats(layer):  # another module or an optimizer may hold that parameter too
+        layer._parameters["weight"] = nn.Parameter(layer.weight.data, requires_grad=False)
     parameter = set_data(layer, stock_data(weight, storage))
     if weight.format.kind == "int8":
         parameter.__class__ = bnb.nn.Int8Params

@@ -78,7 +78,7 @@ def _require_flat(view: WeightView, name: str, dtype: torch.dtype, length: int) 
         raise TypeError(f"{name} is a {type(tensor).__name__}, but {needs} needs a tensor")
     if tensor.dtype != dtype:
         raise TypeError(f"{name} is {tensor.dtype}, but {needs} needs {dtype}")
-    if tensor.dim() != 1 or len(tensor) < length:
+    if tensor.shape != (length,):
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but {needs} needs [{length}]")
     if tensor.layout != torch.strided or not tensor.is_contiguous():
         raise ValueError(f"{name} is not contiguous")

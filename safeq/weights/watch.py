@@ -1,6 +1,5 @@
 """Keeping a layer's validated view current while its tensors are replaced, moved and edited."""
 
-import statistics
 import weakref
 from contextlib import suppress
 from typing import Any
@@ -9,9 +8,12 @@ import torch
 from torch import nn
 
 from safeq.errors import QuantStateError
-from safeq.weights.faults import fault, naming
+from safeq.weights.faults import naming
 from safeq.weights.fields import Reading, Sample
+from safeq.weights.floats import keep_dense
+from safeq.weights.history import checksum, refuse_mismatch
 from safeq.weights.live import (
+    find_state,
     holds_floats,
     is_sharded,
     is_writable,
@@ -22,6 +24,7 @@ from safeq.weights.live import (
 from safeq.weights.quantized import QuantizedWeight
 from safeq.weights.signatures import Signature, signature, signed_objects
 from safeq.weights.stock import write
+from safeq.weights.tables import share_tables
 
 WATCH = "_safeq_watch"  # the layer's attribute
 
@@ -53,7 +56,7 @@ class Watch:
 
 
 def current_weight(layer: Any) -> QuantizedWeight | None:
-    """The layer's validated weight, or None if it keeps floats (`has_fp16_weights`).
+    """The layer's validated weight, or None if it is a float matrix that stays dense.
 
     While nothing changes this returns the same object and reads no tensor values. After a change
     it validates again, repairs what it can, and raises `QuantStateError` otherwise.
@@ -65,8 +68,10 @@ def current_weight(layer: Any) -> QuantizedWeight | None:
     watch = watch_of(layer)
     with plain_torch():
         if keeps_floats(layer):
-            watch.sample = None
-            watch.hold(layer, None, signed)
+            keep_dense(layer)
+            watch.sample = watch.reusable = None
+            watch.pinned = []
+            watch.hold(layer, None, signature(layer))
             return None
         return _reuse(layer, watch, signed) or adopt(layer, examine(layer))
 
@@ -87,10 +92,10 @@ def examine(layer: Any, name: str = "") -> Reading:
     """Validate the layer, also against what it held before. Nothing changes."""
     watch = layer.__dict__.get(WATCH) or Watch()
     name = name or watch.name
-    reading = read_layer(layer, name)
+    reading = _read(layer, name)
     if watch.sample is not None and not holds_floats(layer):
         with naming(name):
-            _refuse_foreign(watch, reading.sample, signature(layer))
+            refuse_mismatch(watch.sample, reading.sample, watch.validated, signature(layer))
     return reading
 
 
@@ -99,8 +104,10 @@ def adopt(layer: Any, reading: Reading) -> QuantizedWeight:
     watch = watch_of(layer)
     if reading.repairs and is_writable(layer):
         write(layer, reading.weight, reading.storage)
-        reading = read_layer(layer, watch.name)
+        reading = _read(layer, watch.name)
     weight, packed = QuantizedWeight.of(reading.weight), layer.weight
+    if weight.tables is not None and not reading.repairs and getattr(layer, "shares_tables", False):
+        share_tables(find_state(layer, packed), weight.tables)
     watch.sample = reading.sample
     watch.pinned = signed_objects(layer)
     watch.validated = signature(layer)
@@ -119,13 +126,12 @@ def settle(layer: Any) -> None:
 
 
 def edited_in_secret(layer: Any, reading: Reading) -> bool:
-    """Whether values have changed under an unchanged signature, as edits through `.data` do."""
+    """Whether the scales alone have changed under an unchanged signature, as through `.data`."""
     watch = layer.__dict__.get(WATCH)
     if watch is None or watch.weight is None or watch.signature != signature(layer):
         return False
-    held, found = watch.weight.tables, reading.weight.tables
-    stale = held is not None and found is not None and not torch.equal(held, found)
-    return stale or watch.sample != reading.sample
+    before, now = watch.sample, reading.sample
+    return before.checksum == now.checksum and before.scales != now.scales
 
 
 def _outline(packed: torch.Tensor) -> tuple[Any, ...]:
@@ -150,32 +156,7 @@ def _reuse(layer: Any, watch: Watch, signed: Signature) -> QuantizedWeight | Non
     return weight
 
 
-def _refuse_foreign(watch: Watch, now: Sample, signed: Signature) -> None:
-    """Raise if only one of bytes and scales was replaced, and by something unrelated.
-
-    Both are well-formed, so only their history shows it. An edit in place is taken as meant.
-    """
-    before, then = watch.sample, watch.validated
-    assert before is not None
-    same_bytes = then is None or then[0][:2] == signed[0][:2]
-    same_scales = then is None or then[1] == signed[1]
-    bytes_edited = then is not None and then[0][0] == signed[0][0] and not same_bytes
-    scales_edited = then is not None and then[1][0] == signed[1][0] and then[1][1] != signed[1][1]
-    if same_bytes and before.data == now.data and not scales_edited:
-        if not _proportional(before.scales, now.scales):
-            found = "unrelated scales beside the same bytes, as from another layer"
-            raise fault("foreign-state", "scales", "those the bytes were quantized with", found)
-    elif same_scales and before.scales == now.scales and not bytes_edited:
-        kept = sum(old == new for old, new in zip(before.data, now.data, strict=False))
-        if 2 * kept < len(before.data):
-            found = "unrelated bytes beside the same scales, as from another layer"
-            raise fault("foreign-state", "weight", "the bytes that the scales belong to", found)
-
-
-def _proportional(before: list[float], now: list[float]) -> bool:
-    """Whether most scales are unchanged, but for rounding and one common factor."""
-    ratios = [new / old for old, new in zip(before, now, strict=False) if old]
-    if not ratios:
-        return True
-    factor = statistics.median(ratios)
-    return 2 * sum(abs(ratio - factor) <= 0.02 * abs(factor) for ratio in ratios) >= len(ratios)
+def _read(layer: Any, name: str) -> Reading:
+    reading = read_layer(layer, name)
+    reading.sample = reading.sample._replace(checksum=checksum(reading.weight.data))
+    return reading

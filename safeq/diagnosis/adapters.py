@@ -1,0 +1,108 @@
+"""What is wrong with a model's adapters and other trainable parameters."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from torch import nn
+
+from safeq.report import Finding
+from safeq.weights import quantized_layers
+
+
+def find_adapter_faults(model: nn.Module) -> Iterator[Finding]:
+    yield from _wrapped_twice(model)
+    yield from _wrapped_as_plain(model)
+    yield from _not_finite(model)
+    yield from _frozen(model)
+    yield from _float16(model)
+
+
+def _wrapped_twice(model: nn.Module) -> Iterator[Finding]:
+    message = (
+        "peft has wrapped this model twice. The adapters' names get a second prefix, so saved "
+        "ones match no layer when they are loaded, and the outputs lack them."
+    )
+    fix = (
+        "Call get_peft_model or PeftModel.from_pretrained once, on a freshly loaded base model. "
+        "Add further adapters with model.add_adapter or model.load_adapter."
+    )
+    for name, module in model.named_modules():
+        if isinstance(module, BaseTuner) and isinstance(module.model, PeftModel | BaseTuner):
+            yield Finding("wrapped-twice", name, message, fix)
+
+
+def _wrapped_as_plain(model: nn.Module) -> Iterator[Finding]:
+    for name, layer in quantized_layers(model):
+        parent, _, role = name.rpartition(".")
+        method, _, file = type(model.get_submodule(parent)).__module__.rpartition(".")
+        # Only some of peft's methods have classes for bitsandbytes. The others use one for all.
+        plain = role == "base_layer" and method.startswith("peft.tuners.") and file == "layer"
+        if plain and find_spec(f"{method}.bnb"):
+            message = (
+                f"peft wrapped this {type(layer).__name__} as an unquantized layer. Its adapter "
+                "may be made in the packed bytes' dtype, and merging would add to those bytes."
+            )
+            fix = "Set model.is_loaded_in_4bit (or _8bit) to True before get_peft_model."
+            yield Finding("wrapped-as-plain", parent, message, fix)
+
+
+def _adapter_parameters(layer: Any) -> Iterator[tuple[str, nn.Parameter]]:
+    """(adapter's name, parameter) for the parameters that peft has added to a layer."""
+    for role in getattr(type(layer), "adapter_layer_names", ()):
+        if (container := layer._modules.get(role)) is not None:
+            for name, parameter in container.named_parameters():
+                yield name.partition(".")[0], parameter
+
+
+def _not_finite(model: nn.Module) -> Iterator[Finding]:
+    # Reading a shard's values would make every process of FSDP wait for this one.
+    whole = {
+        id(parameter)
+        for module in model.modules()
+        for _, parameter in _adapter_parameters(module)
+        if type(parameter) is nn.Parameter and parameter.data_ptr()
+    }
+    finite = {name: p.isfinite().all() for name, p in model.named_parameters() if id(p) in whole}
+    if bad := [name for name, verdict in finite.items() if not verdict]:
+        message = f"{len(bad)} of {len(finite)} adapter parameters hold NaN or infinity."
+        fix = "Load an earlier checkpoint. If training diverged, lower the rate or use bfloat16."
+        yield Finding("non-finite-adapter", bad[0], message, fix)
+
+
+def _frozen(model: nn.Module) -> Iterator[Finding]:
+    """Active adapters that were made for training, and of which no part trains."""
+    trains: dict[str, bool] = defaultdict(bool)
+    for_inference = set()
+    for module in model.modules():
+        configs = vars(module).get("peft_config", {})
+        for_inference |= {name for name, config in configs.items() if config.inference_mode}
+        if isinstance(module, BaseTunerLayer) and not module.disable_adapters:
+            for adapter, parameter in _adapter_parameters(module):
+                if adapter in module.active_adapters:
+                    trains[adapter] |= parameter.requires_grad
+    fix = (
+        "Call prepare_model_for_kbit_training before get_peft_model, or model.set_adapter(name) "
+        "after it. If the model is only for inference, nothing is wrong."
+    )
+    for adapter, trainable in trains.items():
+        if not trainable and adapter not in for_inference:
+            message = f"The adapter {adapter!r} was made trainable, but a later step froze it."
+            yield Finding("frozen-adapter", "", message, fix, "warning")
+
+
+def _float16(model: nn.Module) -> Iterator[Finding]:
+    if not any(isinstance(module, BaseTunerLayer) for module in model.modules()):
+        return  # as loaded, every dense parameter requires a gradient until peft freezes it
+    names = [n for n, p in model.named_parameters() if p.requires_grad and p.dtype == torch.float16]
+    if names:
+        message = (
+            f"{len(names)} trainable parameters are float16. The gradient scaler of fp16=True "
+            "refuses them, and without one Adam's steps can underflow to NaN."
+        )
+        fix = "Before making the optimizer, set p.data = p.data.float() for each trainable p."
+        yield Finding("float16-trainable", names[0], message, fix, "warning")

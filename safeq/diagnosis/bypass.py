@@ -1,0 +1,101 @@
+"""Quantized layers that their parent goes around, and the repair: decoding them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
+
+from safeq import ops
+from safeq.diagnosis.parents import Read, weight_reads
+from safeq.report import Finding
+from safeq.weights import current_weight, quantized_layers
+from safeq.weights.floats import keep_dense, saved_name
+from safeq.weights.live import holds_floats, is_writable, plain_torch
+
+
+def find_bypasses(model: nn.Module) -> Iterator[Finding]:
+    """What the parents' source shows."""
+    for name, layer, read in _reads(model):
+        if _is_misread(layer, read):
+            yield _finding(name, read)
+        if read.values and read.always and isinstance(read.layer, BaseTunerLayer):
+            yield bypassed_adapter(name, f"{read.reader} uses this layer's .weight directly")
+
+
+def decode_read_layers(model: nn.Module) -> list[Finding]:
+    """Give a dense weight to each validated layer whose parent always reads it."""
+    repairs = []
+    for name, layer, read in list(_reads(model)):
+        ours = is_writable(layer) and not layer.weight.is_meta
+        merged = getattr(read.layer, "merged", False)  # unmerging needs the quantized weight
+        if not (read.always and ours and not merged and _is_misread(layer, read)):
+            continue
+        with plain_torch():
+            weight = current_weight(layer)
+            assert weight is not None
+            decoded = ops.decode(weight, torch.float32).view(weight.shape)
+            keep_dense(layer, decoded.to(_dense_dtype(model, weight.format.dtype)))
+        current_weight(layer)  # lets go of the packed bytes
+        message = f"{_use(read)}, so the weight has been decoded and stays dense."
+        repairs.append(Finding("weight-read", name, message, skip_it(name), "repaired"))
+    return repairs
+
+
+def skip_it(name: str) -> str:
+    role = saved_name(name).rpartition(".")[2]
+    return (
+        f'Load the model with safeq.load, or with "{role}" in llm_int8_skip_modules. That list '
+        "replaces transformers' own, so name the output head too."
+    )
+
+
+def bypassed_adapter(name: str, cause: str) -> Finding:
+    message = f"{cause}, so its adapter has no effect there."
+    fix = "Leave the layer out of target_modules, or make its parent call it."
+    return Finding("adapter-bypassed", name.removesuffix(".base_layer"), message, fix)
+
+
+def _reads(model: nn.Module) -> Iterator[tuple[str, Any, Read]]:
+    """The surest read of each bitsandbytes layer."""
+    names = {layer: name for name, layer in quantized_layers(model)}
+    surest = {}
+    for read in sorted(weight_reads(model), key=lambda read: (read.always, read.values)):
+        wrapped = isinstance(read.layer, BaseTunerLayer)
+        surest[read.layer.get_base_layer() if wrapped else read.layer] = read  # type: ignore[operator]
+    return ((name, layer, surest[layer]) for layer, name in names.items() if layer in surest)
+
+
+def _is_misread(layer: Any, read: Read) -> bool:
+    # A float `quant_storage` gives the parent a dtype that it can cast to.
+    return not holds_floats(layer) and (read.values or not layer.weight.is_floating_point())
+
+
+def _use(read: Read) -> str:
+    if not read.values:
+        return f"{read.reader} casts to the dtype of this layer's .weight"
+    return f"{read.reader} uses this layer's .weight directly"
+
+
+def _finding(name: str, read: Read) -> Finding:
+    if read.always:
+        fix = f"Call safeq.patch(model), which decodes the layer. Better: {skip_it(name)}"
+        return Finding("weight-read", name, f"{_use(read)}, which holds packed integers.", fix)
+    message = (
+        f"On some paths, such as a fused kernel's, {_use(read)}. Those would get packed integers."
+    )
+    return Finding("weight-read", name, message, skip_it(name), "warning")
+
+
+def _dense_dtype(model: nn.Module, default: torch.dtype) -> torch.dtype:
+    """That of the largest dense parameter, which peft may have cast to float32."""
+    packed = {id(layer.weight) for _, layer in quantized_layers(model)}
+    dense = [
+        parameter
+        for parameter in model.parameters()
+        if parameter.is_floating_point()
+        and id(parameter) not in packed
+        and not hasattr(parameter, "quant_state")
+    ]
+    return max(dense, key=torch.numel).dtype if dense else default

@@ -1,0 +1,86 @@
+"""Large weights that quantization has left dense."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from torch import nn
+
+from safeq import experts
+from safeq.report import Finding
+from safeq.weights import quantized_layers
+from safeq.weights.floats import saved_name
+from safeq.weights.live import layers_and_stacks
+
+_LARGE = 0.1  # of the bytes of the model's parameters
+_OTHER = (
+    "bitsandbytes quantizes only plain nn.Linear layers that llm_int8_skip_modules does not name. "
+    "Shorten that list, or allow for the memory."
+)
+
+
+def find_dense_weights(model: nn.Module) -> Iterator[Finding]:
+    """Experts always, and the other dense matrices if together they are large."""
+    if not any(layers_and_stacks(model)):
+        return
+    total = sum(parameter.nbytes for parameter in model.parameters())
+    groups: dict[str, dict[str, int]] = defaultdict(dict)  # by remedy
+    for name, owner, parameter in _dense_matrices(model):
+        groups[_remedy(name, owner)][name] = parameter.nbytes
+    for fix, sizes in groups.items():
+        size = sum(sizes.values())
+        share = f"{_in_units(size)}, {size / total:.0%} of the model's bytes"
+        if fix != _OTHER:
+            message = f"The experts are not quantized: {share}. bitsandbytes skips stacked weights."
+            yield Finding("dense-experts", _pattern(sizes), message, fix, "warning")
+        elif size >= _LARGE * total:
+            message = f"Frozen weights beside the embeddings and head are not quantized: {share}."
+            yield Finding("dense-weights", _pattern(sizes), message, fix, "warning")
+
+
+def _dense_matrices(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Parameter]]:
+    """Those that could have been quantized: not embeddings, heads, adapters or offloaded blocks."""
+    exempt: set[nn.Module] = {layer for _, layer in quantized_layers(model)}
+    adapted = False
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            exempt.add(module)
+        if hasattr(type(module), "get_output_embeddings"):
+            exempt.update(_inside(module.get_output_embeddings()))  # type: ignore[operator]
+        for role in getattr(type(module), "adapter_layer_names", ()):
+            exempt.update(_inside(module._modules.get(role)))
+            adapted = True
+    seen = {id(p) for module in exempt for p in module.parameters(recurse=False)}
+    for prefix, module in model.named_modules():
+        for name, parameter in module.named_parameters(prefix, recurse=False):
+            matrix = parameter.dim() >= 2 and not name.endswith("bias")
+            floats = parameter.is_floating_point() and not hasattr(parameter, "quant_state")
+            trained = adapted and parameter.requires_grad  # before peft, nothing is frozen yet
+            if matrix and floats and not (trained or parameter.is_meta or id(parameter) in seen):
+                seen.add(id(parameter))
+                yield name, module, parameter
+
+
+def _inside(module: object) -> list[nn.Module]:
+    return list(module.modules()) if isinstance(module, nn.Module) else []
+
+
+def _remedy(name: str, owner: nn.Module) -> str:
+    if experts.is_supported(owner):
+        return "Load the model with safeq.load, which keeps experts in 4 bits."
+    if "experts" in f"{name} {type(owner).__name__}".lower() and not isinstance(owner, nn.Linear):
+        return "Allow for the memory: safeq quantizes only experts on transformers' own interface."
+    return _OTHER
+
+
+def _pattern(sizes: dict[str, int]) -> str:
+    """The names with the most bytes, blocks' numbers replaced by a star."""
+    totals: dict[str, int] = defaultdict(int)
+    for name, size in sizes.items():
+        totals[re.sub(r"\.\d+\.", ".*.", saved_name(name))] += size
+    largest = sorted(totals, key=totals.__getitem__, reverse=True)
+    return ", ".join(largest[:3]) + (", ..." if len(largest) > 3 else "")
+
+
+def _in_units(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

@@ -1,0 +1,114 @@
+"""A forward pass with a hook on every module, which shows where values go wrong.
+
+Hooks take layers off their fused path, so this is a pass of its own, apart from the trial step.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from safeq.diagnosis.bypass import bypassed_adapter, skip_it
+from safeq.report import Finding
+from safeq.weights import quantized_layers
+from safeq.weights.live import LAYER_TYPES, holds_floats, is_sharded
+from safeq.weights.signatures import signed_objects
+
+_FLOAT16_MAX = torch.finfo(torch.float16).max
+
+
+class Observation(TorchFunctionMode):
+    """What one pass did: the layers' outputs, and who else touched their weights."""
+
+    def __init__(self, model: nn.Module, forward: Callable[[], object]) -> None:
+        super().__init__()
+        self._names = {module: name for name, module in model.named_modules()}
+        self._running: list[nn.Module] = []
+        self._ran: set[nn.Module] = set()
+        self._finite: list[tuple[nn.Module, torch.Tensor]] = []  # for each output, in order
+        self._peaks: list[tuple[nn.Module, torch.Tensor]] = []  # of linear layers' ins and outs
+        layers = [m for _, m in quantized_layers(model) if not (is_sharded(m) or holds_floats(m))]
+        # Layers by the addresses of their tensors.
+        self._bytes = {address: m for m in layers for address in _addresses([m.weight])}
+        self._scales = {address: m for m in layers for address in _addresses(signed_objects(m))}
+        self._readers: dict[nn.Module, str] = {}  # who used a layer's bytes outside its call
+        self._decoded: set[nn.Module] = set()  # the layers whose scales were used there too
+        with ExitStack() as hooks, torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            for module in self._names:
+                hooks.enter_context(module.register_forward_pre_hook(self._enter))
+                hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            with self, suppress(Exception):  # the trial step reports it; what led to it is wanted
+                forward()
+
+    def first_not_finite(self) -> str | None:
+        return next((self._names[module] for module, finite in self._finite if not finite), None)
+
+    def findings(self, without_gradient: set[nn.Module]) -> Iterator[Finding]:
+        """`without_gradient` holds the adapter layers that the trial step did not train."""
+        for layer, reader in self._readers.items():
+            if layer not in self._decoded:
+                name = self._names[layer]
+                message = f"{reader} computed with this layer's packed .weight, without its scales."
+                yield Finding("weight-read", name, message, skip_it(name))
+        used = self._ran | set(self._readers)
+        for module, name in self._names.items():
+            skipped = module in without_gradient and module not in self._ran
+            if skipped and module.get_base_layer() in used:  # type: ignore[operator]
+                yield bypassed_adapter(name, "The model used this layer's base without calling it")
+        yield from self._overflow()
+
+    def _overflow(self) -> Iterator[Finding]:
+        for module, peak in self._peaks:
+            if _FLOAT16_MAX < (value := float(peak)) < float("inf"):
+                message = (
+                    f"Activations reach {value:.3g} here. float16 ends at {_FLOAT16_MAX:.0f}, so "
+                    "under Trainer's fp16=True they would overflow."
+                )
+                fix = "Train with bf16=True, or in float32."
+                yield Finding("float16-overflow", self._names[module], message, fix, "warning")
+                return
+
+    def _enter(self, module: nn.Module, _: Any) -> None:
+        self._running.append(module)
+        self._ran.add(module)
+
+    def _leave(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        output = output[0] if isinstance(output, tuple) and output else output
+        if _is_float(output):
+            self._finite.append((module, output.isfinite().all()))
+        if isinstance(module, nn.Linear):  # autocast narrows both sides of these
+            sides = filter(_is_float, (*inputs[:1], output))
+            self._peaks += [(module, side.abs().max()) for side in sides]
+        if self._running and self._running[-1] is module:
+            self._running.pop()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(isinstance(module, (*LAYER_TYPES, BaseTunerLayer)) for module in self._running):
+            return func(*args, **kwargs)
+        used = _addresses([*args, *kwargs.values()])
+        try:
+            result = func(*args, **kwargs)
+            made = _addresses([result])
+            used = used - made if made else set()  # a view or a size computes nothing
+            return result
+        finally:
+            reader = type(self._running[-1]).__name__ if self._running else "The model"
+            self._readers.update((self._bytes[a], reader) for a in used if a in self._bytes)
+            self._decoded.update(self._scales[a] for a in used if a in self._scales)
+
+
+def _is_float(value: Any) -> bool:
+    dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return dense and value.is_floating_point() and value.numel() > 0
+
+
+def _addresses(values: Iterable[Any]) -> set[int]:
+    """Of the dense tensors among the values, and in lists of them."""
+    flat = (v for value in values for v in (value if isinstance(value, list | tuple) else [value]))
+    tensors = (t for t in flat if isinstance(t, torch.Tensor) and t.layout == torch.strided)
+    return {tensor.data_ptr() for tensor in tensors} - {0}
