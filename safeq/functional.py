@@ -16,18 +16,13 @@ def _weight_of(source: torch.nn.Module | QuantizedWeight) -> QuantizedWeight:
         raise TypeError(
             f"expected a quantized layer or a QuantizedWeight, not {type(source).__name__}"
         )
-    if any(getattr(module, "merged_terms", ()) for module in source.modules()):
-        raise RuntimeError(
-            "The layer's quantized weight lacks the adapter that is merged into it. Call "
-            "safeq.merge(model) for dense weights that include it, or unmerge_adapter() first."
-        )
     return QuantizedWeight.from_layer(source)
 
 
 def dequantize(
     source: torch.nn.Module | QuantizedWeight, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """The dense weight of a bitsandbytes layer, a peft layer (without its adapters) or a view.
+    """The dense weight of a bitsandbytes layer, a peft layer (with merged adapters only) or a view.
 
     It equals bitsandbytes' own result, cast to `dtype` if one is given.
     """

@@ -5,7 +5,6 @@ import warnings
 from torch import nn
 
 from safeq import experts
-from safeq import merging as merging  # registers the swap-in for peft's tuner
 from safeq.diagnosis.bypass import decode_read_layers
 from safeq.diagnosis.checkpointing import repair_checkpointing
 from safeq.diagnosis.routes import PatchReport, layers_of
@@ -72,8 +71,8 @@ def unpatch(model: nn.Module) -> None:
         if not (isinstance(outer, LoraLinear) and outer.unmerging_keeps_outputs()):
             raise RuntimeError(
                 f"Unpatching would change the outputs of {name or 'the layer'}: its merged "
-                "adapters are not its active ones, and quantized weights cannot hold them. Call "
-                "safeq.merge(model) for a dense model, or unmerge_adapter() first."
+                "adapters are not its active ones, and quantized weights hold them only roughly. "
+                "Call safeq.merge(model) for a dense model, or unmerge_adapter() first."
             )
     remove_graphs(model)
     for _, outer, _ in merged:
@@ -81,7 +80,7 @@ def unpatch(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, QuantizedLinear):
             release(module)
-            vars(module).pop("merged_terms", None)
+            vars(module).pop("overwritten", None)
         adoption.restore(module)
     for _, stack in experts.stacks(model):
         release(stack)

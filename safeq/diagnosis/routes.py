@@ -8,8 +8,9 @@ from torch import nn
 
 from safeq import backends, experts, ops
 from safeq.diagnosis.structure import find_structural_faults
-from safeq.nn import LoraLinear, QuantizedLinear, adoption, lora
+from safeq.nn import LoraLinear, QuantizedLinear, adoption
 from safeq.nn.hooks import forward_replaced
+from safeq.nn.merge_steps import base_of
 from safeq.report import Finding, Report
 from safeq.weights import last_weight, quantized_layers
 from safeq.weights.repairs import OFFLOADED, why_unread
@@ -54,7 +55,7 @@ def layers_of(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
     """(name, the adapter layer around it or itself, bitsandbytes layer) for each of the latter."""
     quantized = {layer for _, layer in quantized_layers(model)}
     for name, module in model.named_modules():
-        base = lora.base_of(module)
+        base = base_of(module)
         if base in quantized:
             quantized.remove(base)
             yield name, module, base

@@ -1,9 +1,12 @@
 """Swapping classes in place, now and whenever peft later wraps a patched layer."""
 
+import functools
+from typing import Any, NoReturn
+
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
-from safeq.nn import base, lora
 from safeq.nn.hooks import set_class
 
 SWAP_IN: dict[type, type[nn.Module]] = {}
@@ -19,36 +22,50 @@ def register(*classes: type[nn.Module]) -> None:
 def swap(module: nn.Module) -> None:
     """Only exact classes are swapped: a subclass may compute something else."""
     if type(module) in SWAP_IN:
+        install()
         set_class(module, SWAP_IN[type(module)])
+    elif (base := module._modules.get("base_layer")) is not None:
+        _guard_merge(module, base)
 
 
 def restore(module: nn.Module) -> None:
     if type(module) in STOCK:
         set_class(module, STOCK[type(module)])
+    elif vars(module).get("merge") is refuse_merge:
+        del module.merge
 
 
-def _holds_merged(module: nn.Module | None) -> bool:
-    return isinstance(module, base.QuantizedLinear) and bool(module.merged_terms)
+def refuse_merge(*args: Any, **kwargs: Any) -> NoReturn:
+    """Stands in for the `merge` of peft's other methods on a patched layer."""
+    raise TypeError(
+        "peft would round this adapter into the quantized weight, which loses most of it, and "
+        "safeq merges only LoRA layers. Keep it unmerged, or load it onto the dense base model and "
+        "merge there. After safeq.unpatch(model), peft's merge runs as before."
+    )
+
+
+def _guard_merge(layer: Any, base: nn.Module) -> None:
+    pefts = isinstance(layer, BaseTunerLayer) and type(layer).merge.__module__.startswith("peft.")
+    if pefts and (type(base) in STOCK or type(base) in SWAP_IN):
+        vars(layer)["merge"] = refuse_merge
+
+
+@functools.cache
+def install() -> None:
+    """From now on, watch for modules that are built around a patched one, in the whole process.
+
+    peft builds its layers and tuners from stock classes, and offers no callback. Left alone, they
+    would run unfused over a patched layer, and round a merged adapter away.
+    """
+    nn.modules.module.register_module_module_registration_hook(_adopt)
 
 
 def _adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    # peft builds its layers and tuners from stock classes, and offers no callback. Left alone,
-    # they would run unfused over a patched layer, and round a merged adapter away.
     if torch.compiler.is_compiling() or child is None:
         return
-    if _holds_merged(parent._modules.get(name)) and not any(map(_holds_merged, child.modules())):
-        raise RuntimeError(  # transformers' `dequantize` reads only the packed weight, for one
-            f"Replacing {name} would drop the adapter that is merged into it. Call "
-            "safeq.merge(model) for a dense model that includes it, or unmerge it first."
-        )
-    if isinstance(parent, lora.LoraLinear):
+    if type(parent) in STOCK and name == "base_layer":
         swap(child)
-    elif type(parent) in SWAP_IN and any(
-        isinstance(module, base.QuantizedLinear) for module in child.modules()
-    ):
+    elif type(parent) in SWAP_IN and any(type(module) in STOCK for module in child.modules()):
         swap(parent)
-
-
-register(base.Linear4bit, base.LinearNF4, base.LinearFP4, base.Linear8bitLt)
-register(lora.Linear4bit, lora.Linear8bitLt)
-nn.modules.module.register_module_module_registration_hook(_adopt)
+    elif name == "base_layer" and type(child) in STOCK:
+        _guard_merge(parent, child)

@@ -5,7 +5,8 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
-from accelerate.hooks import AlignDevicesHook
+import torch
+from accelerate.hooks import AlignDevicesHook, remove_hook_from_module
 from accelerate.utils import align_module_device
 from torch import nn
 from torch.nn.modules import module as torch_module
@@ -56,10 +57,22 @@ def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
 
 
 def share_hooks(source: nn.Module, target: nn.Module) -> None:
-    """Give `target` the call hooks of `source`; their handles go on working."""
+    """Give `target` the call hooks of `source`. Handles go on working unless both have some."""
     for name, hooks in vars(source).items():
-        if name.startswith(("_forward_", "_backward_", "_is_full_backward_hook")):
-            setattr(target, name, hooks)
+        if name.startswith(("_forward_", "_backward_", "_is_full_backward_hook")) and hooks:
+            own = getattr(target, name)
+            setattr(target, name, own | hooks if own and isinstance(own, dict) else hooks)
+
+
+def bring_in(module: nn.Module, device: torch.device | None = None) -> None:
+    """Take accelerate's hook off one module, which keeps its tensors even if offloaded."""
+    with loaded(module):
+        tensors = dict(module._parameters), dict(module._buffers)
+    remove_hook_from_module(module)
+    module._parameters.update(tensors[0])
+    module._buffers.update(tensors[1])
+    if device is not None:
+        module._apply(lambda tensor: tensor.to(device), recurse=False)
 
 
 def loaded(module: nn.Module) -> AbstractContextManager[None]:

@@ -27,6 +27,8 @@ def replay_key(layer: LoraLinear | QuantizedLinear) -> tuple[Hashable, ...] | st
         return "its weight is a trainable float (has_fp16_weights)"
     # The view is compared by identity, and keeps the addresses in it from being reused.
     key: list[Hashable] = [weight, getattr(base, "compute_dtype", None)]
+    if base.merged_terms:
+        key.append(base.unmerged_weight(weight))
     for values in ((parameter(base, "bias"),), *terms, *base.merged_terms):
         for value in values:
             if isinstance(value, torch.Tensor) and value.is_cpu and not value.ndim:

@@ -1,11 +1,11 @@
-"""A merged adapter, as a layer keeps it."""
+"""A merged adapter, as a layer keeps it. Whole-model pickles from 0.2.0 name it by this path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from safeq.adapter import Adapter
+from safeq.adapter import Adapter, with_biases
 
 
 class Merged(NamedTuple):
@@ -26,9 +26,21 @@ class Merged(NamedTuple):
         bias, gain = None if bias is None else fn(bias), None if gain is None else fn(gain)
         return Merged(name, fn(A), fn(B), scaling, bias, gain)
 
-    def add_to(self, weight: torch.Tensor) -> None:
-        """Apply the adapter to a dense float32 weight, in place."""
+    def add_to(self, weight: torch.Tensor, rows: slice = slice(None)) -> None:
+        """Apply the adapter to `rows` of a dense float32 weight, which `weight` holds, in place."""
         # The in-place product is exempt from autocast.
-        weight.addmm_(self.B.to(weight), self.A.to(weight), alpha=self.scaling)
+        weight.addmm_(self.B[rows].to(weight), self.A.to(weight), alpha=self.scaling)
         if self.gain is not None:
-            weight.mul_(self.gain.to(weight)[:, None])
+            weight.mul_(self.gain[rows, None].to(weight))
+
+
+def merged_bias(bias: torch.Tensor | None, steps: Sequence[Merged]) -> torch.Tensor | None:
+    """The layer's bias plus the adapters'. As in peft, a DoRA scales those before it."""
+    added = None
+    for step in steps:
+        added = with_biases(added, [step.term()])
+        if added is not None and step.gain is not None:
+            added = added * step.gain.to(added)
+    if bias is None or added is None:
+        return added if bias is None else bias
+    return bias + added.to(bias.device)

@@ -65,7 +65,8 @@ def train(model, batch):
 def merge_while_sharded(model, batch):
     before = model(**batch).loss.item()
     model.reshard()
-    model.merge_adapter()
+    with pytest.raises(RuntimeError, match="FSDP has sharded"):
+        model.merge_adapter()  # whoever gathered the shards would get no adapter
     after = model(**batch).loss.item()
     with pytest.raises(RuntimeError, match="FSDP has sharded"):
         safeq.merge(model)

@@ -108,7 +108,9 @@ def test_adapter_changes_reach_the_compiled_layer(device):
         model.base_model.disable_adapter_layers,
     ):
         change()
-        assert_exact(function(x), exact_output(layer, x))
+        if not layer.merged:  # merging must leave the output as it was
+            exact = exact_output(layer, x)
+        assert_exact(function(x), exact)
 
 
 @pytest.mark.parametrize("kind", ["nf4", "nf4_nested", "int8"])

@@ -40,6 +40,6 @@ def test_training_follows_stock_ddp(results, engine, fused, patch_first):
         assert stock[-1] < 0.95 * stock[0]
 
 
-def test_merge_adapter_under_fsdp2_keeps_the_loss(results):
+def test_a_refused_merge_under_fsdp2_keeps_the_loss(results):
     for before, after in (rank["merged"] for rank in results):
         assert after == before

@@ -104,14 +104,6 @@ def test_a_peft_layer_gives_its_base_weight(device):
     assert torch.equal(safeq.dequantize(layer), stock(layer.base_layer))
 
 
-def test_a_merged_adapter_is_not_silently_left_out(device):
-    model = lora_model("nf4", device)
-    safeq.patch(model)
-    model.merge_adapter()
-    with pytest.raises(RuntimeError, match=r"safeq\.merge"):
-        safeq.dequantize(model.base_model.model.proj)
-
-
 def test_a_bare_tensor_is_refused(device):
     with pytest.raises(TypeError, match="not Params4bit"):
         safeq.dequantize(quantized_layer("nf4", device).weight)

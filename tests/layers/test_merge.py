@@ -1,23 +1,27 @@
 import copy
 
+import bitsandbytes as bnb
 import peft
 import pytest
 import torch
 import transformers
+from peft.utils.integrations import dequantize_module_weight
 
 import safeq
-from safeq import merging
+from safeq.merging import placement
 from tests.builders import (
     FORMATS,
     exact_output,
     exact_weight,
+    load_llama,
     lora_model,
+    quantized_layer,
     tiny_llama,
     token_batch,
     with_lora,
 )
 from tests.layers.paths import assert_exact, inputs, projection, randomize, run
-from tests.layers.test_state import packed_bytes
+from tests.layers.test_state import packed_bytes, pickled, replicate
 
 
 @pytest.fixture(params=["nf4_nested", "int8"])
@@ -40,17 +44,138 @@ def stock_projection(model):
 
 
 @pytest.mark.parametrize("kind", FORMATS)
-def test_merge_cycles_keep_outputs_and_bytes(device, kind):
-    before = packed_bytes(lora_model(kind, device))
-    model, x, exact = merged(kind, device, lora=dict(lora_dropout=0.5))
+def test_merge_cycles_keep_outputs_and_restore_every_bit(device, kind):
+    options = dict(bias=True, lora=dict(lora_dropout=0.5, lora_bias=True))
+    model, x = lora_model(kind, device, **options).eval(), inputs(device)
+    safeq.patch(model)
+    before, y, state = copy.deepcopy(model.state_dict()), model(x), torch.get_rng_state()
+    unmerged = packed_bytes(model)
     for _ in range(20):
-        y = run(model.train(), x, ["fused"])
-        assert not y.requires_grad
-        assert_exact(y, exact)
-        assert torch.equal(packed_bytes(model), before)
-        model.unmerge_adapter()
-        assert_exact(run(model.eval(), x, ["fused"]), exact)
         model.merge_adapter()
+        merged_y = run(model.train(), x, ["fused"])
+        assert torch.equal(merged_y, y) and not merged_y.requires_grad
+        assert not torch.equal(packed_bytes(model), unmerged)
+        model.unmerge_adapter()
+        torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(run(model.eval(), x, ["fused"]), y)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def from_parameters(model):
+    weight = next(p for name, p in model.named_parameters() if name.endswith("base_layer.weight"))
+    if weight.dtype == torch.int8:
+        return weight.data * weight.SCB[:, None] / 127
+    return bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
+
+
+def from_state_dict(model):
+    prefix = "base_model.model.proj.base_layer"
+    return safeq.dequantize(safeq.QuantizedWeight.from_state_dict(model.state_dict(), prefix))
+
+
+READERS = [
+    from_parameters,
+    from_state_dict,
+    lambda model: dequantize_module_weight(projection(model).base_layer),
+    lambda model: safeq.dequantize(projection(model)),
+    lambda model: exact_weight(projection(pickled(model)).base_layer),
+]
+
+
+@pytest.mark.parametrize("kind", ["nf4", "nf4_nested", "fp4_nested", "int8"])
+@pytest.mark.parametrize("dora", [False, True])
+def test_while_merged_every_reader_gets_the_adapter(device, kind, dora):
+    options = dict(shape=(512, 512), dtype=torch.float32, lora=dict(use_dora=dora))
+    model = lora_model(kind, device, **options)
+    layer = projection(model)
+    without = exact_weight(layer.base_layer)
+    size = 0.01 * without.norm() / layer.get_delta_weight("default").norm().detach()
+    layer.lora_B["default"].weight.data *= size
+    safeq.patch(model)
+    delta = safeq.merge(copy.deepcopy(model)).proj.weight - without
+    model.merge_adapter()
+    for read in READERS:
+        assert 0.93 < ((read(model) - without) * delta).sum() / delta.square().sum() < 1.07
+
+
+def test_while_merged_the_bias_carries_lora_bias(device, kind):
+    model, _, _ = merged(kind, device, bias=True, dtype=torch.float32, lora=dict(lora_bias=True))
+    layer = projection(model)
+    without = quantized_layer(kind, device, bias=True, dtype=torch.float32).bias
+    torch.testing.assert_close(layer.base_layer.bias, without + 2 * layer.lora_B["default"].bias)
+
+
+@pytest.mark.filterwarnings("ignore:.*lora_bias=True")
+def test_a_lora_bias_without_a_place_is_refused(device, kind):
+    with pytest.raises(RuntimeError, match="lora_bias"):
+        merged(kind, device, lora=dict(lora_bias=True))
+
+
+def test_a_float_weight_carries_the_adapter_and_keeps_its_gradient(device):
+    model = lora_model("int8", device, has_fp16_weights=True, dtype=torch.float32)
+    safeq.patch(model)
+    layer, x = projection(model), inputs(device, torch.float32)
+    weight = layer.base_layer.weight.requires_grad_()
+    before, y = weight.detach().clone(), model(x)
+    model.merge_adapter()
+    torch.testing.assert_close(weight.data, before + layer.get_delta_weight("default"))
+    torch.testing.assert_close(merged_y := model(x), y)
+    merged_y.sum().backward()
+    assert weight.grad.any()
+    model.unmerge_adapter()
+    assert torch.equal(weight.data, before)
+
+
+def test_a_weight_replaced_while_merged_takes_effect(device, kind):
+    model, x, _ = merged(kind, device)
+    donor = quantized_layer(kind, device, seed=7)
+    exact = exact_output(donor, x)
+    projection(model).base_layer.weight = donor.weight
+    assert_exact(run(model, x, ["base"]), exact)
+    with pytest.raises(RuntimeError, match="replaced while"):
+        model.unmerge_adapter()
+
+
+def test_an_unloaded_layer_loads_other_weights(device, kind):
+    model, x, _ = merged(kind, device)
+    bare, donor = model.unload(), quantized_layer(kind, device, seed=7)
+    bare.proj.load_state_dict(donor.state_dict())
+    assert_exact(run(bare, x, ["base"]), exact_output(donor, x))
+
+
+def test_a_merged_layer_can_be_pickled_and_replicated(device, kind):
+    model, x, _ = merged(kind, device)
+    y = model(x)
+    for twin in pickled(model), replicate(projection(model), device):
+        assert torch.equal(run(twin, x, ["fused"]), y)
+
+
+def test_merging_and_unmerging_under_inference_mode(device, kind):
+    model, x = lora_model(kind, device, bias=True, lora=dict(lora_bias=True)), inputs(device)
+    safeq.patch(model)
+    y = model(x)
+    with torch.inference_mode():
+        model.merge_adapter()
+    run(model, x.requires_grad_(), ["fused"]).sum().backward()
+    with torch.inference_mode():
+        model.unmerge_adapter()
+    assert torch.equal(model(x), y)
+    model(x).sum().backward()
+
+
+def test_a_failure_in_a_late_layer_leaves_no_layer_merged(device):
+    model = with_lora(tiny_llama("nf4_nested", device), target_modules=["q_proj", "lm_head"])
+    safeq.patch(model)
+    batch = token_batch(device)
+    before, y = copy.deepcopy(model.state_dict()), model(**batch).logits
+    base = model.base_model.model.model.layers[1].self_attn.q_proj.base_layer
+    base.forward = lambda x, forward=base.forward: forward(x)
+    with pytest.raises(TypeError, match=r"layers\.1\.self_attn\.q_proj.*forward of its own"):
+        model.merge_adapter()
+    del base.forward
+    assert not any(status.merged_adapters for status in model.get_layer_status())
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert torch.equal(model(**batch).logits, y)
 
 
 @pytest.mark.parametrize("kind", ["nf4", "nf4_nested", "fp4", "int8"])
@@ -112,9 +237,8 @@ def test_unload_while_merged_keeps_the_effect(device, kind):
     model, x, exact = merged(kind, device)
     bare = model.unload()
     assert_exact(run(bare, x, ["fused"]), exact)
-    for loses_it in bare.state_dict, lambda: safeq.unpatch(bare):
-        with pytest.raises(RuntimeError, match=r"safeq\.merge"):
-            loses_it()
+    with pytest.raises(RuntimeError, match=r"safeq\.merge"):
+        safeq.unpatch(bare)
     second = with_lora(bare, target_modules=["proj"])
     exact += exact_output(projection(second), x) - exact_output(projection(second).base_layer, x)
     assert_exact(second(x), exact)
@@ -133,35 +257,25 @@ def test_deleting_a_merged_adapter(device, kind):
     assert_exact(run(layer, x, ["fused"]), exact)
 
 
-def test_while_merged_the_adapter_saves_but_the_base_model_does_not(device, tmp_path):
-    model = with_lora(tiny_llama("nf4", device))
+@pytest.mark.parametrize("way", ["save_pretrained", "dequantize"])
+def test_what_transformers_makes_of_a_merged_model_has_the_adapter(device, kind, way, tmp_path):
+    model = with_lora(tiny_llama(kind, device, dtype=torch.float32), target_modules="all-linear")
     safeq.patch(model)
+    batch = token_batch(device, shape=(4, 32))
+    with model.disable_adapter():
+        without = model(**batch).logits
+    effect = model(**batch).logits - without
     model.merge_adapter()
     model.save_pretrained(tmp_path / "adapter")
-    assert len(peft.load_peft_weights(str(tmp_path / "adapter"))) == 8
-    with pytest.raises(RuntimeError, match=r"safeq\.merge"):
-        model.get_base_model().save_pretrained(tmp_path / "base")
-    assert not list((tmp_path / "base").glob("*.safetensors"))
+    assert len(peft.load_peft_weights(str(tmp_path / "adapter"))) == 28
     with pytest.raises(RuntimeError, match="unmerge_adapter"):
         model.load_state_dict(model.state_dict())
-
-
-def test_trl_cannot_send_vllm_weights_that_lack_the_adapter(device):
-    model = lora_model("nf4", device)
-    safeq.patch(model)
-    with pytest.raises(RuntimeError, match="Upgrade TRL"):
-        exec(
-            "model.merge_adapter()", {"__name__": "trl.generation.vllm_generation", "model": model}
-        )
-    assert not projection(model).merged
-
-
-def test_transformers_dequantize_cannot_drop_a_merged_adapter(device):
-    model = with_lora(tiny_llama("nf4", device))
-    safeq.patch(model)
-    model.merge_adapter()
-    with pytest.raises(RuntimeError, match=r"safeq\.merge"):
-        model.unload().dequantize()
+    if way == "dequantize":
+        result = model.unload().dequantize()
+    else:
+        model.unload().save_pretrained(tmp_path / "base")
+        assert safeq.patch(result := load_llama(tmp_path / "base", device)).findings == []
+    assert 0.85 < ((result(**batch).logits - without) * effect).sum() / effect.square().sum() < 1.15
 
 
 @pytest.mark.parametrize("wrap", [torch.compile, torch.nn.DataParallel, torch.nn.Sequential])
@@ -247,7 +361,7 @@ def test_a_merge_that_will_not_fit_changes_nothing(device, monkeypatch):
     model = with_lora(tiny_llama("nf4", device))
     safeq.patch(model)
     modules = list(model.modules())
-    monkeypatch.setattr(merging, "free_bytes", lambda device: 100_000)
+    monkeypatch.setattr(placement, "free_bytes", lambda device: 100_000)
     for method in model.merge_and_unload, lambda: safeq.merge(model):
         with pytest.raises(torch.OutOfMemoryError, match='device="cpu"'):
             method()
@@ -264,3 +378,19 @@ def test_other_methods_are_refused_untouched(device, config):
     with pytest.raises(TypeError, match=r"LoRA layers|prompt"):
         safeq.merge(model)
     assert list(model.modules()) == modules
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_other_methods_cannot_round_their_adapter_away(device, patch_first):
+    model = tiny_llama("nf4", device)
+    if patch_first:
+        safeq.patch(model)
+    model = peft.get_peft_model(model, peft.OFTConfig(target_modules=["q_proj"], oft_block_size=16))
+    if not patch_first:
+        safeq.patch(model)
+    for merge in model.merge_adapter, model.merge_and_unload:
+        with pytest.raises(TypeError, match="loses most of it"):
+            merge()
+    safeq.unpatch(model)
+    model.merge_adapter()
+    assert all(status.merged_adapters for status in model.get_layer_status())

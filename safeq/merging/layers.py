@@ -1,0 +1,161 @@
+"""One module and the adapters around it as a stock dense module.
+
+The old tensors are never written to, so that a failed merge can be undone.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+import bitsandbytes as bnb
+import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from accelerate.utils import has_offloaded_params
+from peft.tuners import lora
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from safeq.nn import merge_steps
+from safeq.nn.dense import unmerged_floats
+from safeq.nn.hooks import bring_in, share_hooks
+from safeq.nn.merge_steps import base_of, is_adapter_layer
+from safeq.nn.terms import Merged, merged_bias
+
+if TYPE_CHECKING:
+    from safeq.merging.dtypes import Precision
+
+BITSANDBYTES_LAYERS = (bnb.nn.Linear4bit, bnb.nn.Linear8bitLt)
+
+
+@runtime_checkable
+class Mergeable(Protocol):
+    """What a quantized module other than bitsandbytes' linear layers needs in order to merge."""
+
+    def dense_numel(self) -> int:
+        """How many values its dense form has."""
+
+    def to_dense(
+        self,
+        layers: Sequence[nn.Module],
+        names: list[str] | None,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> nn.Module:
+        """A new stock module with the adapters of the peft `layers` around it, outermost first.
+
+        `names` defaults to each layer's active adapters. It changes nothing, and raises to refuse.
+        """
+
+
+def is_quantized(module: nn.Module) -> bool:
+    return isinstance(module, BITSANDBYTES_LAYERS) or issubclass(type(module), Mergeable)
+
+
+def is_packed(parameter: torch.Tensor) -> bool:
+    return isinstance(parameter, bnb.nn.Params4bit | bnb.nn.Int8Params)
+
+
+def adapter_layers(layer: Any) -> list[Any]:
+    """The peft layers around a module, outermost first."""
+    return [layer, *adapter_layers(layer.base_layer)] if is_adapter_layer(layer) else []
+
+
+def device_of(module: nn.Module) -> torch.device:
+    """Where a module's dense form goes by default."""
+    offloaded = has_offloaded_params(module)
+    return torch.device("cpu") if offloaded else next(module.parameters()).device
+
+
+@torch.no_grad()
+def merged(
+    layer: Any,
+    names: list[str] | None,
+    precision: "Precision",
+    device: torch.device | None,
+    path: str,
+) -> nn.Module:
+    """What replaces an adapter layer or a bare quantized module."""
+    base = base_of(layer)
+    if not (is_quantized(base) or merge_steps.pending(layer, names) or _unloads_itself(layer)):
+        return layer.base_layer
+    hooked, offloaded = "_hf_hook" in vars(base), has_offloaded_params(base)
+    home = device_of(base)
+    if isinstance(base, BITSANDBYTES_LAYERS):
+        result = _from_bitsandbytes(layer, names, device or home)
+    elif is_quantized(base):
+        result = base.to_dense(adapter_layers(layer), names, precision.dtype, device or home)
+    else:
+        if offloaded:
+            bring_in(base, home)
+        result = _from_dense(layer, names, device)
+    precision.cast(base_of(result), path, quantized=is_quantized(base))
+    require_finite(base_of(result))
+    if is_quantized(base):
+        share_hooks(base, result.train(base.training))
+    if hooked and device is None and "_hf_hook" not in vars(base_of(result)):
+        add_hook_to_module(base_of(result), AlignDevicesHook(home, io_same_device=offloaded))
+    return result
+
+
+def require_finite(module: nn.Module) -> None:
+    for name, parameter in module.named_parameters():
+        if not (parameter.is_meta or is_packed(parameter) or is_finite(parameter)):
+            raise ValueError(f"NaNs detected in the merged weights: {name} is not finite.")
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    # Unlike `isfinite`, this needs no temporary of the tensor's size.
+    return not tensor.numel() or bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
+
+
+def _unloads_itself(layer: nn.Module) -> bool:
+    """Some of peft's layers have more to undo than their wrapping."""
+    return hasattr(type(layer), "unload_and_optionally_merge_module")
+
+
+def _from_bitsandbytes(layer: Any, names: list[str] | None, device: torch.device) -> nn.Module:
+    """The layer that transformers or diffusers quantized, in float32."""
+    base = base_of(layer)
+    weight, bias, steps = unmerged_floats(base, device)
+    if layer is not base:
+        steps += merge_steps.copy_adapters(layer, merge_steps.pending(layer, names))
+    transposed = issubclass(getattr(base, "source_cls", nn.Linear), Conv1D)
+    dense: nn.Module
+    with torch.device("meta"):
+        if transposed:
+            dense = Conv1D(base.out_features, base.in_features)
+        else:
+            dense = nn.Linear(base.in_features, base.out_features, bias=False)
+    _fill(dense.requires_grad_(False), weight, bias, steps)
+    return dense
+
+
+def _fill(
+    dense: Any, weight: torch.Tensor, bias: torch.Tensor | None, steps: Sequence[Merged]
+) -> None:
+    for step in steps:
+        step.add_to(weight)
+    if isinstance(dense, Conv1D):
+        weight = weight.T.contiguous()
+    dense.weight = nn.Parameter(weight, dense.weight.requires_grad)
+    if (bias := merged_bias(bias, steps)) is not None:
+        dense.bias = nn.Parameter(bias.to(weight), getattr(dense.bias, "requires_grad", False))
+
+
+def _from_dense(layer: Any, names: list[str] | None, device: torch.device | None) -> nn.Module:
+    """Merge into new float32 parameters, which also leaves alone whatever shared the old ones."""
+    base, pending = base_of(layer), merge_steps.pending(layer, names)
+    if type(layer) is lora.Linear and merge_steps.can_copy(layer, pending):
+        # peft would round after each adapter, and leave a DoRA's factor off earlier biases.
+        weight, bias, _ = unmerged_floats(base, device)
+        _fill(base, weight, bias, merge_steps.copy_adapters(layer, pending))
+        return layer.base_layer
+    for module, name in merge_steps.written_by(layer):
+        old = module.get_parameter(name)
+        module._parameters[name] = nn.Parameter(old.to(torch.float32, copy=True), old.requires_grad)
+    for module in layer.modules():
+        if module is not base and has_offloaded_params(module):
+            bring_in(module, device_of(base))
+    if _unloads_itself(layer):
+        return layer.unload_and_optionally_merge_module(True, False, names)
+    layer.merge(adapter_names=pending)
+    return layer.base_layer

@@ -1,0 +1,123 @@
+"""The walk that replaces every wrapped or quantized module by a stock dense one."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from accelerate.utils import extract_model_from_parallel
+from peft import PeftMixedModel, PeftModel
+from peft.tuners.tuners_utils import BaseTuner
+from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
+from torch import nn
+from tqdm import tqdm
+
+from safeq.installed_graphs import remove_graphs
+from safeq.merging import dtypes, layers, placement, refusals, saving
+from safeq.nn.hooks import share_hooks
+from safeq.nn.merge_steps import is_adapter_layer, naming_layer
+from safeq.nn.rollback import undone_on_error
+
+
+def merge(
+    model: nn.Module,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | int | None = None,
+) -> nn.Module:
+    """Return the dense model, its active adapters summed in float32 and rounded once.
+
+    Like peft's `merge_and_unload`, this consumes `model`: use the result. `dtype` defaults to the
+    one that the model was loaded in, and `device` to where each layer is. If it raises, as it does
+    when the result would not fit or would not survive saving, nothing has changed.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"safeq.merge takes a torch.nn.Module, not {type(model).__name__}.")
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}.")
+    model = extract_model_from_parallel(model, keep_torch_compile=False)
+    # A tensor resolves "cuda" to an index, and fails early on a device that is not there.
+    place = None if device is None else torch.empty(0, device=device).device
+    return merge_model(model, dtype=dtype, device=place)
+
+
+def merge_model(
+    model: nn.Module,
+    *,
+    names: list[str] | None = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    progressbar: bool = False,
+) -> nn.Module:
+    refusals.check_model(model, names)
+    precision = dtypes.Precision(model, dtype)
+    placement.check_fit(model, precision.dtype, device)
+    with (
+        undone_on_error(model),
+        tqdm(desc="Merging", unit=" layers", disable=not progressbar) as progress,
+    ):
+        saves = bool(saving.pretrained_parts(model))
+        merged = _Walk(names, precision, device, saves, progress).visit(model, "")
+        if saves:
+            refusals.check_all_dense(merged)
+        if device is not None:
+            placement.gather(merged, device)
+        precision.cast(merged, "")
+        saving.settle_ties(merged)
+        saving.forget_quantization_and_adapters(merged, precision.dtype)
+    remove_graphs(model)
+    return merged
+
+
+@dataclass
+class _Walk:
+    names: list[str] | None  # None stands for each layer's active adapters
+    precision: dtypes.Precision
+    device: torch.device | None
+    saves: bool  # whether a config describes the model, so that its layers must stay as described
+    progress: Any
+    done: dict[nn.Module, nn.Module] = field(default_factory=dict)  # a module may be used twice
+
+    def visit(self, module: nn.Module, path: str) -> nn.Module:
+        """What takes the module's place."""
+        if module not in self.done:
+            self.done[module] = self._replacement(module, path)
+        return self.done[module]
+
+    def _replacement(self, module: Any, path: str) -> nn.Module:
+        if isinstance(module, PeftModel | PeftMixedModel):
+            return self.visit(module.base_model, path)
+        if isinstance(module, BaseTuner):
+            return self.visit(module.model, path)
+        if isinstance(module, AuxiliaryTrainingWrapper):
+            inner = self.visit(self._trained_copy(module, path), path)
+        elif is_adapter_layer(module) or layers.is_quantized(module):
+            inner = self.visit(self._merged_layer(module, path), path)
+        else:
+            for name, child in list(module._modules.items()):
+                if child is not None:
+                    module._modules[name] = self.visit(child, f"{path}.{name}".lstrip("."))
+            return module
+        if not layers.is_quantized(module):  # whose hooks its dense form already has
+            share_hooks(module, inner)
+        return inner
+
+    def _trained_copy(self, wrapper: Any, path: str) -> nn.Module:
+        """The module of `modules_to_save` or `trainable_token_indices` that is in effect."""
+        if not isinstance(wrapper, ModulesToSaveWrapper):
+            return wrapper.token_adapter
+        wanted = wrapper.active_adapters if self.names is None else self.names
+        chosen = [name for name in wanted if name in wrapper.modules_to_save]
+        if not chosen:
+            return wrapper.original_module
+        with naming_layer(path):
+            if len(chosen) > 1:
+                raise ValueError(f"The adapters {chosen} each have their own copy of it.")
+            layers.require_finite(wrapper.modules_to_save[chosen[0]])
+        return wrapper.modules_to_save[chosen[0]]
+
+    def _merged_layer(self, layer: nn.Module, path: str) -> nn.Module:
+        with naming_layer(path):
+            refusals.check_layer(layer, self.names, self.saves)
+            merged = layers.merged(layer, self.names, self.precision, self.device, path)
+        self.progress.update()
+        return merged

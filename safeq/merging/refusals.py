@@ -1,0 +1,134 @@
+"""What cannot be merged into a dense model that computes the same, and why."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from peft import PeftModel
+from peft.tuners import lora
+from peft.tuners.lora import bnb as stock
+from peft.tuners.tuners_utils import BaseTuner
+from peft.utils import AuxiliaryTrainingWrapper
+from torch import nn
+from torch.nn import functional as F
+
+from safeq.merging import layers
+from safeq.nn import adoption, merge_steps
+from safeq.nn.hooks import forward_replaced, loaded
+from safeq.nn.merge_steps import base_of, is_adapter_layer
+from safeq.weights import is_sharded
+
+_LINEAR_LORA = (stock.Linear4bit, stock.Linear8bitLt, lora.Linear)
+_LIBRARIES = ("transformers.", "peft.", "accelerate.", "safeq.")  # whose hooks change no output
+
+
+def check_model(model: nn.Module, names: list[str] | None) -> None:
+    if isinstance(names, str):
+        raise TypeError(f"adapter_names must be a list of names, not the string {names!r}.")
+    uses = Counter(module for _, module in model.named_modules(remove_duplicate=False))
+    for path, module in model.named_modules():
+        state, base = vars(module), base_of(module)
+        dense_lora = isinstance(module, lora.LoraLayer) and not layers.is_quantized(base)
+        if dense_lora and uses[base] > uses[module]:
+            raise ValueError(f"Cannot merge {path}: the model also calls it without its adapter.")
+        if is_sharded(module):
+            raise RuntimeError(
+                "Cannot merge a model that FSDP has sharded. Save the adapter, then load it onto "
+                "the base model in one process and call safeq.merge there."
+            )
+        if isinstance(module, PeftModel) and not isinstance(module.base_model, BaseTuner):
+            raise TypeError("A prompt-learning adapter has no weights that could be merged.")
+        if isinstance(module, BaseTuner) and not set(names or ()) <= set(module.peft_config):
+            raise ValueError(f"Cannot merge {names}: the adapters are {list(module.peft_config)}.")
+        if state.get("quantization_method", "bitsandbytes") != "bitsandbytes":
+            method = state["quantization_method"]
+            raise TypeError(f"safeq.merge takes bitsandbytes' weights, not those of {method}.")
+        wraps = is_adapter_layer(module) or isinstance(module, AuxiliaryTrainingWrapper)
+        if wraps and names is None and state.get("_disable_adapters"):
+            raise ValueError(
+                f"Cannot merge while the adapters are disabled, as in {path}. Enable them, or call "
+                "unload() first for a model without them."
+            )
+        # `bias="all"` and new heads train parameters that no adapter layer holds.
+        for name, parameter in module.named_parameters(recurse=False):
+            plain = not (parameter.is_meta or layers.is_packed(parameter) or ".lora_" in path)
+            if plain and (name == "bias" or parameter.requires_grad) and parameter.isnan().any():
+                raise ValueError(f"NaNs detected in {path}.{name}, so it cannot be merged.")
+
+
+def check_layer(layer: Any, names: list[str] | None, saves: bool) -> None:
+    """For an adapter layer or a bare quantized module."""
+    base, around = base_of(layer), layers.adapter_layers(layer)
+    if isinstance(base, layers.BITSANDBYTES_LAYERS):
+        if len(around) > 1:
+            raise TypeError("peft has wrapped it twice. Load the adapters onto one peft model.")
+        if around and not isinstance(layer, _LINEAR_LORA):
+            kind = f"{type(layer).__module__}.{type(layer).__name__}"
+            raise TypeError(f"safeq.merge takes LoRA layers, not {kind}.")
+        if type(base) not in adoption.SWAP_IN | adoption.STOCK or forward_replaced(base):
+            raise _own_code("It")
+    if not around:
+        return
+    if not type(layer).__module__.startswith(("peft.", "safeq.")) or forward_replaced(layer):
+        raise _own_code("Its adapter layer")
+    if not (pending := merge_steps.pending(layer, names)):
+        return
+    if not layers.is_quantized(base):
+        _check_dense(base)
+    if saves:
+        merge_steps.require_bias(layer, pending)
+    parts = [base] if isinstance(base, nn.Linear) else []
+    for name in pending if isinstance(layer, _LINEAR_LORA) else ():
+        parts += [layer.lora_A[name], layer.lora_B[name]]
+    if any(map(_has_users_hook, parts)):
+        raise ValueError(
+            "A forward hook on its base_layer, lora_A or lora_B may change what the adapter adds, "
+            "and merged weights have no such parts. Remove the hook first."
+        )
+
+
+def check_all_dense(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        parametrized = ".parametrizations." in name and not parameter.is_floating_point()
+        if layers.is_packed(parameter) or parametrized:
+            raise TypeError(
+                f"Cannot merge {name}: it is quantized, but not in a linear layer, so the saved "
+                "model could not be loaded as a dense one. Keep the adapter unmerged."
+            )
+
+
+def _check_dense(base: Any) -> None:
+    """Architectures subclass Linear and Embedding freely. Most still compute the same."""
+    if hasattr(base, "weight") and "weight" not in base._parameters:
+        raise TypeError(
+            "Its weight is computed on each call, as by weight_norm. Remove that first."
+        )
+    inherited = type(base).forward.__module__.startswith("torch.nn.")
+    if inherited and not forward_replaced(base):
+        return
+    if not isinstance(base, nn.Linear | nn.Embedding):
+        return
+    with loaded(base), torch.no_grad():
+        weight = base.weight
+        if isinstance(base, nn.Embedding):
+            x = torch.arange(min(8, len(weight)), device=weight.device)[None]
+            expected = F.embedding(x, weight) * getattr(base, "embed_scale", 1)  # as peft scales
+        else:
+            x = (30 * torch.arange(2.0 * base.in_features).sin()).view(1, 2, -1).to(weight)
+            expected = F.linear(x, weight, base.bias)
+        found = base.forward(x)
+    same = isinstance(found, torch.Tensor) and found.shape == expected.shape
+    if not same or (found.to(expected) - expected).float().norm() > 0.02 * expected.float().norm():
+        raise _own_code("It")
+
+
+def _has_users_hook(module: nn.Module) -> bool:
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    return any(not getattr(hook, "__module__", "").startswith(_LIBRARIES) for hook in hooks)
+
+
+def _own_code(subject: str) -> TypeError:
+    return TypeError(
+        f"{subject} has a class or a forward of its own, which merged weights would not "
+        "reproduce. Restore the stock one, or keep the adapter unmerged."
+    )

@@ -1,0 +1,111 @@
+"""Making the config agree with the merged weights, so that `from_pretrained` gives them back."""
+
+from typing import Any
+
+import torch
+from peft import PeftMixedModel, PeftModel
+from torch import nn
+from transformers import PreTrainedModel
+
+from safeq.nn.hooks import loaded
+from safeq.nn.rollback import configs_within
+
+# What the loaders of transformers and diffusers, and peft, leave on a model.
+_LEFTOVERS = (
+    "hf_quantizer",
+    "quantization_method",
+    "is_quantized",
+    "is_loaded_in_4bit",
+    "is_loaded_in_8bit",
+    "is_4bit_serializable",
+    "is_8bit_serializable",
+    "peft_config",
+    "_hf_peft_config_loaded",
+)
+_CONFIG_LEFTOVERS = ("quantization_config", "_pre_quantization_dtype", "_is_quantized")
+
+
+def pretrained_parts(model: nn.Module) -> list[Any]:
+    """The modules that a config rebuilds when they are loaded, outermost first."""
+    parts = [module for module in model.modules() if hasattr(type(module), "save_pretrained")]
+    return [part for part in parts if not isinstance(part, PeftModel | PeftMixedModel)]
+
+
+def forget_quantization_and_adapters(model: nn.Module, dtype: torch.dtype) -> None:
+    """Or saving would write an adapter, or a config that quantizes the weights again."""
+    for module in model.modules():
+        state = vars(module)
+        if "hf_quantizer" in state or "peft_config" in state:
+            # Saving would undo the renamings of the last load, which may have been an adapter's.
+            state.pop("_weight_conversions", None)
+        for name in _LEFTOVERS:
+            state.pop(name, None)
+    for part in pretrained_parts(model):
+        state = vars(part)
+        if isinstance(part, PreTrainedModel):
+            for config in part.config, *configs_within(part.config):
+                config.dtype = dtype
+                for name in _CONFIG_LEFTOVERS:
+                    vars(config).pop(name, None)
+        elif "_internal_dict" in state:  # diffusers' config, which is frozen
+            config = state["_internal_dict"]
+            kept = {key: value for key, value in config.items() if key not in _CONFIG_LEFTOVERS}
+            state["_internal_dict"] = type(config)(kept)
+
+
+def settle_ties(model: nn.Module) -> None:
+    """Untie the weights that now differ, and share no others than the config declares."""
+    parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    declared = [(part, part.get_expanded_tied_weights_keys()) for part in parts]
+    for part, ties in declared:
+        intact = {target: source for target, source in ties.items() if _tie(part, target, source)}
+        if intact == ties:
+            continue
+        part._tied_weights_keys = intact  # or a later `tie_weights()` would discard one side
+        # In T5's family the flag also scales the logits. Loading unties what is saved different.
+        if not part.config.is_encoder_decoder:
+            for config in part.config, part.config.get_text_config():
+                config.tie_word_embeddings = False
+    for part in parts:
+        part.all_tied_weights_keys = part.get_expanded_tied_weights_keys(all_submodels=True)
+    for part in _outermost(parts):
+        _copy_undeclared(part)
+
+
+def _outermost(parts: list[Any]) -> list[Any]:
+    inner = {module for part in parts for child in part.children() for module in child.modules()}
+    return [part for part in parts if part not in inner]
+
+
+def _tie(model: nn.Module, target: str, source: str) -> bool:
+    """Whether the two are equal. If so they share memory again, where they can."""
+    (module, name), (other, other_name) = _owner(model, target), _owner(model, source)
+    mine, theirs = getattr(module, name), getattr(other, other_name)
+    if mine is theirs:
+        return True
+    with loaded(module), loaded(other):
+        first, second = getattr(module, name), getattr(other, other_name)
+        equal = torch.equal(first, second.to(first))
+    if equal and mine.device == theirs.device and not mine.is_meta:
+        setattr(module, name, theirs)
+    return equal
+
+
+def _copy_undeclared(model: Any) -> None:
+    """Saving keeps one of the tensors that share memory, and loading ties only declared ones."""
+    ties = model.all_tied_weights_keys
+    copies: dict[int, dict[str, nn.Parameter]] = {}
+    for path, parameter in list(model.named_parameters(remove_duplicate=False)):
+        source = path
+        for _ in ties:  # a tie's source may be tied in turn
+            source = ties.get(source, source)
+        versions = copies.setdefault(id(parameter), {source: parameter})
+        if source not in versions:
+            versions[source] = nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
+        module, name = _owner(model, path)
+        module._parameters[name] = versions[source]
+
+
+def _owner(model: nn.Module, path: str) -> tuple[nn.Module, str]:
+    parent, _, name = path.rpartition(".")
+    return model.get_submodule(parent), name

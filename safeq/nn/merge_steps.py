@@ -1,0 +1,119 @@
+"""Reading the adapters to be merged out of peft's layers. Nothing here changes a layer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from peft.tuners.lora.variants import DoraLinearVariant
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from safeq.nn.dense import unmerged_floats
+from safeq.nn.hooks import loaded
+from safeq.nn.terms import Merged
+
+
+def is_adapter_layer(module: nn.Module) -> bool:
+    return isinstance(module, BaseTunerLayer)
+
+
+def base_of(layer: Any) -> Any:
+    """The innermost layer under an adapter layer; any other module is its own base."""
+    return layer.get_base_layer() if is_adapter_layer(layer) else layer
+
+
+@contextmanager
+def naming_layer(path: str) -> Iterator[None]:
+    """Say which layer an error is about. Its class stays, since callers catch peft's."""
+    try:
+        yield
+    except (ValueError, TypeError, RuntimeError) as error:
+        if len(error.args) == 1:
+            error.args = (f"Cannot merge {path or 'the layer'}. {error}",)
+        raise
+
+
+def pending(layer: Any, names: list[str] | None) -> list[str]:
+    """Those of `names`, or of the active adapters, that the layer has and has not merged."""
+    held = {name for part in layer.adapter_layer_names for name in getattr(layer, part)}
+    wanted = dict.fromkeys(layer.active_adapters if names is None else names)
+    return [name for name in wanted if name in held and name not in layer.merged_adapters]
+
+
+def written_by(layer: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """The parameters that peft's merge of an adapter layer writes to."""
+    for inner in filter(is_adapter_layer, layer.modules()):
+        base = base_of(inner)
+        target = vars(inner).get("parameter_name")  # from `target_parameters`
+        for name, _ in base.named_parameters(recurse=False):
+            if target in (None, name):
+                yield base, name
+
+
+def require_bias(layer: Any, names: list[str]) -> None:
+    biased = [name for name in names if getattr(layer, "lora_bias", {}).get(name)]
+    if biased and getattr(base_of(layer), "bias", None) is None:
+        raise RuntimeError(
+            f"The adapter {biased[0]!r} has lora_bias=True, but the base layer has no bias to hold "
+            "it, so saving would drop it. Keep the adapter unmerged."
+        )
+
+
+def require_finite(name: str, tensors: Any) -> None:
+    if not all(t.isfinite().all() for t in tensors if isinstance(t, torch.Tensor)):
+        raise ValueError(
+            f"NaNs detected in the merged weights. The adapter {name} seems to be broken: it holds "
+            "NaN or infinity."
+        )
+
+
+def can_copy(layer: Any, names: list[str]) -> bool:
+    """Whether `copy_adapters` takes these adapters of a LoRA layer that is not quantized."""
+    linear = isinstance(base_of(layer), nn.Linear | Conv1D) and not layer.merged
+    return linear and all(_is_plain_or_dora(layer, name) for name in names)
+
+
+def copy_adapters(layer: Any, names: list[str]) -> tuple[Merged, ...]:
+    """Copies of a linear LoRA layer's adapters as they are now."""
+    with torch.inference_mode(False), torch.no_grad():  # a later backward may save the copies
+        return tuple(_copy_adapter(layer, name) for name in names)
+
+
+def own_terms(layer: Any, steps: tuple[Merged, ...]) -> list[int]:
+    """Where among its base layer's `steps` the adapters that `layer` has merged are.
+
+    The others were left by an adapter layer that has been unloaded, and may have the same names.
+    """
+    last = {step.name: index for index, step in enumerate(steps)}
+    return [last[name] for name in layer.merged_adapters if name in last]
+
+
+def _is_plain_or_dora(layer: Any, name: str) -> bool:
+    return name not in layer.lora_variant or type(layer.lora_variant[name]) is DoraLinearVariant
+
+
+def _copy_adapter(layer: Any, name: str) -> Merged:
+    if not _is_plain_or_dora(layer, name):
+        kind = type(layer.lora_variant[name]).__name__
+        raise ValueError(f"The adapter {name!r}, a {kind}, cannot be merged.")
+    down, up = layer.lora_A[name], layer.lora_B[name]
+    A, B, bias = _copy(down, "weight"), _copy(up, "weight"), _copy(up, "bias")
+    step = Merged(name, A, B, float(layer.scaling[name]), bias, None)
+    if name in layer.lora_variant:
+        # As in peft's forward, the norm leaves out the layer's other adapters.
+        direction, _, steps = unmerged_floats(base_of(layer))
+        own = own_terms(layer, steps)
+        for earlier in (*(s for index, s in enumerate(steps) if index not in own), step):
+            earlier.add_to(direction)
+        magnitude = _copy(layer.lora_magnitude_vector[name], "weight")
+        step = step._replace(gain=magnitude.to(direction) / direction.norm(dim=1))
+    require_finite(name, (*step, torch.tensor(step.scaling)))
+    return step
+
+
+def _copy(module: nn.Module, name: str) -> Any:
+    with loaded(module):
+        tensor = getattr(module, name)
+    return None if tensor is None else tensor.detach().clone()

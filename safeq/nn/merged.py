@@ -1,0 +1,188 @@
+"""A quantized layer while adapters are merged into it.
+
+Whoever reads its parameters gets the adapters, rounded without bias into the packed bytes. The
+layer itself computes with the original weight and copies of the adapters, so its outputs are exact.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from accelerate.utils import has_offloaded_params
+from torch import Tensor
+
+from safeq.errors import QuantStateError
+from safeq.nn.terms import Merged, merged_bias
+from safeq.weights import (
+    Format,
+    GuardedLayer,
+    QuantizedWeight,
+    current_weight,
+    is_sharded,
+    replace_weight,
+)
+from safeq.weights.moving import carry
+from safeq.weights.rounding import fingerprint, requantize
+
+
+class Original(NamedTuple):
+    """What a merge has replaced."""
+
+    weight: QuantizedWeight | None  # None if the layer keeps floats
+    fingerprint: int | None  # of the weight that took its place
+    floats: dict[str, tuple[Tensor, Tensor]]  # each changed float parameter, before and after
+
+
+class MergeTarget(GuardedLayer):
+    """The part of a patched layer that holds merged adapters."""
+
+    merged_terms: tuple[Merged, ...] = ()
+    overwritten: tuple[str, ...] = ()  # adapters that were merged when the weight was replaced
+    _original: Original | None = None
+    _checked: Callable[[], Tensor | None] | None = (
+        None  # the bytes last compared with the fingerprint
+    )
+
+    def unmerged_weight(self, visible: QuantizedWeight | None) -> QuantizedWeight | None:
+        """The weight that `merged_terms` add to. If someone has replaced `visible`, theirs wins."""
+        original = self._original
+        if original is None:
+            return visible
+        if not (torch.compiler.is_compiling() or self._is_checked(visible)):
+            if original.fingerprint != (fingerprint(visible) if visible else None):
+                self.overwritten = tuple(step.name for step in self.merged_terms)
+                self._forget_merge()
+                return visible
+            self._checked = weakref.ref(visible.data) if visible else None
+        weight = original.weight
+        if weight is None or visible is None or weight.data.device == visible.data.device:
+            return weight
+        return map_weight(
+            weight, lambda tensor: tensor.to(visible.data.device)
+        )  # a replica, or offloaded
+
+    def unmerged_float(self, name: str) -> Any:
+        """A float parameter without the merged adapters, but with any training since."""
+        now = getattr(self, name)
+        if now is None or self._original is None or name not in self._original.floats:
+            return now
+        before, after = self._original.floats[name]
+        return now - after.to(now.device) + before.to(now.device)
+
+    def current_terms(self) -> tuple[Merged, ...]:
+        """`merged_terms`, after a check that the weight is still the one they were merged into."""
+        if self.merged_terms:
+            self.unmerged_weight(current_weight(self))
+        return self.merged_terms
+
+    def set_terms(self, steps: tuple[Merged, ...]) -> None:
+        """Make `steps` the merged adapters. If it raises, nothing has changed."""
+        if is_sharded(self) or has_offloaded_params(self):
+            raise RuntimeError(
+                "Cannot merge or unmerge in place while FSDP has sharded the layer or accelerate "
+                "has offloaded it: whoever reads its weight would not see the change. Leave the "
+                "adapter unmerged, which is as fast, or call safeq.merge on a whole model."
+            )
+        with torch.inference_mode(False), torch.no_grad():
+            weight = self.unmerged_weight(current_weight(self))
+            names = ["weight", "bias"] if weight is None else ["bias"]
+            before = {name: self.unmerged_float(name) for name in names}
+            before = {name: value.data for name, value in before.items() if value is not None}
+            after = _with_steps(before, steps)
+            visible = weight
+            if weight is not None and steps:
+                visible = requantize(weight, lambda rows, values: _add(steps, values, rows))
+
+            restored = {name: before[name] for name in before if self._has_changed(name)}
+            self._forget_merge()
+            if visible is not None:
+                replace_weight(self, visible)
+            for name, value in (restored | after).items():
+                parameter = getattr(self, name)
+                with torch.inference_mode(parameter.is_inference()):
+                    parameter.data = value.clone()
+            if steps:
+                shown = current_weight(self)
+                floats = {name: (before[name], after[name]) for name in after}
+                self._original = Original(weight, fingerprint(shown) if shown else None, floats)
+                self._checked = weakref.ref(shown.data) if shown else None
+                self.merged_terms = steps
+
+    def _has_changed(self, name: str) -> bool:
+        return self._original is not None and name in self._original.floats
+
+    def _is_checked(self, visible: QuantizedWeight | None) -> bool:
+        return visible is not None and self._checked is not None and self._checked() is visible.data
+
+    def _forget_merge(self) -> None:
+        for name in "merged_terms", "_original", "_checked":
+            vars(self).pop(name, None)
+
+    def register_parameter(self, name: str, param: Any) -> None:
+        super().register_parameter(name, param)
+        if name == "weight" and self.merged_terms:
+            with suppress(QuantStateError):  # the next call reports it
+                self.current_terms()  # now, since a compiled layer cannot compare values
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        if self._original is not None:
+            weight, total, floats = self._original
+            floats = {name: (fn(before), fn(after)) for name, (before, after) in floats.items()}
+            weight = weight and map_weight(weight, lambda tensor: carry(tensor, fn))
+            self._original = Original(weight, total, floats)
+            self.merged_terms = tuple(step.map(fn) for step in self.merged_terms)
+        return self
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        if prefix + "weight" in state_dict:
+            self._forget_merge()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """As plain data, so that a pickle names none of these classes."""
+        state = super().__getstate__()
+        state.pop("_checked", None)
+        if self._original is not None:
+            weight, *rest = self._original
+            parts = weight and (weight.format._asdict(), weight.data, weight.scales, weight.tables)
+            state["_original"] = parts, *rest
+            state["merged_terms"] = tuple(map(tuple, self.merged_terms))
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        steps = tuple(Merged(*step) for step in self.merged_terms)
+        if "_original" in state:
+            parts, *rest = state["_original"]
+            weight = parts and QuantizedWeight(Format(**parts[0]), *parts[1:])
+            self._original, self.merged_terms = Original(weight, *rest), steps
+        elif steps and not (self.weight.is_meta or has_offloaded_params(self)):
+            self.set_terms(steps)  # pickled by 0.2.0, which left the bytes without the adapters
+
+
+def map_weight(weight: QuantizedWeight, fn: Callable[[Tensor], Tensor]) -> QuantizedWeight:
+    tables = None if weight.tables is None else fn(weight.tables)
+    return replace(weight, data=fn(weight.data), scales=fn(weight.scales), tables=tables)
+
+
+def _add(steps: Sequence[Merged], values: Tensor, rows: slice = slice(None)) -> Tensor:
+    for step in steps:
+        step.add_to(values, rows)
+    return values
+
+
+def _with_steps(floats: dict[str, Tensor], steps: Sequence[Merged]) -> dict[str, Tensor]:
+    """Those of a layer's float parameters that `steps` change, with the change."""
+    changed: dict[str, Any] = {}
+    if steps and "weight" in floats:
+        changed["weight"] = _add(steps, floats["weight"].to(torch.float32, copy=True))
+    if "bias" in floats and any(step.bias is not None for step in steps):
+        changed["bias"] = merged_bias(floats["bias"], steps)
+    changed = {name: value.to(floats[name]) for name, value in changed.items()}
+    if not all(value.isfinite().all() for value in changed.values()):
+        raise ValueError("NaNs detected in the merged weights: the sum is not finite.")
+    return changed

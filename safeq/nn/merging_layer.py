@@ -1,0 +1,72 @@
+"""`merge` and `unmerge` for the swap-in LoRA layers."""
+
+from typing import Any
+
+from peft.tuners.tuners_utils import check_adapters_to_merge
+from torch import nn
+
+from safeq.nn import merge_steps
+from safeq.nn.hooks import forward_replaced
+from safeq.nn.merge_steps import base_of
+from safeq.nn.merged import MergeTarget
+
+
+class MergingLayer(nn.Module):
+    """List it before peft's class, whose merge rounds the adapter away."""
+
+    lora_A: nn.ModuleDict
+    merged_adapters: list[str]
+
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        """Make the adapters part of the base layer. It always checks as `safe_merge` does."""
+        names = check_adapters_to_merge(self, adapter_names)  # type: ignore[arg-type]
+        if not (names := merge_steps.pending(self, names)):
+            return
+        base = base_of(self)
+        # diffusers' hooks replace the forward, but only to move or cast the weights.
+        replaced = forward_replaced(base) and "_diffusers_hook" not in vars(base)
+        if replaced or not isinstance(base, MergeTarget):
+            raise TypeError(
+                f"The base layer, a {type(base).__name__}, has a class or a forward of its own, "
+                "which would then apply to the adapter too. Keep the adapter unmerged."
+            )
+        merge_steps.require_bias(self, names)
+        base.set_terms(base.current_terms() + merge_steps.copy_adapters(self, names))
+        self.merged_adapters.extend(names)
+
+    def unmerge(self) -> None:
+        """Undo `merge` exactly. An adapter that was deleted meanwhile stays, as in peft."""
+        base = base_of(self)
+        if not (self.merged_adapters and isinstance(base, MergeTarget)):
+            return super().unmerge()  # type: ignore[misc]
+        steps = base.current_terms()
+        own = {index: steps[index].name for index in merge_steps.own_terms(self, steps)}
+        others = [name for name in self.merged_adapters if name not in own.values()]
+        if lost := [name for name in others if name in base.overwritten]:
+            raise RuntimeError(
+                f"Cannot unmerge {lost}: the layer's weight was replaced while they were merged, "
+                "so the original is unknown. Load the base model and the adapter again."
+            )
+        if own:
+            undone = {index for index, name in own.items() if name in self.lora_A}
+            base.set_terms(tuple(step for index, step in enumerate(steps) if index not in undone))
+        self.merged_adapters[:] = others
+        if others:  # peft rounded these into the bytes before `patch`
+            super().unmerge()  # type: ignore[misc]
+
+    def unmerging_keeps_outputs(self) -> bool:
+        """Whether the base layer's merged terms are exactly the adapters that would be active."""
+        names = sorted(step.name for step in getattr(base_of(self), "merged_terms", ()))
+        active: Any = self.active_adapters
+        return (
+            names == sorted(self.merged_adapters) == sorted(n for n in active if n in self.lora_A)
+        )
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        steps = getattr(base_of(self), "merged_terms", ())
+        if merge_steps.own_terms(self, steps) and prefix + "base_layer.weight" in state_dict:
+            raise RuntimeError(
+                f"Cannot load {prefix}base_layer.weight while {self.merged_adapters} is merged "
+                "into it. Call unmerge_adapter() first."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args)

@@ -1,0 +1,52 @@
+"""Putting a model back as it was when a change to it fails halfway."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+# What a module keeps state in: bitsandbytes' int8 state, accelerate's hook, transformers' config.
+_HOLDERS = ("state", "_hf_hook", "config")
+
+
+@contextmanager
+def undone_on_error(model: nn.Module) -> Iterator[None]:
+    """Keeps references, not copies: the block may rebind tensors, but not write into them."""
+    parameters = [(p, p.data, p.grad) for p in model.parameters()]
+    owners: list[Any] = [*model.modules(), *model.parameters()]
+    for module in model.modules():
+        held = [vars(module).get(name) for name in _HOLDERS]
+        owners += held + configs_within(held[-1])
+    containers = [
+        container
+        for owner in owners
+        if hasattr(owner, "__dict__")
+        for container in (vars(owner), *vars(owner).values())
+        if type(container) in (dict, OrderedDict, list)
+    ]
+    copies = [container.copy() for container in containers]
+    try:
+        yield
+    except BaseException:  # Ctrl-C included
+        for container, before in zip(containers, copies, strict=True):
+            container.clear()
+            (container.extend if type(container) is list else container.update)(before)
+        for parameter, data, gradient in parameters:
+            if _place(parameter) != _place(data):
+                with torch.inference_mode(data.is_inference()):
+                    parameter.data = data
+            parameter.grad = gradient
+        raise
+
+
+def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.dtype
+
+
+def configs_within(config: Any) -> list[Any]:
+    """The configs nested in a transformers config, such as a text model's and a vision model's."""
+    parts = [getattr(config, name, None) for name in getattr(config, "sub_configs", ())]
+    return [inner for part in parts if part is not None for inner in (part, *configs_within(part))]
