@@ -52,7 +52,7 @@ def run_layers(
             started.wait_for_imports()
         # On a GPU the contenders compile side by side. On a CPU each has use for every core.
         threads = ThreadPoolExecutor(len(workers) + 1 if device.type == "cuda" else 1)
-        cleanup.callback(threads.shutdown, wait=False)
+        cleanup.callback(threads.shutdown, wait=False, cancel_futures=True)
         for case, team in teams.items():
             if team:
                 yield _contest(case, team, threads)

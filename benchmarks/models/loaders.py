@@ -73,10 +73,8 @@ def _through_safeq(contender: str, model: Model) -> bool:
 
 def set_mode(model: Any, contender: str, training: bool) -> None:
     model.train(training)
-    if contender.startswith(UNSLOTH) and training:
-        model.for_training(use_gradient_checkpointing="uncheckpointed" not in contender)
-    elif contender.startswith(UNSLOTH):
-        model.for_inference()
+    if contender.startswith(UNSLOTH):
+        model.for_training() if training else model.for_inference()
     elif contender == EXPERTS4BIT and model.device.type == "cuda":
         import experts4bit_qlora as peer
 
