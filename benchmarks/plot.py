@@ -16,7 +16,7 @@ PANELS = {"forward": "8B 4096>14336 nf4 bf16 r16", "training": "8B 4096>14336 nf
 
 def draw(run: Run, path: Path) -> None:
     figure = Figure(figsize=(9, 3.2), layout="constrained")
-    figure.suptitle(f"One layer against peft + bitsandbytes: {where(run)}")
+    figure.suptitle(f"One layer, without the host's time, against stock: {where(run)}")
     for axes, (group, label) in zip(figure.subplots(1, 2), PANELS.items(), strict=True):
         series = [o for o in select(run, group) if o.case._replace(rows=0).label == label]
         series.sort(key=lambda outcome: outcome.case.rows)
