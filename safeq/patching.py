@@ -8,11 +8,11 @@ from safeq import experts
 from safeq.diagnosis.bypass import decode_read_layers
 from safeq.diagnosis.checkpointing import repair_checkpointing
 from safeq.diagnosis.routes import PatchReport, layers_of
+from safeq.diagnosis.skip_list import record_dense_layers
 from safeq.installed_graphs import remove_graphs
 from safeq.nn import LoraLinear, QuantizedLinear, adoption
 from safeq.report import Finding, Report
 from safeq.weights import plan_repairs, release
-from safeq.weights.floats import record_dense_layers
 from safeq.weights.watch import settle
 
 

@@ -9,9 +9,10 @@ from torch import nn
 
 from safeq import ops
 from safeq.diagnosis.parents import Read, weight_reads
+from safeq.diagnosis.skip_list import saved_name
 from safeq.report import Finding
 from safeq.weights import current_weight, quantized_layers
-from safeq.weights.floats import keep_dense, saved_name
+from safeq.weights.floats import keep_dense
 from safeq.weights.live import holds_floats, is_writable, plain_torch
 
 

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from safeq import experts
+from safeq.diagnosis.skip_list import saved_name
 from safeq.report import Finding
 from safeq.weights import quantized_layers
-from safeq.weights.floats import saved_name
 from safeq.weights.live import layers_and_stacks
 
 _LARGE = 0.1  # of the bytes of the model's parameters
@@ -23,7 +24,7 @@ def find_dense_weights(model: nn.Module) -> Iterator[Finding]:
     """Experts always, and the other dense matrices if together they are large."""
     if not any(layers_and_stacks(model)):
         return
-    total = sum(parameter.nbytes for parameter in model.parameters())
+    total = sum(p.nbytes for p in model.parameters() if not is_lazy(p))
     groups: dict[str, dict[str, int]] = defaultdict(dict)  # by remedy
     for name, owner, parameter in _dense_matrices(model):
         groups[_remedy(name, owner)][name] = parameter.nbytes
@@ -53,7 +54,7 @@ def _dense_matrices(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Param
     seen = {id(p) for module in exempt for p in module.parameters(recurse=False)}
     for prefix, module in model.named_modules():
         for name, parameter in module.named_parameters(prefix, recurse=False):
-            matrix = parameter.dim() >= 2 and not name.endswith("bias")
+            matrix = not is_lazy(parameter) and parameter.dim() >= 2 and not name.endswith("bias")
             floats = parameter.is_floating_point() and not hasattr(parameter, "quant_state")
             trained = adapted and parameter.requires_grad  # before peft, nothing is frozen yet
             if matrix and floats and not (trained or parameter.is_meta or id(parameter) in seen):

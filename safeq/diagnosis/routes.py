@@ -94,10 +94,8 @@ def _base_route(base: Any) -> str:
         return reason
     if weight is None:
         return OFFLOADED if base.weight.is_meta else "changed, and validated when it runs"
-    if isinstance(base, experts.Stack):
-        kernels = ops.routes(weight, base.owner.compute_dtype, experts=base.shape[0])
-    else:
-        kernels = ops.routes(weight, getattr(base, "compute_dtype", None))
+    holder, count = (base.owner, base.shape[0]) if isinstance(base, experts.Stack) else (base, 0)
+    kernels = ops.routes(weight, getattr(holder, "compute_dtype", None), experts=count)
     return f"{weight.format.describe()} on {kernels}"
 
 

@@ -126,3 +126,22 @@ def test_an_embedding_tied_to_quantized_data_is_refused(kind, device):
     model.model.embed_tokens.weight = model.model.layers[0].mlp.up_proj.weight
     with pytest.raises(safeq.QuantStateError, match=r"embed_tokens.*llm_int8_skip_modules"):
         safeq.patch(model)
+
+
+def test_the_saved_skip_list_matches_no_quantized_layer(device, tmp_path):
+    classifier = transformers.DistilBertForSequenceClassification
+    config = classifier.config_class(vocab_size=128, dim=64, hidden_dim=64, n_layers=1, n_heads=2)
+    classifier(config).save_pretrained(tmp_path / "dense")
+    options = dict(num_labels=3, ignore_mismatched_sizes=True) | skipping("nf4", "lin1")
+    model = classifier.from_pretrained(tmp_path / "dense", device_map=device, **options)
+    model.classifier.weight = nn.Parameter(torch.randn(3, 64, device=device))
+    safeq.patch(model)
+    model.save_pretrained(tmp_path / "quantized")
+    again = classifier.from_pretrained(tmp_path / "quantized", device_map=device)
+    assert type(again.classifier) is nn.Linear
+    assert torch.equal(exact_weight(again.pre_classifier), exact_weight(model.pre_classifier))
+
+
+def test_a_lazy_module_is_left_alone(device):
+    model = nn.Sequential(quantized_layer("nf4", device), nn.LazyLinear(2))
+    assert not safeq.patch(model).findings and model[1].has_uninitialized_params()
