@@ -10,6 +10,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import safeq
 from tests.builders import VOCABULARY, relative_error, tiny_llama, token_batch, with_lora
@@ -40,14 +41,16 @@ def test_thirty_steps_follow_the_stock_loss_curve(device, kind, reentrant):
             model.enable_input_require_grads()
             model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         torch.manual_seed(0)
-        return with_lora(model, trained=False, **TARGETS).train()
+        # Through a frozen head of small random weights, the loss could barely fall.
+        targets = TARGETS | dict(target_modules=[*TARGETS["target_modules"], "lm_head"])
+        return with_lora(model, trained=False, **targets).train()
 
     stock, model = loss_curve(build(), device), build()
     safeq.patch(model)
     with operations() as seen:
         losses = loss_curve(model, device)
     assert seen.count("fused") >= 30 * 6
-    assert losses[-1] < 0.85 * losses[1]
+    assert losses[-1] < 0.7 * losses[1]
     torch.testing.assert_close(losses, stock, rtol=torch.finfo(torch.bfloat16).eps, atol=0)
 
 
@@ -116,7 +119,8 @@ def losses(trainer):
 def test_trainers_match_stock_and_resume(device, tmp_path, name, kind, prepare):
     def train(folder, patch, checkpoint=None):
         trainer = make_trainer(name, kind, device, tmp_path / folder, prepare=prepare, patch=patch)
-        with operations() as seen:
+        # Resuming must be exact, and the backward of a GPU's fused attention does not repeat.
+        with operations() as seen, sdpa_kernel(SDPBackend.MATH):
             trainer.train(resume_from_checkpoint=checkpoint)
         assert ("fused" in seen) == patch
         return trainer
