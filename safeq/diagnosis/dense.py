@@ -13,11 +13,14 @@ from safeq.report import Finding
 from safeq.weights import quantized_layers
 from safeq.weights.live import layers_and_stacks
 
-_LARGE = 0.1  # of the bytes of the model's parameters
-_OTHER = (
+_LINEAR = (
     "bitsandbytes quantizes only plain nn.Linear layers that llm_int8_skip_modules does not name. "
     "Shorten that list, or allow for the memory."
 )
+_CONVOLUTIONS = "Allow for the memory: bitsandbytes does not quantize convolutions."
+# The share of the model's bytes that is worth a warning. Most audio and image models have a stem
+# of convolutions, which surprises nobody.
+_LARGE = {_LINEAR: 0.1, _CONVOLUTIONS: 0.5}
 
 
 def find_dense_weights(model: nn.Module) -> Iterator[Finding]:
@@ -31,19 +34,20 @@ def find_dense_weights(model: nn.Module) -> Iterator[Finding]:
     for fix, sizes in groups.items():
         size = sum(sizes.values())
         share = f"{_in_units(size)}, {size / total:.0%} of the model's bytes"
-        if fix != _OTHER:
+        if fix not in _LARGE:
             message = f"The experts are not quantized: {share}. bitsandbytes skips stacked weights."
             yield Finding("dense-experts", _pattern(sizes), message, fix, "warning")
-        elif size >= _LARGE * total:
+        elif size >= _LARGE[fix] * total:
             message = f"Frozen weights beside the embeddings and head are not quantized: {share}."
             yield Finding("dense-weights", _pattern(sizes), message, fix, "warning")
 
 
 def _dense_matrices(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Parameter]]:
-    """Those that could have been quantized: not embeddings, heads, adapters or offloaded blocks."""
+    """Not those that are meant to be: embeddings, heads, adapters and offloaded blocks."""
     exempt: set[nn.Module] = {layer for _, layer in quantized_layers(model)}
-    adapted = False
+    adapted, in_float32 = False, set[str]()  # transformers keeps some layers so for their range
     for module in model.modules():
+        in_float32.update(getattr(module, "_keep_in_fp32_modules", None) or ())
         if isinstance(module, nn.Embedding):
             exempt.add(module)
         if hasattr(type(module), "get_output_embeddings"):
@@ -53,6 +57,8 @@ def _dense_matrices(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Param
             adapted = True
     seen = {id(p) for module in exempt for p in module.parameters(recurse=False)}
     for prefix, module in model.named_modules():
+        if any(f".{part}." in f".{prefix}." for part in in_float32):
+            continue
         for name, parameter in module.named_parameters(prefix, recurse=False):
             matrix = not is_lazy(parameter) and parameter.dim() >= 2 and not name.endswith("bias")
             floats = parameter.is_floating_point() and not hasattr(parameter, "quant_state")
@@ -71,7 +77,8 @@ def _remedy(name: str, owner: nn.Module) -> str:
         return "Load the model with safeq.load, which keeps experts in 4 bits."
     if "experts" in f"{name} {type(owner).__name__}".lower() and not isinstance(owner, nn.Linear):
         return "Allow for the memory: safeq quantizes only experts on transformers' own interface."
-    return _OTHER
+    convolution = isinstance(owner, nn.Conv1d | nn.Conv2d | nn.Conv3d)
+    return _CONVOLUTIONS if convolution else _LINEAR
 
 
 def _pattern(sizes: dict[str, int]) -> str:

@@ -3,6 +3,8 @@
 import copy
 import gc
 import re
+import subprocess
+import sys
 import warnings
 import weakref
 
@@ -16,6 +18,7 @@ from safeq import private
 from tests.builders import (
     TINY_SIZES,
     quantization_config,
+    quantized_layer,
     tiny_llama,
     token_batch,
     with_lora,
@@ -87,6 +90,13 @@ def test_other_large_dense_weights(device, tmp_path):
     model = quantized("llama", tmp_path, device, skip=["lm_head", "down_proj"])
     finding = named_by_both(model, "dense-weights", warns=False)
     assert share(model, "down_proj") in finding.message
+
+
+@pytest.mark.parametrize("channels", [8, 64])
+def test_convolutions_are_named_only_if_they_dominate(channels, device):
+    stem = torch.nn.Conv1d(channels, channels, 8, device=device)
+    report = safeq.patch(torch.nn.Sequential(stem, quantized_layer("nf4", device)))
+    assert ["convolutions" in f.fix for f in report.findings] == [True] * (channels == 64)
 
 
 def test_a_model_wrapped_twice(device, tmp_path):
@@ -209,3 +219,11 @@ def test_a_report_does_not_keep_the_model_alive(graphs, device):
     gc.collect()
     assert not any(module() for module in modules)
     assert "adapter fused" in str(reports[0]) and "no longer exists" in str(reports[0])
+
+
+def test_plain_patch_does_not_import_graphs():
+    program = (
+        "import sys, bitsandbytes, safeq; layer = bitsandbytes.nn.Linear4bit(64, 64);"
+        "safeq.patch(layer); safeq.unpatch(layer); assert 'safeq.graphs' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
