@@ -6,14 +6,12 @@ from typing import Any
 from torch import nn
 from transformers.integrations import moe
 
+from safeq.experts.liger import is_liger
+
 Shape = tuple[int, int, int]  # experts, rows and columns, as stored
 
 STACK_NAMES = ("gate_up_proj", "up_proj", "down_proj")
 BLOCKSIZE = 64  # the only one that transformers quantizes with
-
-
-def is_liger(function: Any) -> bool:
-    return getattr(function, "__module__", "").startswith("liger_kernel.")
 
 
 def is_supported(module: nn.Module) -> bool:

@@ -1,18 +1,25 @@
 """The swap-in for peft's `ParamWrapper`, which adapts one stack of experts."""
 
+import functools
 from typing import Any
 
+import peft
 import torch
 from peft.tuners.lora import layer as stock
 from torch import Tensor, nn
 
 from safeq.adapter import Adapter
-from safeq.experts.module import Experts, KeepsForward
+from safeq.experts.liger import KeepsForward
 from safeq.experts.stack import Stack
+from safeq.merging.layers import adapter_layers
+from safeq.nn import adoption
 from safeq.nn.hooks import set_class
+from safeq.nn.merge_steps import base_of
+from safeq.nn.merging_layer import MergingLayer
 
 
-class ParamWrapper(KeepsForward, stock.ParamWrapper):  # peft recognizes the class by its name
+# peft recognizes this class by its name.
+class ParamWrapper(KeepsForward, MergingLayer, stock.ParamWrapper):
     """Hands its adapters down to the experts as factors, where peft would build a dense stack."""
 
     def stack(self) -> Stack:
@@ -28,53 +35,52 @@ class ParamWrapper(KeepsForward, stock.ParamWrapper):  # peft recognizes the cla
         dtype, device = stack.quant_state.dtype, stack.weight.device
         return torch.full((), torch.nan, dtype=dtype, device=device).expand(stack.shape)
 
+    merge_target = stack
+
+    def target_key(self) -> str:
+        return "base_layer." * len(adapter_layers(self)) + self.parameter_name
+
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self._check_forward_args(x, *args, **kwargs)
         kwargs.pop("adapter_names", None)
-        adapter = self.adapter(self.names_in_effect())
+        if self.merged_adapters and self.disable_adapters:
+            self.unmerge()
+        adapter = self.stack().joined(self.adapters_in_effect())
         if adapter is not None:
             kwargs["adapters"] = {**kwargs.get("adapters", {}), self.parameter_name: adapter}
         return self.base_layer(x, *args, **kwargs)
 
-    def names_in_effect(self) -> list[str]:
-        return [] if self.disable_adapters else self.active_adapters
-
-    def factors(self, names: list[str]) -> list[Adapter]:
-        """Those of the named adapters that adapt this stack."""
+    def adapters_in_effect(self) -> list[Adapter]:
+        """As in peft: none while any is merged, since the stack then adds those."""
+        names = () if self.merged_adapters or self.disable_adapters else self.active_adapters
         return [
             Adapter(self.lora_A[name].weight, self.lora_B[name].weight, self.scaling[name])
             for name in names
             if name in self.lora_A
         ]
 
-    def adapter(self, names: list[str]) -> Adapter | None:
-        """One adapter that equals the sum of the named ones."""
-        parts = self.factors(names)
-        if len(parts) < 2:
-            return parts[0] if parts else None
-        # The expert is the slowest index of A's rows, and the fastest of B's columns.
-        A = torch.cat([part.A.unflatten(0, (self.num_experts, -1)) for part in parts], dim=1)
-        B = torch.cat([part.B * part.scaling for part in parts], dim=1)
-        return Adapter(A.flatten(0, 1), B, 1.0)
 
-    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        raise NotImplementedError("peft's merge would add to the packed bytes.")
-
-
-def swap_wrapper(wrapper: Any, base: nn.Module) -> None:
+def swap_wrapper(wrapper: Any, base: Any) -> bool:
     """Swap peft's wrapper if it adapts a 4-bit stack. Those of dense parameters stay peft's."""
-    if type(wrapper) is not stock.ParamWrapper:
-        return
-    while isinstance(base, stock.ParamWrapper):
-        base = base.base_layer
-    if isinstance(base, Experts) and wrapper.parameter_name in base._stacks:
+    stacks = vars(base_of(base)).get("_stacks", ()) if type(wrapper) is stock.ParamWrapper else ()
+    if swaps := bool(stacks) and wrapper.parameter_name in stacks:
         set_class(wrapper, ParamWrapper)
+    return swaps
+
+
+@functools.cache
+def install() -> None:
+    """From now on, swap each wrapper that peft builds around 4-bit experts, in the whole process.
+
+    That must happen inside its constructor, before peft sizes the factors by the packed shape.
+    """
+    nn.modules.module.register_module_module_registration_hook(_adopt)
 
 
 def _adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    # This runs inside peft's constructor, before that sizes its factors by the packed shape.
-    if name == "base_layer" and child is not None:
+    if child is None:
+        return
+    if name == "base_layer":
         swap_wrapper(parent, child)
-
-
-nn.modules.module.register_module_module_registration_hook(_adopt)
+    elif type(parent) is peft.LoraModel and any("_stacks" in vars(m) for m in child.modules()):
+        adoption.swap(parent)  # even if no linear layer is quantized

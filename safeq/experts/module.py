@@ -14,6 +14,8 @@ from safeq.adapter import Adapter
 from safeq.experts import interface
 from safeq.experts.dense import dense_experts
 from safeq.experts.interface import Shape
+from safeq.experts.liger import KeepsForward
+from safeq.experts.lora import install
 from safeq.experts.packing import (
     STATE_SUFFIXES,
     as_layer_keys,
@@ -25,22 +27,8 @@ from safeq.experts.packing import (
 from safeq.experts.stack import Stack
 from safeq.groups import Groups
 from safeq.nn.hooks import set_class
-from safeq.weights import current_weight, is_sharded
+from safeq.weights import is_sharded
 from safeq.weights.watch import settle
-
-
-class KeepsForward(nn.Module):
-    """Drops the forward that Liger puts on a layer of experts: it would multiply packed bytes."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if "forward" in self.__dict__:
-            self.drop_liger()
-        return super().__call__(*args, **kwargs)
-
-    def drop_liger(self) -> None:
-        if interface.is_liger(self.__dict__.get("forward")):
-            del self.__dict__["forward"]
-            self.__dict__.pop("_get_name", None)
 
 
 class Experts(KeepsForward):
@@ -78,9 +66,8 @@ class Experts(KeepsForward):
     def _multiply(
         self, x: Tensor, stack: Stack, groups: Groups, adapters: Mapping[str, Adapter]
     ) -> Tensor:
-        weight = stack.traced() if torch.compiler.is_compiling() else current_weight(stack)
-        assert weight is not None  # only int8 layers can keep floats
-        bias, adapter = self.bias_of(stack), adapters.get(stack.name)
+        weight, adapter = stack.operands(adapters.get(stack.name))
+        bias = self.bias_of(stack)
         return ops.grouped_linear(
             x, weight, groups, bias, adapter, self.compute_dtype, transposed=self.is_transposed
         )
@@ -150,7 +137,6 @@ class Experts(KeepsForward):
             stack._load_from_state_dict(tensors, f"{key}.", local_metadata, strict, [], *rest)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self.drop_liger()
         return Experts.blank, (self.stock_class,), self.__getstate__()
 
     @staticmethod
@@ -160,9 +146,9 @@ class Experts(KeepsForward):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for stack in self.stacks():
-            stack.bind(self)
-            settle(stack)
+        install()
+        for stack in self._stacks.values():
+            stack.finish_copy(self)
 
     def _replicate_for_data_parallel(self) -> Any:
         replica = super()._replicate_for_data_parallel()
@@ -200,6 +186,7 @@ def _mixed_into(stock_class: type[nn.Module]) -> type[Experts]:
 
 def swap_in(module: Any, shapes: Mapping[str, Shape], compute_dtype: torch.dtype | None) -> Experts:
     """Move a layer of experts, whose stacks are packed parameters by now, onto safeq's kernels."""
+    install()
     set_class(module, _mixed_into(type(module)))
     module.compute_dtype = compute_dtype
     module._stacks = {n: Stack(module, n, shapes[n]) for n in interface.stack_names(module)}

@@ -1,5 +1,6 @@
 """A stack of experts as one 4-bit matrix of [experts * rows, columns]: building and reading it."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from bitsandbytes.nn import Params4bit
 from bitsandbytes.utils import pack_dict_to_tensor, unpack_tensor_to_dict
 from torch import Tensor
 
-from safeq.backends.decoding import block_scales
+from safeq.backends.decoding import CPU_CHUNK, block_scales
 from safeq.experts.interface import BLOCKSIZE, Shape
 from safeq.weights import Format, QuantizedWeight
 from safeq.weights.faults import fault, naming
@@ -27,14 +28,15 @@ def flat_shape(shape: Sequence[int]) -> tuple[int, int]:
 
 
 def quantize_stack(
-    matrices: Iterable[Tensor], shape: Shape, quant_type: str, double: bool
+    matrices: Iterable[Tensor], shape: Sequence[int], quant_type: str, double: bool
 ) -> QuantizedWeight:
     """The bits that bitsandbytes gives for the whole stack, from its pieces in storage order.
 
-    Only one piece is worked on at a time.
+    Only one piece is worked on at a time. On a CPU that takes 17 bytes a value, so they are cut up.
     """
     count, at = math.prod(shape), 0
-    for matrix in matrices:
+    parts = (matrix.flatten().split(CPU_CHUNK if matrix.is_cpu else count) for matrix in matrices)
+    for matrix in itertools.chain.from_iterable(parts):
         packed, state = F.quantize_4bit(
             matrix.contiguous(), blocksize=BLOCKSIZE, quant_type=quant_type
         )

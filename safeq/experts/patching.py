@@ -11,8 +11,9 @@ from transformers import PreTrainedModel
 
 from safeq.experts import interface
 from safeq.experts.interface import Shape
+from safeq.experts.liger import KeepsForward, is_liger
 from safeq.experts.lora import ParamWrapper, swap_wrapper
-from safeq.experts.module import Experts, KeepsForward, stacks, swap_in
+from safeq.experts.module import Experts, stacks, swap_in
 from safeq.experts.packing import flat_shape
 from safeq.experts.saving import save_as_they_are
 from safeq.experts.stack import Stack
@@ -46,8 +47,8 @@ class Adoption:
         for name, stack in stacks(self.model):
             watch_of(stack).name = name
         for module in self.model.modules():
-            if isinstance(base := module._modules.get("base_layer"), nn.Module):
-                swap_wrapper(module, base)
+            if swap_wrapper(module, module._modules.get("base_layer")):
+                vars(module)["merged_adapters"].clear()  # peft added them to a decoded copy
             if isinstance(module, KeepsForward):
                 module.drop_liger()
             if isinstance(module, PreTrainedModel):
@@ -91,7 +92,7 @@ def _obstacle(module: Any, states: dict[str, Any]) -> str | None:
     later = [step for steps in module.parametrizations.values() for step in list(steps)[1:]]
     if any(not type(step).__module__.startswith("peft.") for step in later):
         return "their stacks have a further parametrization"
-    if forward_replaced(module) and not interface.is_liger(module.forward):
+    if forward_replaced(module) and not is_liger(module.forward):
         return "their forward is replaced"
     return None
 
@@ -117,8 +118,9 @@ def _mismatch(module: nn.Module, readings: dict[str, tuple[Shape, Reading]]) -> 
 
 def _remove_parametrizations(module: Any) -> None:
     """torch's own function edits the parametrized class, which deep copies of the model share."""
-    for name, steps in module._modules.pop("parametrizations").items():
-        module._parameters[name] = steps.original
+    parametrizations = module._modules.pop("parametrizations")
+    for name in interface.stack_names(module):  # peft nests its wrappers, and so its keys, in order
+        module._parameters[name] = parametrizations[name].original
     set_class(module, type(module).__bases__[0])
     for hooks in (module._forward_pre_hooks, module._forward_hooks, module._state_dict_hooks):
         for key, hook in list(hooks.items()):
@@ -145,8 +147,13 @@ def check_release(model: nn.Module) -> None:
                 "adapter once more on every forward. Call safeq.merge(model) for a dense model, "
                 "or model.unload() first."
             )
-    for _, stack in stacks(model):
+    for name, stack in stacks(model):
         current_weight(stack)
+        if stack.current_terms():
+            raise RuntimeError(
+                f"Unpatching would change the outputs of {name}, whose bytes hold a merged adapter "
+                "only roughly. Call safeq.merge(model) for a dense model."
+            )
 
 
 def release(model: nn.Module) -> None:

@@ -12,15 +12,19 @@ from safeq.weights import current_weight
 def replay_key(layer: Experts | ParamWrapper) -> tuple[Hashable, ...]:
     """A value that changes whenever a graph of `layer` goes stale.
 
-    For experts it covers the stacks and their biases, and for a wrapper its own adapters. It covers
-    neither the wrapper's base layer, nor the experts' activation and other attributes, nor hooks.
+    For experts it covers the stacks, their biases and merged adapters, and for a wrapper its own
+    adapters. It leaves out the wrapper's base layer, the experts' other attributes, and hooks.
     """
     if isinstance(layer, ParamWrapper):
-        factors = layer.factors(layer.names_in_effect())
-        return tuple((_place(part.A), _place(part.B), part.scaling) for part in factors)
-    # A view is compared by identity, and keeps the addresses in it from being reused.
-    parts = [(current_weight(stack), _place(layer.bias_of(stack))) for stack in layer.stacks()]
-    return (layer.compute_dtype, *parts)
+        parts = [(_place(p.A), _place(p.B), p.scaling) for p in layer.adapters_in_effect()]
+        return (layer.disable_adapters, *parts)
+    key: list[Hashable] = [layer.compute_dtype]
+    for stack in layer.stacks():
+        # A view is compared by identity, and keeps the addresses in it from being reused.
+        weight = current_weight(stack)
+        key += [weight, stack.unmerged_weight(weight), _place(layer.bias_of(stack))]
+        key += [(_place(step.A), _place(step.B), step.scaling) for step in stack.merged_terms]
+    return tuple(key)
 
 
 def _place(t: Tensor | None) -> Hashable:

@@ -1,14 +1,17 @@
 """A stack of experts as a linear layer, so that it is validated and guarded like one."""
 
-from collections.abc import Iterator, MutableMapping
-from typing import Any
+from collections.abc import Iterator, MutableMapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from safeq.adapter import Adapter
 from safeq.experts.interface import Shape
 from safeq.experts.packing import flat_shape
-from safeq.nn.base import Linear4bit
+from safeq.nn.base import Linear4bit, _validate_outside_graph
+from safeq.nn.terms import Merged
+from safeq.weights import QuantizedWeight, current_weight, last_weight, traced
 from safeq.weights.stock import relink
 
 
@@ -33,14 +36,62 @@ class Stack(Linear4bit):
         vars(self).update(owner=owner, _parameters=_Slot(owner, self.name), bias=None)
         relink(self)
 
+    def operands(self, adapter: Adapter | None) -> tuple[QuantizedWeight, Adapter | None]:
+        """The validated weight, and one adapter for `adapter` and the merged ones."""
+        weight = self.traced() if torch.compiler.is_compiling() else current_weight(self)
+        if self.merged_terms and (weight := self.unmerged_weight(weight)):
+            merged = [step.term() for step in self._merged_on(weight.data.device)]
+            adapter = self.joined(merged if adapter is None else [*merged, adapter])
+        assert weight is not None, "A stack is never dense."
+        return weight, adapter
+
+    def joined(self, adapters: Sequence[Adapter]) -> Adapter | None:
+        """One adapter that equals the sum of several.
+
+        peft makes the expert the slowest index of A's rows, and the fastest of B's columns.
+        """
+        if len(adapters) < 2:
+            return adapters[0] if adapters else None
+        A = torch.cat([part.A.unflatten(0, (self.shape[0], -1)) for part in adapters], dim=1)
+        B = torch.cat([part.B * part.scaling for part in adapters], dim=1)
+        return Adapter(A.flatten(0, 1), B, 1.0)
+
+    def add_terms(self, steps: Sequence[Merged], rows: slice, values: torch.Tensor) -> None:
+        count, height, _ = self.shape
+        for expert in range(rows.start // height, -(-rows.stop // height)):
+            first = expert * height
+            start, stop = max(rows.start, first), min(rows.stop, first + height)
+            for step in steps:
+                A = step.A.unflatten(0, (count, -1))[expert]
+                B = step.B.unflatten(1, (-1, count))[..., expert]
+                A, B = (B.T, A.T) if self.owner.is_transposed else (A, B)
+                part = values[start - rows.start : stop - rows.start]
+                step._replace(A=A, B=B).add_to(part, slice(start - first, stop - first))
+
+    def traced(self) -> QuantizedWeight | None:
+        # torch.compile can guard the owner's parameter, but not a look-up in a `_Slot`.
+        parts = _Parts(getattr(self.owner, self.name), self.quant_state, self.quant_storage)
+        last = last_weight(self)
+        weight = None if last is None else traced(parts, last.format)
+        return _validate_outside_graph(self) if weight is None else weight
+
     def __getstate__(self) -> dict[str, Any]:
-        # The owner's copy binds it again.
-        return {key: value for key, value in vars(self).items() if key != "owner"} | {
-            "_parameters": {}
-        }
+        return super().__getstate__() | {"owner": None, "_parameters": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self)["_copied"] = state  # the owner's copy has no parameters yet
+
+    def finish_copy(self, owner: nn.Module) -> None:
+        """Become the stack of `owner`, which has been copied or unpickled along with this."""
+        if state := vars(self).pop("_copied", None):
+            slot = _Slot(owner, state["name"])
+            super().__setstate__(state | {"owner": owner, "_parameters": slot})
+
+
+class _Parts(NamedTuple):
+    weight: torch.Tensor
+    quant_state: Any
+    quant_storage: torch.dtype
 
 
 class _Slot(MutableMapping[str, Any]):

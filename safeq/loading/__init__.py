@@ -1,7 +1,6 @@
 """`load`: transformers' `from_pretrained`, with the right things quantized."""
 
 import os
-import warnings
 from typing import Any
 
 from accelerate.utils import patch_environment
@@ -37,8 +36,5 @@ def load(
             result = model_class.from_pretrained(name, **arguments)
     except Stop as stop:
         raise stop.error from None
-    for finding in patch(result[0] if isinstance(result, tuple) else result).findings:
-        if finding.severity != "repaired":
-            place = f"{finding.where}: " if finding.where else ""
-            warnings.warn(f"{place}{finding.message} {finding.fix}", stacklevel=2)
+    patch(result[0] if isinstance(result, tuple) else result)  # with `output_loading_info`
     return result

@@ -12,9 +12,10 @@ from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
 from transformers.quantizers.quantizers_utils import get_module_from_name, should_convert_module
 
+from safeq.diagnosis.parents import must_stay_dense
 from safeq.experts import interface
 from safeq.experts.interface import BLOCKSIZE, Shape
-from safeq.experts.module import swap_in
+from safeq.experts.module import Experts, swap_in
 from safeq.experts.saving import save_as_they_are
 from safeq.loading.contents import Contents, survey
 from safeq.loading.readers import Quantize, Step, with_readers
@@ -54,6 +55,7 @@ class _Chooser(HfQuantizer):
         ]
         experts = [n for n, m in model.named_modules() if interface.is_supported(m)]
         supplied = self.contents.packed if self.pre_quantized else self.contents.dense
+        supplied = supplied - {f"{name}.weight" for name in must_stay_dense(model)}
         chosen = [
             n for n in linear if f"{n}.weight" in supplied and should_convert_module(n, skips)
         ]
@@ -74,8 +76,6 @@ class _Chooser(HfQuantizer):
         skips = self.modules_to_not_convert + ([] if packed else settings.options["saved_skips"])
         if not all(should_convert_module(key, skips) for key in (name, *keys)):
             return False
-        if not keys.keys() <= packed | self.contents.dense:
-            return False  # new, or of another shape, which transformers will report
 
         shapes: dict[str, Any] = {n: tuple(p.shape) for n, p in module.named_parameters()}
         reason = interface.obstacle(module, shapes)
@@ -83,6 +83,8 @@ class _Chooser(HfQuantizer):
             reason = "experts have no int8 format, so use load_in_4bit"
         for option in settings.options["need_dense_experts"]:
             reason = f"`{option}` chooses kernels for dense experts, so leave it out"
+        for key in sorted(keys.keys() - packed - self.contents.dense):
+            reason = reason or f"the checkpoint has no {key} of {list(shapes[keys[key]])}"
         if reason is not None:
             raise ValueError(
                 f"Cannot quantize {name}, a {type(module).__name__}: {reason}. To leave the "
@@ -125,7 +127,9 @@ class _Chooser(HfQuantizer):
             module, name = get_module_from_name(model, key)
             layers.setdefault(module, {})[name] = shape
             if module.get_parameter(name).dim() == 3:  # its converter makes several stacks at once
-                setattr(module, name, self.get_quantize_ops().pack(key, getattr(module, name).data))
+                setattr(
+                    module, name, self.get_quantize_ops().pack(getattr(module, name).data, shape)
+                )
         for module, shapes in layers.items():
             swap_in(module, shapes, settings.bnb_4bit_compute_dtype)
 
@@ -157,6 +161,17 @@ class Quantizer(_Chooser, Bnb4BitHfQuantizer):
         joined = hasattr(self, "contents") and param_name in self.contents.by_expert
         double = self.quantization_config.bnb_4bit_use_double_quant and not joined
         return 0.5 + (1 + 4 / 256 if double else 4) / BLOCKSIZE
+
+    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+        """transformers' own step for the linear layers, after one for the experts."""
+        layers = [(name, m) for name, m in model.named_modules() if isinstance(m, Experts)]
+        if any(name.endswith(".base_layer") for name, _ in layers):
+            raise RuntimeError("Cannot dequantize experts that have adapters: call safeq.merge.")
+        for name, layer in layers:
+            model.set_submodule(name, layer.to_dense((), None, dtype, layer.down_proj.device))
+        model = super()._dequantize(model, dtype)
+        vars(model).pop("_weight_conversions", None)  # so that it saves as its architecture does
+        return model
 
 
 @register_quantizer(METHOD_INT8)

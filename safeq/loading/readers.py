@@ -1,11 +1,12 @@
 """The steps that transformers runs on each tensor between the checkpoint and the model."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from bitsandbytes.nn import Linear4bit
 from torch import Tensor, nn
 from transformers.core_model_loading import (
     Concatenate,
@@ -18,7 +19,7 @@ from transformers.quantizers.quantizers_utils import get_module_from_name
 
 from safeq import ops
 from safeq.errors import CheckpointError
-from safeq.experts.interface import STACK_NAMES, Shape
+from safeq.experts.interface import BLOCKSIZE, STACK_NAMES, Shape
 from safeq.experts.packing import (
     STATE_SUFFIXES,
     flat_shape,
@@ -69,28 +70,31 @@ class Step(ConversionOps):
         kept = (dtype for glob, dtype in plan.items() if re.search(glob.replace("*", ".*"), name))
         return value.to(next(kept, model.get_parameter_or_buffer(name).dtype))
 
-    def pack(self, name: str, matrices: Any) -> nn.Parameter:
-        settings, shape = self.hf_quantizer.quantization_config, self.hf_quantizer.stacks[name]
+    def pack(self, matrices: Any, shape: Sequence[int]) -> nn.Parameter:
+        settings = self.hf_quantizer.quantization_config
         kind, double = settings.bnb_4bit_quant_type, settings.bnb_4bit_use_double_quant
         weight = quantize_stack(matrices, shape, kind, double)
         return packed_parameter(weight, settings.bnb_4bit_quant_storage)
 
 
 class Quantize(Step):
-    """Quantizes a dense stack, and leaves linear layers to transformers' own step."""
+    """Quantizes a dense stack, or a linear layer as transformers' own step does."""
 
     def convert(self, tensors: Any, **context: Any) -> dict[str, Any]:  # type: ignore[override]
         result = {}
         for name, value in tensors.items():
             shape, value = self.hf_quantizer.stacks.get(name), _only(value)
-            if shape is None:
+            module, _ = get_module_from_name(context["model"], name)
+            if _is_better_in_pieces(module, value):
+                result[name], module._is_hf_initialized = self.pack([value], value.shape), True
+            elif shape is None:
                 result |= self.run_stock({name: value}, **context)
             elif isinstance(value, nn.Parameter):  # `ReadStack` has packed it
                 result[name] = value
             else:
                 with _stopping():
                     _require_shape(name, value.shape, shape)
-                    result[name] = self.pack(name, value)
+                    result[name] = self.pack(value, shape)
         return result
 
 
@@ -139,14 +143,14 @@ class ReadStack(Step):
                 pieces = self._in_order(tensors, name, shape)
                 for piece in pieces:
                     _require_shape(name, piece.shape, self._piece_shape(shape))
-                return {name: self.pack(name, (self.dense(model, name, p) for p in pieces))}
+                return {name: self.pack((self.dense(model, name, p) for p in pieces), shape)}
 
             saved = {s: tensors.pop(_pattern(s)) for s in self.sources if _pattern(s) in tensors}
             (value,) = self.run_stock(saved, **context | {"source_patterns": self.sources}).values()
             value = self.dense(model, name, _only(value))
             if wanted:
                 _require_shape(name, value.shape, shape)
-            return {name: self.pack(name, value) if wanted else value}
+            return {name: self.pack(value, shape) if wanted else value}
 
     def _is_by_expert(self) -> bool:
         """Whether transformers would do no more than put the saved matrices in a row."""
@@ -212,6 +216,12 @@ def with_readers(quantizer: Any, conversions: list[Any]) -> list[Any]:
         patterns = [_pattern(source) for source in old.source_patterns]
         result.append(WeightConverter(patterns, "weight", [ReadWeight(quantizer, old.operations)]))
     return result
+
+
+def _is_better_in_pieces(module: nn.Module, value: Tensor) -> bool:
+    """On a CPU, quantizing a layer whole takes many times its size."""
+    plain = isinstance(module, Linear4bit) and module.source_cls is nn.Linear
+    return plain and value.is_cpu and value.numel() % BLOCKSIZE == 0
 
 
 def _pattern(source: str, suffix: str = "") -> str:

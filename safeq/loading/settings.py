@@ -64,6 +64,7 @@ def prepare_arguments(
     if dtype not in (None, "auto", *FLOATS):
         raise ValueError(f"dtype is {dtype}; safeq takes bfloat16, float16 or float32.")
     given = None if given is None else _bitsandbytes_config(given, "quantization_config asks for")
+    need_dense_experts = [key for key in _NEED_DENSE_EXPERTS if kwargs.get(key)]
     _refuse_adapter(name, kwargs)
     config, kwargs = _model_config(name, model_class, kwargs)
     saved = _take_saved(config)
@@ -86,7 +87,7 @@ def prepare_arguments(
         "saved_skips": (saved and saved.llm_int8_skip_modules) or [],
         "key_mapping": kwargs.get("key_mapping"),
         "weights_only": kwargs.get("weights_only", True),
-        "need_dense_experts": [key for key in _NEED_DENSE_EXPERTS if kwargs.get(key)],
+        "need_dense_experts": need_dense_experts,
     }
     # Hub kernels, which transformers uses unasked, would multiply the experts' packed bytes.
     kwargs.setdefault("use_kernels", kwargs.get("kernel_config") is not None)

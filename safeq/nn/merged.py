@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -94,7 +95,7 @@ class MergeTarget(GuardedLayer):
             after = _with_steps(before, steps)
             visible = weight
             if weight is not None and steps:
-                visible = requantize(weight, lambda rows, values: _add(steps, values, rows))
+                visible = requantize(weight, partial(self.add_terms, steps))
 
             restored = {name: before[name] for name in before if self._has_changed(name)}
             self._forget_merge()
@@ -110,6 +111,10 @@ class MergeTarget(GuardedLayer):
                 self._original = Original(weight, fingerprint(shown) if shown else None, floats)
                 self._checked = weakref.ref(shown.data) if shown else None
                 self.merged_terms = steps
+
+    def add_terms(self, steps: Sequence[Merged], rows: slice, values: Tensor) -> None:
+        """Add `steps` in place to `values`, which are those rows of the weight in float32."""
+        _add(steps, values, rows)
 
     def _has_changed(self, name: str) -> bool:
         return self._original is not None and name in self._original.floats

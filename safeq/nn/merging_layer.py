@@ -17,12 +17,20 @@ class MergingLayer(nn.Module):
     lora_A: nn.ModuleDict
     merged_adapters: list[str]
 
+    def merge_target(self) -> Any:
+        """The layer that holds the merged adapters."""
+        return base_of(self)
+
+    def target_key(self) -> str:
+        """Its weight's key in this layer's state dict."""
+        return "base_layer.weight"
+
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         """Make the adapters part of the base layer. It always checks as `safe_merge` does."""
         names = check_adapters_to_merge(self, adapter_names)  # type: ignore[arg-type]
         if not (names := merge_steps.pending(self, names)):
             return
-        base = base_of(self)
+        base = self.merge_target()
         # diffusers' hooks replace the forward, but only to move or cast the weights.
         replaced = forward_replaced(base) and "_diffusers_hook" not in vars(base)
         if replaced or not isinstance(base, MergeTarget):
@@ -36,7 +44,7 @@ class MergingLayer(nn.Module):
 
     def unmerge(self) -> None:
         """Undo `merge` exactly. An adapter that was deleted meanwhile stays, as in peft."""
-        base = base_of(self)
+        base = self.merge_target()
         if not (self.merged_adapters and isinstance(base, MergeTarget)):
             return super().unmerge()  # type: ignore[misc]
         steps = base.current_terms()
@@ -56,17 +64,17 @@ class MergingLayer(nn.Module):
 
     def unmerging_keeps_outputs(self) -> bool:
         """Whether the base layer's merged terms are exactly the adapters that would be active."""
-        names = sorted(step.name for step in getattr(base_of(self), "merged_terms", ()))
+        names = sorted(step.name for step in getattr(self.merge_target(), "merged_terms", ()))
         active: Any = self.active_adapters
         return (
             names == sorted(self.merged_adapters) == sorted(n for n in active if n in self.lora_A)
         )
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        steps = getattr(base_of(self), "merged_terms", ())
-        if merge_steps.own_terms(self, steps) and prefix + "base_layer.weight" in state_dict:
+        steps, key = getattr(self.merge_target(), "merged_terms", ()), prefix + self.target_key()
+        if merge_steps.own_terms(self, steps) and key in state_dict:
             raise RuntimeError(
-                f"Cannot load {prefix}base_layer.weight while {self.merged_adapters} is merged "
+                f"Cannot load {key} while {self.merged_adapters} is merged "
                 "into it. Call unmerge_adapter() first."
             )
         super()._load_from_state_dict(state_dict, prefix, *args)

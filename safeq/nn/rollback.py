@@ -20,6 +20,7 @@ def undone_on_error(model: nn.Module) -> Iterator[None]:
     for module in model.modules():
         held = [vars(module).get(name) for name in _HOLDERS]
         owners += held + configs_within(held[-1])
+        owners += vars(module).get("_stacks", {}).values()  # those of experts are no submodules
     containers = [
         container
         for owner in owners

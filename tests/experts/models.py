@@ -6,6 +6,7 @@ import bitsandbytes as bnb
 import peft
 import torch
 import transformers
+from bitsandbytes.nn.parametrize import replace_parameter_4bit
 
 import safeq
 from tests.builders import VOCABULARY, quantization_config, relative_error, token_batch
@@ -41,10 +42,11 @@ def dense_model(kind="qwen3_moe", **sizes):
     return randomized(auto.from_config(config, experts_implementation="eager"))
 
 
-def load(folder, kind="nf4_nested", skip=None, **options):
+def load(folder, kind="nf4_nested", skip=None, storage=None, **options):
     """In float32, so that the oracle can be met closely."""
     config = quantization_config(kind, torch.float32)
     config.llm_int8_skip_modules = skip
+    config.bnb_4bit_quant_storage = storage or config.bnb_4bit_quant_storage
     options = dict(device_map="cpu", dtype=torch.float32) | options
     return safeq.load(folder, quantization_config=config, **options)
 
@@ -107,3 +109,12 @@ def assert_same_step(model, oracle, **options):
 
 def first_experts(model):
     return next(m for m in model.modules() if isinstance(m, safeq.experts.Experts))
+
+
+def parametrized(dense, **options):
+    """A copy of `dense` whose stacks bitsandbytes' `replace_parameter_4bit` has quantized."""
+    model = copy.deepcopy(dense)
+    for experts in filter(safeq.experts.is_supported, list(model.modules())):
+        for name in ("down_proj", "gate_up_proj"):  # not the order of the dense parameters
+            replace_parameter_4bit(experts, name, **dict(compress_statistics=True) | options)
+    return model

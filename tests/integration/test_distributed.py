@@ -12,10 +12,9 @@ ROOT = Path(__file__).parents[2]
 ENVIRONMENT = dict(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("distributed")
-    command = [sys.executable, "-m", "tests.integration.sharded_worker"]
+def run_workers(module, folder):
+    """What each of two processes, `module RANK FOLDER`, has saved."""
+    command = [sys.executable, "-m", module]
     workers = [
         subprocess.Popen([*command, str(rank), folder], cwd=ROOT, env=os.environ | ENVIRONMENT)
         for rank in range(2)
@@ -26,6 +25,11 @@ def results(tmp_path_factory):
         for worker in workers:
             worker.kill()
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    return run_workers("tests.integration.sharded_worker", tmp_path_factory.mktemp("distributed"))
 
 
 @pytest.mark.parametrize("patch_first", [True, False])

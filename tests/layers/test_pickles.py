@@ -89,7 +89,7 @@ def test_a_new_pickle_names_only_public_classes(name):
 
 def test_unpickling_installs_the_hook_that_importing_does_not():
     code = f"""
-import gzip, io, peft, torch, safeq.merging, safeq.nn
+import gzip, io, peft, torch, safeq.merging, safeq.nn, safeq.patching
 assert not torch.nn.modules.module._global_module_registration_hooks
 content = gzip.open({str(STORED / "nf4.pt.gz")!r}).read()
 model = torch.load(io.BytesIO(content), weights_only=False)["model"]

@@ -1,0 +1,116 @@
+"""Merging adapters into experts, dense and in 4 bits."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import safeq
+from safeq.weights import current_weight
+from tests.builders import relative_error
+from tests.experts.models import decoded, first_experts, load, logits, packed_names, with_adapter
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral", "gpt_oss"])
+def test_a_merged_model_is_stock_and_survives_saving(kind, checkpoints, tmp_path):
+    dense, folder = checkpoints(kind)
+    model = with_adapter(with_adapter(load(folder)), "other", seed=2, r=3)
+    model.base_model.set_adapter(["default", "other"])
+    expected, merged = logits(model), safeq.merge(model)
+    assert [type(m) for m in merged.modules()] == [type(m) for m in dense.modules()]
+    merged.save_pretrained(tmp_path)
+    for result in (merged, AutoModelForCausalLM.from_pretrained(tmp_path)):
+        assert relative_error(logits(result), expected) < 1e-5
+
+
+def test_merge_and_unload_takes_the_named_adapter(folder):
+    model = with_adapter(with_adapter(load(folder)), "other", seed=2)
+    model.set_adapter("other")
+    expected = logits(model)
+    model.set_adapter("default")
+    assert relative_error(logits(model.merge_and_unload(adapter_names=["other"])), expected) < 1e-5
+
+
+def test_a_merge_that_fails_changes_nothing(folder):
+    model = with_adapter(load(folder))
+    expected, names = logits(model), packed_names(model)
+    factor = model.base_model.model.model.layers[1].mlp.experts.lora_B.default.weight.data
+    value, factor[0, 0] = factor[0, 0].item(), torch.nan
+    for merge in (lambda: safeq.merge(model), model.merge_adapter):
+        with pytest.raises(ValueError, match="NaNs detected"):
+            merge()
+    factor[0, 0] = value
+    assert packed_names(model) == names
+    assert not any(getattr(module, "merged", False) for module in model.modules())
+    assert torch.equal(logits(model), expected)
+
+
+def test_transformers_dequantize_gives_dense_experts(dense, folder, tmp_path):
+    model = load(folder)
+    expected = logits(decoded(dense, model))
+    model.dequantize().save_pretrained(tmp_path)
+    assert relative_error(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), expected) < 1e-5
+
+
+def visible(model):
+    return safeq.dequantize(current_weight(first_experts(model).stacks()[1]), torch.float32)
+
+
+def share_kept(model, before, delta):
+    """How much of `delta` is in the change of a stack's packed bytes."""
+    change = (visible(model) - before).flatten()
+    return (change @ delta.flatten() / delta.square().sum()).item()
+
+
+def adapted(folder):
+    model = with_adapter(load(folder))
+    wrapper = model.base_model.model.model.layers[0].mlp.experts
+    assert wrapper.parameter_name == "down_proj"
+    return model, visible(model), wrapper.get_delta_weight("default").detach()
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_merge_adapter_shows_in_the_bytes_and_is_undone_exactly(kind, checkpoints):
+    model, before, delta = adapted(checkpoints(kind)[1])
+    expected = logits(model)
+    with model.disable_adapter():
+        bare = logits(model)
+    model.merge_adapter()
+    assert share_kept(model, before, delta) == pytest.approx(1, abs=0.02)
+    for each in (model, copy.deepcopy(model)):
+        assert torch.equal(logits(each), expected)
+    assert relative_error(logits(safeq.merge(copy.deepcopy(model))), expected) < 1e-5
+    model.unmerge_adapter()
+    assert torch.equal(visible(model), before)
+    assert torch.equal(logits(model), expected)
+    model.merge_adapter()
+    with model.disable_adapter():
+        assert torch.equal(logits(model), bare)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_merged_experts_keep_the_adapter_through_saving(kind, checkpoints, tmp_path):
+    model, before, delta = adapted(checkpoints(kind)[1])
+    expected, tensors = logits(model), copy.deepcopy(model.state_dict())
+    model.merge_adapter()
+    with pytest.raises(RuntimeError, match=r"Cannot load .*experts.* while"):
+        model.load_state_dict({k: v for k, v in tensors.items() if "experts" in k}, strict=False)
+    base = model.unload()
+    assert torch.equal(logits(base), expected)
+    with pytest.raises(RuntimeError, match="would change the outputs"):
+        safeq.unpatch(base)
+    base.save_pretrained(tmp_path)
+    again = safeq.load(tmp_path, device_map="cpu")
+    assert share_kept(again, before, delta) == pytest.approx(1, abs=0.02)
+
+
+def test_a_merge_that_fails_halfway_is_undone(folder):
+    model, before, _ = adapted(folder)
+    last = model.base_model.model.model.layers[1].mlp.experts
+    for factors in (last.lora_A, last.lora_B):
+        factors.default.weight.data *= 1e25  # finite, but not their product
+    with pytest.raises(ValueError, match="NaNs detected"):
+        model.merge_adapter()
+    assert torch.equal(visible(model), before)
+    assert not any(stack.merged_terms for _, stack in safeq.experts.stacks(model))
