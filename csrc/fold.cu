@@ -33,6 +33,17 @@ __device__ inline void stage_a(RankStep* steps, const Product& p, int first_colu
   __syncthreads();
 }
 
+// Rounds to one of T's two nearest values, with the odds that keep the mean. Single-quantized
+// scales are 16-bit values, so many weights lie exactly on T's grid, and rounding to the nearest
+// would take a small adapter off them again. Multiples of the golden ratio spread evenly over the
+// lost bits.
+template <class T>
+__device__ inline float dithered(float value, uint32_t position) {
+  constexpr int kLost = std::is_same_v<T, half> ? 13 : 16;
+  const uint32_t bits = __float_as_uint(value) + (position * 0x9E3779B9u >> (32 - kLost));
+  return value == value ? __uint_as_float(bits >> kLost << kLost) : value;  // NaN would carry over
+}
+
 template <class T, int kBits, int kSteps>
 __global__ void __launch_bounds__(kThreads, 2) fold_kernel(Product p, int block_rows) {
   extern __shared__ uint4 memory[];
@@ -101,7 +112,17 @@ __global__ void __launch_bounds__(kThreads, 2) fold_kernel(Product p, int block_
         for (int j = 0; j < 8; ++j) {
           if constexpr (kBits == 4) values[j] = exact_4bit(code, words[0], j, scale);
           else values[j] = exact_int8(words[j / 4] >> j % 4 * 8, scale);
-          values[j] = fmaf(update[j / 2][2 * h + j % 2], p.scaling, values[j]);
+        }
+        auto adapted = [&](int j, float value) {
+          return fmaf(update[j / 2][2 * h + j % 2], p.scaling, value);
+        };
+        if (kBits == 4 && w.nested_shift < 0) {
+#pragma unroll
+          for (int j = 0; j < 8; ++j)
+            values[j] = dithered<T>(adapted(j, float(T(values[j]))), starts[h] + 32 * group + j);
+        } else {
+#pragma unroll
+          for (int j = 0; j < 8; ++j) values[j] = adapted(j, values[j]);
         }
         if (first + 8 * h + g < n) store_as<T, 8>(p.out, starts[h] + 32 * group, values);
       }

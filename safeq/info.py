@@ -44,7 +44,7 @@ def _backends(device: torch.device) -> Iterator[str]:
 
     reasons = backends.availability(device)
     for backend, reason in reasons.items():
-        yield f"  {backend:7} {f'no: {reason}' if reason else 'yes'}"
+        yield f"  {backend:12} {f'no: {reason}' if reason else 'yes'}"
     yield f"  A {WIDTH} x {WIDTH} layer in bfloat16 runs on:"
     layers = {
         "4-bit": bnb.nn.Linear4bit(WIDTH, WIDTH, quant_type="nf4"),

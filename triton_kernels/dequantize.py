@@ -8,6 +8,15 @@ from safeq.triton_kernels.tiles import load_tile, store_tile
 
 
 @triton.jit
+def _dithered(values: tl.tensor, positions: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Rounded without bias, as by `dithered` in csrc/fold.cu, which gives the reason."""
+    lost: tl.constexpr = 13 if tl.float16 == DTYPE else 16
+    noise = positions.to(tl.uint32) * 0x9E3779B9 >> (32 - lost)
+    bits = (values.to(tl.uint32, bitcast=True) + noise) >> lost << lost
+    return tl.where(values == values, bits.to(tl.float32, bitcast=True), values)
+
+
+@triton.jit
 def dequantize_kernel(
     data: tl.tensor,
     scales: tl.tensor,
@@ -46,5 +55,10 @@ def dequantize_kernel(
             b = load_tile(B, rows, ranks, N, RANK).to(MATH)
             a = load_tile(A, ranks, columns, RANK, K).to(MATH)
             update = tl.dot(b, a, update, input_precision=PRECISION)
-        tile = tl.fma(update, scaling, tile)
+        dtype: tl.constexpr = out.dtype.element_ty
+        if tables is not None and NESTED_SHIFT < 0 and dtype != tl.float32:
+            tile = tl.fma(update, scaling, tile.to(dtype).to(tl.float32))
+            tile = _dithered(tile, rows[:, None] * K + columns[None, :], dtype)
+        else:
+            tile = tl.fma(update, scaling, tile)
     store_tile(out, rows, columns, N, K, tile)

@@ -105,10 +105,8 @@ class Product(NamedTuple):
 
     def _dense(self, spec: WeightSpec, dequantize: Kernel[Dequantize], kernels: Kernels) -> Plan:
         product = DenseProduct(spec.profile, spec.math.product, self.transposed)
-        # Rounding W + sBA keeps a small adapter on average only if W's values lie between those of
-        # the dtype, and most of FP4's lie on them. A float32 result can keep all of it.
-        keeps_adapter = self.format.kind in ("nf4", "int8") and self.out_dtype != torch.float32
-        if self.rank and not self.mask and keeps_adapter:
+        # A float32 result keeps more of a small adapter than a 16-bit weight would.
+        if self.rank and not self.mask and self.out_dtype != torch.float32:
             sizes = spec.profile, spec.format, spec.math, self.rank, self.factor_dtype, self.rows
             fold = kernels(WeightSpec("fold", *sizes))
             if fold.backend not in LIBRARIES:

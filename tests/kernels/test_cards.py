@@ -12,7 +12,7 @@ import torch
 import safeq
 from safeq import backends, dropout, ops
 from safeq.adapter import Adapter
-from safeq.backends import bitsandbytes_ops, decoding, dispatch, dispatcher, oracle
+from safeq.backends import bitsandbytes_ops, cuda, decoding, dispatch, dispatcher, oracle
 from safeq.ops.precision import dtypes_of
 from tests.builders import relative_error, tiny_llama, token_batch, with_lora
 from tests.kernels import simulation
@@ -42,7 +42,7 @@ JOBS = {
     "T4": Job("nf4_nested", FP16, 8, 0.1, True, OPERATORS),
     "A100": Job("nf4_nested", BF16, 16, 0.0, False, FOLDED),
     "RTX 3090": Job("nf4", BF16, 32, 0.1, True, UNFOLDED),
-    "RTX 4090": Job("fp4", FP16, 8, 0.0, False, UNFOLDED),
+    "RTX 4090": Job("fp4", FP16, 8, 0.0, False, FOLDED - {("fold", "cuda")} | {("fold", "triton")}),
     "H100": Job("nf4_nested", BF16, 16, 0.0, True, UNFOLDED),
     "RTX 5090": Job("int8", BF16, 16, 0.0, False, FOLDED),
     "ROCm": Job("fp4_nested", BF16, 16, 0.0, False, OPERATORS),
@@ -109,9 +109,10 @@ def test_a_fine_tune_and_a_generation_match_the_oracle(card):
 
 
 @pytest.mark.parametrize("card", ["T4", "A100", "H100"])
-def test_experts_match_the_oracle(card):
+def test_experts_match_the_oracle(card, monkeypatch):
+    monkeypatch.setattr(cuda.tuning, "MOST_ROWS", 64)  # so that fewer rows are many
     stack = Stack(CPU, dtype=BF16)
-    many = torch.rand(420, 6).topk(2).indices
+    many = torch.rand(210, 6).topk(2).indices
     with simulation.simulated(card), backends.record() as launched:
         for choices in (ROUTINGS["one token"](), ROUTINGS["ragged"](), many):
             stack.assert_right(choices)

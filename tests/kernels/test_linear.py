@@ -256,17 +256,33 @@ def test_float16_outliers_do_not_overflow_under_a_large_scaling(backend, rows, d
         assert relative_error(got, exact) <= 2 * torch.finfo(torch.float16).eps
 
 
-@pytest.mark.parametrize("kind", ["nf4", "nf4_nested", "fp4", "int8"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("backend", ["cuda", "triton"], indirect=True)
-def test_a_small_adapter_survives_folding(backend, kind):
-    case = Case(kind, backend.device, shape=(256, 256), adapter_dtype=torch.float16)
-    x = case.input(1000).detach()
-    small, scaling = case.B.detach(), 1e-3
-    with torch.no_grad():
-        on, off = (
-            ops.linear(x, case.weight, None, Adapter(case.A, b, scaling), None).double()
-            for b in (small, 0 * small)
-        )
-        change = scaling * x.double() @ (small.double() @ case.A.double()).T
-    assert float(((on - off) * change).sum() / change.square().sum()) == pytest.approx(1, abs=0.05)
-    backend.assert_ran("dequantize" if kind == "fp4" else "fold")
+def test_a_small_adapter_survives_folding(backend, kind, dtype):
+    """It moves a weight by a hundredth of its last bit. The identity as input shows the weight."""
+    backend.require(dtype)
+    case = Case(kind, backend.device, shape=(4096, 256), dtype=dtype, adapter_dtype=dtype)
+    x, A, B = (
+        torch.eye(256).repeat(3, 1).to(backend.device, dtype),
+        case.A.detach(),
+        case.B.detach(),
+    )
+    change = (B.double() @ A.double()).T
+    scaling = float(0.02 * torch.finfo(dtype).eps * case.dense.abs().median() / change.std())
+    on, off, bare = (
+        ops.linear(x, case.weight, None, adapter, None)[:256].double()
+        for adapter in (Adapter(A, B, scaling), Adapter(A, 0 * B, scaling), None)
+    )
+    kept = ((on - off) * change).sum() / change.square().sum() / scaling
+    assert float(kept) == pytest.approx(1, abs=0.05)
+    assert torch.equal(off, bare)
+    backend.assert_ran("fold")
+
+
+@pytest.mark.parametrize("backend", ["cuda", "triton"], indirect=True)
+def test_folding_keeps_a_nan(backend):
+    case = Case("fp4", backend.device, adapter_dtype=torch.float16)
+    case.B.data[3, 0] = torch.nan
+    assert case.ours(case.input(MANY))[:, 3].isnan().all()
+    backend.assert_ran("fold")

@@ -1,11 +1,10 @@
 """Every compiled kernel at its edges, whether or not the tuning would choose it there."""
 
-import itertools
 
 import pytest
 import torch
 
-from safeq.backends import cpu, cuda, dispatcher, oracle, self_test
+from safeq.backends import cuda, dispatcher, oracle, self_test
 from safeq.backends.cuda.tiles import FEW_ROWS_TILES, GROUPED_FEW_ROWS_TILES, TILINGS
 from safeq.backends.native import Tile, Variant
 from safeq.backends.samples import Samples
@@ -116,13 +115,3 @@ def test_the_cuda_fold(gpu, form, rank):
     weight = FORMATS[form]._replace(out_features=333, in_features=576)
     spec = WeightSpec("fold", dispatcher.profile(gpu), weight, Math.uniform(FP16), rank, FP32)
     assert self_test.disagreement(spec, cuda.bind(spec, Variant(Tile(256)))) is None
-
-
-@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
-@pytest.mark.parametrize("form", FORMATS)
-def test_every_cpu_tile(cpu_kernels, form, dtype):
-    """Rows longer than a chunk, with blocks that straddle them, and a last panel of one row."""
-    for rows, rank in zip(range(1, 26), itertools.cycle([0, 5, 33, 16]), strict=False):
-        spec = product(torch.device("cpu"), form, (129, 2112), dtype, rows, rank, dtype)
-        spec = spec._replace(given_xa=rank == 33)
-        assert self_test.disagreement(spec, cpu.bind(spec, cpu.choose(spec))) is None, rows

@@ -43,7 +43,7 @@ def plan_common_layers(device):
 
 
 def plan_layers_without_nvcc(device):
-    plan_layer(device, NESTED, Math.uniform(BF16), BF16, 16)
+    plan_layer(device, NESTED._replace(nested_blocksize=0), Math.uniform(BF16), BF16, 16)
     tiled = Format("int8", 4096, 4096, FP32, layout="col_ampere")
     plan_layer(device, tiled, Math.uniform(FP16), FP16, 128)
     plan_layer(device, EXPERTS, Math.uniform(BF16), BF16, 32, groups=Grouping(128, False))
