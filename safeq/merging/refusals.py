@@ -7,6 +7,7 @@ import torch
 from peft import PeftModel
 from peft.tuners import lora
 from peft.tuners.lora import bnb as stock
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import BaseTuner
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
@@ -75,6 +76,8 @@ def check_layer(layer: Any, names: list[str] | None, saves: bool) -> None:
         return
     if not layers.is_quantized(base):
         _check_dense(base)
+    if isinstance(layer, TrainableTokensLayer) and getattr(base, "bias", None) is not None:
+        _check_bias_is_used(layer, base)
     if saves:
         merge_steps.require_bias(layer, pending)
     parts = [base] if isinstance(base, nn.Linear) else []
@@ -120,6 +123,16 @@ def _check_dense(base: Any) -> None:
     same = isinstance(found, torch.Tensor) and found.shape == expected.shape
     if not same or (found.to(expected) - expected).float().norm() > 0.02 * expected.float().norm():
         raise _own_code("It")
+
+
+@torch.no_grad()
+def _check_bias_is_used(layer: Any, head: Any) -> None:
+    with loaded(head):
+        if head.bias.any() and not layer(head.weight.new_zeros(1, head.in_features)).any():
+            raise ValueError(
+                "With trainable_token_indices, peft before 0.22 leaves out this head's bias, which "
+                "the merged model would add. Upgrade peft, and check the adapter with it."
+            )
 
 
 def _has_users_hook(module: nn.Module) -> bool:

@@ -178,6 +178,9 @@ def test_the_saved_model_is_the_adapted_one_or_nothing_changes(
     if option == "lora_bias" and any(m.get_base_layer().bias is None for m in layers):
         assert_refused(model, RuntimeError, "lora_bias")
         return
+    if (name, extra) == ("bert", "tokens") and peft.__version__.startswith("0.21"):
+        assert_refused(model, ValueError, "Upgrade peft")
+        return
     dense = safeq.merge(model)
     assert not any(
         type(m).__module__.startswith(("peft", "safeq", "bits")) for m in dense.modules()
