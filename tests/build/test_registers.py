@@ -1,0 +1,48 @@
+"""Spills and registers of the compiled CUDA kernels, read from the extension that was built."""
+
+import re
+import subprocess
+
+import pytest
+
+from safeq.backends.cuda.tiles import TILINGS
+
+extension = pytest.importorskip("safeq._C", reason="the CUDA kernels are not built")
+knobs = pytest.importorskip("triton.knobs", reason="cuobjdump comes with Triton")
+
+CHECKED_RELEASE = 13000  # CI's. Each release of the compiler allocates registers in its own way.
+# For a thread. Only tiles of 128 tokens spill.
+SPILLED_BYTES = {80: 0, 86: 0, 89: 0, 90: 32, 100: 128, 120: 96}
+MOST_SPILLED_BYTES = 256  # with any other release or architecture
+REGISTERS_IN_PROCESSOR = 65536
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    """Architecture, mangled name, registers and bytes of stack."""
+    command = [knobs.nvidia.cuobjdump.path, "-res-usage", extension.__file__]
+    sections = subprocess.check_output(command, text=True).split("arch = sm_")[1:]
+    found = [
+        (int(re.match(r"\d+", section)[0]), name, int(registers), int(stack))
+        for section in sections
+        for name, registers, stack in re.findall(
+            r"Function (\w+):\s+REG:(\d+) STACK:(\d+)", section
+        )
+    ]
+    assert found or "Fatbin elf" not in "".join(sections), "cuobjdump's output has changed"
+    return found or pytest.skip("only PTX was built")
+
+
+def test_spills_stay_within_each_architectures_bound(kernels):
+    bounds = SPILLED_BYTES if extension.built_version() == CHECKED_RELEASE else {}
+    for architecture, name, _, stack in kernels:
+        assert stack <= bounds.get(architecture, MOST_SPILLED_BYTES), (architecture, name)
+
+
+def test_a_processor_holds_as_many_tiled_blocks_as_the_tuning_expects(kernels):
+    for tiling in TILINGS:
+        tile = tiling.tile
+        instance = re.compile(rf"tiled_kernel.*Lb[01]ELi{tile.tokens}ELi{tile.warps}E")
+        most = max(registers for _, name, registers, _ in kernels if instance.search(name))
+        allotted = -(-most // 8) * 8  # a thread's registers come in eights
+        assert tiling.resident * 32 * tile.warps * allotted <= REGISTERS_IN_PROCESSOR, tile
