@@ -58,6 +58,7 @@ struct Product {
   float* xa;  // [xa_splits, rows, rank], to be summed over the splits
   int xa_splits;
   bool projects;  // xa = scaling * x A^T is still to be computed
+  bool dithers;   // `fold` rounds without bias, rather than to the nearest value
   float scaling;
 
   Tile tile;

@@ -10,12 +10,13 @@ void multiply(const Product& p, Stream stream) {
 }
 
 static void run_fold(Product p, Address data, Address scales, Address tables, Address out,
-                     Address A, Address B, float scaling, Address stream) {
+                     Address A, Address B, float scaling, bool dithers, Address stream) {
   p.weight = located(p.weight, data, scales, tables);
   p.out = at(out);
   p.A = at(A);
   p.B = at(B);
   p.scaling = scaling;
+  p.dithers = dithers;
   fold(p, at(stream));
 }
 

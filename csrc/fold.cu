@@ -33,10 +33,8 @@ __device__ inline void stage_a(RankStep* steps, const Product& p, int first_colu
   __syncthreads();
 }
 
-// Rounds to one of T's two nearest values, with the odds that keep the mean. Single-quantized
-// scales are 16-bit values, so many weights lie exactly on T's grid, and rounding to the nearest
-// would take a small adapter off them again. Multiples of the golden ratio spread evenly over the
-// lost bits.
+// Rounds to one of T's two nearest values, with the odds that keep the mean: multiples of the
+// golden ratio spread evenly over the bits that are lost.
 template <class T>
 __device__ inline float dithered(float value, uint32_t position) {
   constexpr int kLost = std::is_same_v<T, half> ? 13 : 16;
@@ -116,7 +114,7 @@ __global__ void __launch_bounds__(kThreads, 2) fold_kernel(Product p, int block_
         auto adapted = [&](int j, float value) {
           return fmaf(update[j / 2][2 * h + j % 2], p.scaling, value);
         };
-        if (kBits == 4 && w.nested_shift < 0) {
+        if (p.dithers) {
 #pragma unroll
           for (int j = 0; j < 8; ++j)
             values[j] = dithered<T>(adapted(j, float(T(values[j]))), starts[h] + 32 * group + j);

@@ -9,7 +9,7 @@ from safeq.triton_kernels.tiles import load_tile, store_tile
 
 @triton.jit
 def _dithered(values: tl.tensor, positions: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Rounded without bias, as by `dithered` in csrc/fold.cu, which gives the reason."""
+    """Rounded up or down with the odds that keep the mean, as by `dithered` in csrc/fold.cu."""
     lost: tl.constexpr = 13 if tl.float16 == DTYPE else 16
     noise = positions.to(tl.uint32) * 0x9E3779B9 >> (32 - lost)
     bits = (values.to(tl.uint32, bitcast=True) + noise) >> lost << lost
@@ -37,6 +37,7 @@ def dequantize_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     RANKS: tl.constexpr,
+    DITHER: tl.constexpr,
 ) -> None:
     """out = W + scaling B A, summed in float32 and rounded once."""
     across = tl.cdiv(K, COLUMNS)
@@ -56,7 +57,7 @@ def dequantize_kernel(
             a = load_tile(A, ranks, columns, RANK, K).to(MATH)
             update = tl.dot(b, a, update, input_precision=PRECISION)
         dtype: tl.constexpr = out.dtype.element_ty
-        if tables is not None and NESTED_SHIFT < 0 and dtype != tl.float32:
+        if DITHER:
             tile = tl.fma(update, scaling, tile.to(dtype).to(tl.float32))
             tile = _dithered(tile, rows[:, None] * K + columns[None, :], dtype)
         else:

@@ -75,11 +75,12 @@ def _dequantize(extension: ModuleType, spec: WeightSpec, _: Variant) -> Dequanti
 def _fold(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Fold:
     device, dtype = spec.profile.device, spec.math.decoded
     run, stream = _product(extension, spec, variant).fold, stream_of(device)
+    dithers = spec.dithers
 
     def launch(weight: QuantizedWeight, adapter: Adapter) -> Tensor:
         out = torch.empty(weight.shape, dtype=dtype, device=device)
         factors = adapter.A.data_ptr(), adapter.B.data_ptr()
-        run(*_addresses(weight), out.data_ptr(), *factors, adapter.scaling, stream())
+        run(*_addresses(weight), out.data_ptr(), *factors, adapter.scaling, dithers, stream())
         return out
 
     return launch

@@ -74,6 +74,17 @@ class WeightSpec(NamedTuple):
     def projects(self) -> bool:
         return self.kernel == "multiply" and self.rank > 0 and not self.given_xa
 
+    @property
+    def dithers(self) -> bool:
+        """Whether a fold rounds up or down by a dither, rather than to the nearest value.
+
+        The nearest value keeps a small adapter on average only if the weights are spread evenly
+        between 16-bit values. Double-quantized NF4's are. But other scales are 16-bit values
+        themselves, and FP4 multiplies them by simple fractions.
+        """
+        spread = self.format.kind == "nf4" and self.format.nested_blocksize > 0
+        return self.kernel == "fold" and not spread and self.math.decoded != torch.float32
+
     def projection(self) -> "AdapterSpec":
         """For the scaling * x A^T that a product needs unless it is given."""
         assert self.factor_dtype is not None

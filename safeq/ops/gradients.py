@@ -78,7 +78,7 @@ def _plan(
     rows = narrow.numel() // narrow.shape[-1] if groups is None else len(groups.experts)
     request = Gradients(
         narrow.device, row_bucket(rows), math, adapter.B.shape[-1], adapter.B.dtype,
-        adapter.mask and adapter.mask.kind, groups and Grouping.of(groups),
+        adapter.mask.kind if adapter.mask else None, groups and Grouping.of(groups),
         Side(narrow.shape[-1], narrow.dtype, narrow_is_a),
         None if wide is None else Side(wide.shape[-1], wide.dtype, not narrow_is_a),
     )  # fmt: skip

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -34,7 +34,9 @@ class Request(Protocol[Built]):
     @property
     def device(self) -> torch.device: ...
 
-    def _replace(self, *, rows: int) -> Self: ...
+    def __hash__(self) -> int: ...
+
+    def _replace(self, *, rows: int = ...) -> "Request[Built]": ...
 
     def build(self, kernels: Kernels) -> Built: ...
 
@@ -192,7 +194,7 @@ def multiply(
         )
         if not in_order or (A.data_ptr() | B.data_ptr()) % ALIGNMENT:
             adapter = adapter._replace(A=ready(A), B=ready(B))
-        rank, factor_dtype, mask = B.shape[-1], B.dtype, adapter.mask and adapter.mask.kind
+        rank, factor_dtype, mask = B.shape[-1], B.dtype, adapter.mask.kind if adapter.mask else None
     request = Product(
         x.device, row_bucket(out.numel() // out.shape[-1]), weight.format, math, x.dtype, out.dtype,
         None if bias is None else bias.dtype, transposed, rank, factor_dtype, mask, xa is not None,

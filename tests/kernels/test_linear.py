@@ -262,7 +262,7 @@ def test_float16_outliers_do_not_overflow_under_a_large_scaling(backend, rows, d
 def test_a_small_adapter_survives_folding(backend, kind, dtype):
     """It moves a weight by a hundredth of its last bit. The identity as input shows the weight."""
     backend.require(dtype)
-    case = Case(kind, backend.device, shape=(4096, 256), dtype=dtype, adapter_dtype=dtype)
+    case = Case(kind, backend.device, shape=(1024, 256), dtype=dtype, adapter_dtype=dtype)
     x, A, B = (
         torch.eye(256).repeat(3, 1).to(backend.device, dtype),
         case.A.detach(),

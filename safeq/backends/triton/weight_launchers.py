@@ -47,7 +47,9 @@ def _compile(kernel: Any, spec: WeightSpec, tile: Tile, *more: Any) -> Compiled:
 
 def dequantize_or_fold(spec: WeightSpec, tile: Tile) -> Dequantize | Fold:
     n, k = spec.format.out_features, spec.format.in_features
-    kernel = _compile(dequantize_kernel, spec, tile, tile.rows, tile.columns, tile.ranks)
+    kernel = _compile(
+        dequantize_kernel, spec, tile, tile.rows, tile.columns, tile.ranks, spec.dithers
+    )
     grid = ceil_div(n, tile.rows) * ceil_div(k, tile.columns), 1, 1
 
     def launch(weight: QuantizedWeight, adapter: Adapter | None = None) -> Tensor:
