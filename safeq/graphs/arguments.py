@@ -9,7 +9,7 @@ import torch
 
 from safeq.graphs.buckets import training_length
 from safeq.graphs.ledger import NotReplayable
-from safeq.graphs.watch import PLAIN
+from safeq.graphs.objects import PLAIN
 
 # transformers hands these to every block, but only the loss reads them.
 _FOR_THE_LOSS = ("num_items_in_batch", "shift_labels")

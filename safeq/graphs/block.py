@@ -10,10 +10,11 @@ from torch._utils import _unflatten_dense_tensors
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
-from safeq.graphs import trial
+from safeq.graphs import validation
 from safeq.graphs.arguments import Arguments, Extra, load_padded
+from safeq.graphs.host_access import refusing_host_access
 from safeq.graphs.ledger import NotReplayable
-from safeq.graphs.watch import Watch
+from safeq.graphs.state import StateReader
 from safeq.graphs.workspace import Workspace
 
 # Both sides launch the same kernels, but attention's backward sums in no fixed order.
@@ -24,14 +25,14 @@ class BlockGraphs:
     """Building it runs the call eagerly, captures it, and checks the replay against that run."""
 
     def __init__(
-        self, watch: Watch, arguments: Arguments, workspace: Workspace, guarded: bool
+        self, reader: StateReader, arguments: Arguments, workspace: Workspace, guarded: bool
     ) -> None:
         self._workspace, self._recorder = workspace, workspace.recorder
         self._needs_dx = arguments.x.requires_grad
         self.hides_padding: bool | None = None  # its first padded call decides
         self.is_random = True  # until the eager run has shown otherwise
-        watch.require_device(arguments.x.device)
-        with trial.isolation(self._recorder.generator):
+        reader.require_device(arguments.x.device)
+        with validation.isolation(self._recorder.generator):
             x, length = arguments.x, arguments.length
             self._x = workspace.buffer("x", (len(x), length, x.shape[2]), x.dtype)
             self._dx = workspace.buffer("result", self._x.shape, x.dtype)
@@ -39,7 +40,7 @@ class BlockGraphs:
                 workspace.buffer(extra.role, extra.shape_at(length), extra.tensor.dtype)
                 for extra in arguments.extras
             ]
-            self._capture_and_check(watch, arguments, guarded)
+            self._capture_and_check(reader, arguments, guarded)
 
     def forward(self, x: torch.Tensor, extras: Sequence[Extra]) -> torch.Tensor:
         with self._workspace.lock:
@@ -69,6 +70,11 @@ class BlockGraphs:
                 gradients += _unflatten_dense_tensors(flat.clone(), like)
             return _unpadded(self._dx, x) if self._needs_dx else None, gradients
 
+    def run_eagerly(self, arguments: Arguments) -> Any:
+        """The block itself, on the padded inputs that its graph would see."""
+        self._load(arguments.x, arguments.extras)
+        return arguments.bind(self._extras)(self._x)
+
     def random_state(self) -> torch.Tensor | None:
         return self._recorder.generator.get_state() if self.is_random else None
 
@@ -85,12 +91,12 @@ class BlockGraphs:
         for static, extra in zip(self._extras, extras, strict=True):
             self._workspace.load(static, extra)
 
-    def _capture_and_check(self, watch: Watch, arguments: Arguments, guarded: bool) -> None:
+    def _capture_and_check(self, reader: StateReader, arguments: Arguments, guarded: bool) -> None:
         x, extras, generator = arguments.x, arguments.extras, self._recorder.generator
         block, start = arguments.bind(self._extras), generator.get_state()
 
         def differentiated() -> dict[str, torch.Tensor]:
-            dx, gradients = self.backward(x, extras, _unpadded(trial.noise(self._y), x), start)
+            dx, gradients = self.backward(x, extras, _unpadded(validation.noise(self._y), x), start)
             results = {} if dx is None else {"gradient of the input": dx}
             if gradients:
                 flat = torch.cat([gradient.flatten() for gradient in gradients])
@@ -98,15 +104,16 @@ class BlockGraphs:
             return results
 
         # The eager run also compiles and checks the kernels, which a capture cannot.
-        with trial.steady_buffers(watch.root), _stand_ins(watch) as leaves:
+        with validation.steady_buffers(reader.root), _stand_ins(reader) as leaves:
             self._run_forward, self._run_backward = self._passes(block, leaves, first=True)
             expected = {"output": self.forward(x, extras)}
             self.is_random = not torch.equal(generator.get_state(), start)
             expected |= differentiated()
             if guarded:
-                with trial.HostAccessGuard(x.device):
-                    block(self._x)
-        with trial.capture_of(watch), _stand_ins(watch) as leaves:
+                with refusing_host_access(x.device):
+                    self._run_forward()
+                    self._run_backward()
+        with validation.capture_of(reader), _stand_ins(reader) as leaves:
             self._run_forward, self._run_backward = (
                 self._recorder.capture(function).replay
                 for function in self._passes(block, leaves, first=False)
@@ -115,7 +122,7 @@ class BlockGraphs:
         actual = differentiated()
         generator.set_state(start)
         actual["output"] = self.forward(x, extras)
-        trial.require_agreement(actual, expected, TOLERANCE)
+        validation.require_agreement(actual, expected, TOLERANCE)
 
     def _passes(
         self, block: Callable[[torch.Tensor], Any], leaves: dict[str, nn.Parameter], first: bool
@@ -179,19 +186,19 @@ class BlockGraphs:
 
 
 @contextlib.contextmanager
-def _stand_ins(watch: Watch) -> Iterator[dict[str, nn.Parameter]]:
+def _stand_ins(reader: StateReader) -> Iterator[dict[str, nn.Parameter]]:
     """Replace each trainable parameter by a new leaf on the same memory.
 
     The real ones carry hooks (DDP's, the user's) and gradient accumulators that belong to the
     caller's stream, which a capture must not touch.
     """
-    trainable = {name: p for name, p in watch.parameters.items() if p.requires_grad}
+    trainable = {name: p for name, p in reader.parameters.items() if p.requires_grad}
     if any(type(parameter) is not nn.Parameter for parameter in trainable.values()):
         raise NotReplayable("the block trains a parameter of a special class")
     leaves = {id(parameter): nn.Parameter(parameter.data) for parameter in trainable.values()}
     places = [
         (module._parameters, key, parameter)
-        for module in watch.root.modules()
+        for module in reader.root.modules()
         for key, parameter in module._parameters.items()
         if id(parameter) in leaves
     ]

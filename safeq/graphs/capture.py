@@ -1,7 +1,9 @@
 """The seam to CUDA: the only module here that knows about graphs, streams and memory pools."""
 
 import contextlib
+import ctypes
 import gc
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -12,6 +14,8 @@ from safeq.graphs.ledger import NotReplayable
 
 # CUDA allows one capture at a time in a process.
 LOCK = threading.RLock()
+
+_NON_BLOCKING = 1  # a stream's flag, in CUDA and in HIP
 
 # After an invalidated capture torch's allocators may still point at the graph object.
 _wrecks: list[torch.cuda.CUDAGraph] = []
@@ -30,9 +34,9 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        # No eager work runs on this stream, so its cuBLAS workspace lies in the pool too, and
+        # Nothing else runs on this stream, so its cuBLAS workspace lies in the pool too, and
         # stays valid when torch frees workspaces.
-        self._stream = torch.cuda.Stream(device)
+        self._stream = own_stream(device)
         self._last_stream = torch.cuda.current_stream(device)
         self._pool: Any = None
         self.generator = torch.cuda.default_generators[device.index]
@@ -73,7 +77,7 @@ class Recorder:
         _wrecks.append(graph)
         with contextlib.suppress(RuntimeError):  # newer versions of torch have done it
             torch._C._cuda_endAllocateToPool(self.device.index, self._pool)
-        self._stream = torch.cuda.Stream(self.device)
+        self._stream = own_stream(self.device)
         self._open_pool()  # only a capture that ends well takes the generator out of capture mode
 
     def follow(self) -> None:
@@ -90,6 +94,31 @@ class Recorder:
         with torch.cuda.stream(self._stream):
             self.follow()
             yield
+
+
+def own_stream(device: torch.device) -> torch.cuda.Stream:
+    """A stream that nobody else has. `torch.cuda.Stream()` hands out the same 32 in turn.
+
+    torch keeps one cuBLAS workspace for each stream's handle, and frees it with any graph that was
+    captured there. So the stream is never destroyed, since CUDA would reuse its handle.
+    """
+    handle = ctypes.c_void_p()
+    try:
+        with torch.cuda.device(device):
+            torch.cuda.current_stream().query()  # makes the device's context this thread's
+            status = _stream_creator()(ctypes.byref(handle), _NON_BLOCKING)
+    except (OSError, AttributeError) as error:
+        raise NotReplayable(f"the driver's library cannot be loaded: {error}") from None
+    if status:
+        raise NotReplayable(f"the driver cannot create a stream (error {status})")
+    return torch.cuda.ExternalStream(handle.value, device)
+
+
+def _stream_creator() -> Callable[..., int]:
+    """torch's own binding only makes streams that wait for the default one."""
+    if torch.version.hip:  # a symbol is also looked up in the libraries that torch links to
+        return ctypes.CDLL(torch._C.__file__).hipStreamCreateWithFlags
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuStreamCreate
 
 
 def recorder_for(device: torch.device) -> Recorder:

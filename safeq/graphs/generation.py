@@ -11,11 +11,11 @@ from transformers.generation import GenerationMode
 
 from safeq.graphs import capture
 from safeq.graphs.buckets import cache_length
+from safeq.graphs.cache import GraphCache
 from safeq.graphs.key_values import KeyValueStore, capacity_for, require_ordinary
 from safeq.graphs.ledger import Ledger, NotReplayable
-from safeq.graphs.library import Library
+from safeq.graphs.state import State, surroundings
 from safeq.graphs.step import StepGraph, StepInputs
-from safeq.graphs.watch import State, surroundings
 
 # The model's methods that `Generation` shadows, and its own that stand in for them. The sampling
 # loop looks `__call__` up on the instance for its decode step; `model(...)` never does.
@@ -72,7 +72,7 @@ class Generation:
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """transformers' `generate`, with its decode step replayed."""
-        run = _Run(self, len(args) > 2 or any(kwargs.get(name) for name in _CALLBACKS))
+        run = _Run(self, len(args) > 2 or any(kwargs.get(name) is not None for name in _CALLBACKS))
         owner = self._busy.acquire(blocking=False)
         if not owner:
             run.refusal = "another generate() call is using the graphs"
@@ -134,8 +134,8 @@ class _StepGraphs:
     def __init__(
         self, model: Any, ledger: Ledger, recorders: dict[torch.device, capture.Recorder]
     ) -> None:
-        self.library: Library[StepGraph] = Library(model, ledger)
-        self.store = KeyValueStore(on_move=self.library.clear)
+        self.captured: GraphCache[StepGraph] = GraphCache(model, ledger)
+        self.store = KeyValueStore(on_move=self.captured.clear)
         self._recorders = recorders
 
     def recorder(self, device: torch.device) -> capture.Recorder:
@@ -145,10 +145,11 @@ class _StepGraphs:
 
     def fetch(self, state: State, inputs: StepInputs, position: int) -> StepGraph:
         length, recorder = cache_length(position + 1), self.recorder(inputs.device)
-        watch, store = self.library.watch, self.store
-        return self.library.fetch(
-            (state, surroundings(inputs.device), inputs.key, store.layout, length),
-            lambda guarded: StepGraph(watch, inputs, store, length, recorder, guarded),
+        reader, store = self.captured.reader, self.store
+        return self.captured.fetch(
+            state,
+            (surroundings(inputs.device), inputs.key, store.layout, length),
+            lambda guarded: StepGraph(reader, inputs, store, length, recorder, guarded),
         )
 
 
@@ -180,7 +181,7 @@ class _Run(StoppingCriteria):
         inputs = StepInputs(keywords)
         recorder = self._recorder = graphs.recorder(inputs.device)
         if self._state is None or self.has_callbacks:
-            self._state = graphs.library.watch.state()
+            self._state = graphs.captured.reader.state()
         cache, store = inputs.cache, graphs.store
         if self._cache is None or not store.backs(cache) or self._position == store.capacity:
             recorder.follow()

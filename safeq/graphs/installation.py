@@ -1,5 +1,6 @@
 """Puts the training and generation stand-ins on a model, and takes them off."""
 
+import copyreg
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from safeq.graphs.generation import Generation
 from safeq.graphs.training import ReplayedCheckpoint, Training
 
 _ATTRIBUTE = "_safeq_graphs"
+_PARTS = {"training": Training, "checkpoint": ReplayedCheckpoint, "generation": Generation}
 
 
 class Graphs:
@@ -38,6 +40,11 @@ class Graphs:
             vars(stack)["_apply"] = functools.partial(self.move, stack)
         for part in self._parts:
             part.attach()
+
+    @classmethod
+    def blank_part(cls, kind: str) -> Any:
+        """Pickles name this method, so that the parts' classes stay private."""
+        return Training() if kind == "training" else object.__new__(_PARTS[kind])
 
     def describe(self) -> list[str]:
         """What has been replayed so far, and why the rest was not."""
@@ -100,6 +107,15 @@ class Graphs:
         self.training.workspaces.clear()
         # A report may outlive the model.
         self.checkpoints, self.generations, self._hosts, self._hooks = [], [], [], []
+
+
+def _reduce(kind: str, part: Any) -> tuple[Any, ...]:
+    return Graphs.blank_part, (kind,), part.__getstate__()
+
+
+Graphs.__module__ = "safeq.graphs"  # what pickles name
+for _kind, _class in _PARTS.items():
+    copyreg.pickle(_class, functools.partial(_reduce, _kind))
 
 
 def install(model: nn.Module) -> Graphs:

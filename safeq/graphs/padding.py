@@ -1,14 +1,18 @@
 """Whether a block's real positions are blind to the padding up to its bucket."""
 
-import torch
+import contextlib
+from collections.abc import Iterator
 
-from safeq.graphs import trial
+import torch
+from torch import nn
+
+from safeq.graphs import validation
 from safeq.graphs.arguments import Arguments
 from safeq.graphs.block import TOLERANCE, BlockGraphs, only_tensor
 
 
 def is_invisible(
-    graphs: BlockGraphs, arguments: Arguments, generator: torch.Generator, against_eager: bool
+    graphs: BlockGraphs, arguments: Arguments, generator: torch.Generator, block: nn.Module
 ) -> bool:
     """Other padding must change no bit. The unpadded eager call shows if the length matters."""
     x, extras = arguments.x, arguments.extras
@@ -22,14 +26,27 @@ def is_invisible(
                 y = y * extra.tensor.any(3).any(1)[..., None]
         return y
 
-    with trial.isolation(generator):
+    with validation.isolation(generator):
         start = generator.get_state()
         with_zeros = real(graphs.forward(x, extras))
         generator.set_state(start)
-        noise = trial.noise(x.new_empty(batch, arguments.length - length, width))
+        noise = validation.noise(x.new_empty(batch, arguments.length - length, width))
         if not torch.equal(with_zeros, real(graphs.forward(torch.cat([x, noise], 1), extras))):
             return False
-        if not against_eager or graphs.is_random:  # dropout's masks depend on the length
-            return True
-        eager = only_tensor(arguments.bind([extra.tensor for extra in extras])(x))
-        return trial.distance(with_zeros, real(eager)).item() <= TOLERANCE
+        with _evaluating(block) if graphs.is_random else contextlib.nullcontext():
+            if graphs.is_random:  # dropout's masks depend on the length
+                with_zeros = real(only_tensor(graphs.run_eagerly(arguments)))
+            eager = only_tensor(arguments.bind([extra.tensor for extra in extras])(x))
+        return validation.distance(with_zeros, real(eager)).item() <= TOLERANCE
+
+
+@contextlib.contextmanager
+def _evaluating(block: nn.Module) -> Iterator[None]:
+    training = [module for module in block.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache
 
-from safeq.graphs import attention, trial
+from safeq.graphs import attention, validation
 from safeq.graphs.capture import Recorder
+from safeq.graphs.host_access import refusing_host_access
 from safeq.graphs.key_values import KeyValueStore, disposable
 from safeq.graphs.ledger import NotReplayable
-from safeq.graphs.watch import PLAIN, Watch
+from safeq.graphs.objects import PLAIN
+from safeq.graphs.state import StateReader
 
 # The eager step attends over a different length, so 16-bit rounding differs in every layer.
 TOLERANCE = 0.1
@@ -67,7 +69,7 @@ class StepGraph:
 
     def __init__(
         self,
-        watch: Watch,
+        reader: StateReader,
         inputs: StepInputs,
         store: KeyValueStore,
         length: int,
@@ -75,17 +77,17 @@ class StepGraph:
         guarded: bool,
     ) -> None:
         self.length = length
-        model, generator = watch.root, recorder.generator
-        watch.require_device(inputs.device)
+        model, generator = reader.root, recorder.generator
+        reader.require_device(inputs.device)
         recorder.follow()
-        with trial.isolation(generator):
+        with validation.isolation(generator):
             self._position = torch.zeros((), dtype=torch.long, device=inputs.device)
             self._inputs = {
                 name: tensor.new_empty((len(tensor), length) if name == _MASK else tensor.shape)
                 for name, tensor in inputs.tensors.items()
             }
             start = generator.get_state()
-            with trial.steady_buffers(model):
+            with validation.steady_buffers(model):
                 eager = model(**inputs.keywords | {inputs.cache_name: disposable(inputs.cache)})
             self.is_random = not torch.equal(generator.get_state(), start)
             for name in eager.keys() - {"logits", inputs.cache_name, "rope_deltas"}:
@@ -98,14 +100,16 @@ class StepGraph:
                     self._logits.copy_(model(**inputs.keywords | self._inputs | cache).logits)
 
             self.load(inputs, inputs.cache.get_seq_length())
-            with trial.HostAccessGuard(inputs.device) if guarded else contextlib.nullcontext():
+            with refusing_host_access(inputs.device) if guarded else contextlib.nullcontext():
                 step()  # cuDNN plans its attention for each new shape, which a capture cannot
-            with trial.capture_of(watch):
+            with validation.capture_of(reader):
                 self.replay = recorder.capture(step).replay
             self._logits.zero_()
             generator.set_state(start)
             self.replay()
-            trial.require_agreement({"logits": self._logits}, {"logits": eager.logits}, TOLERANCE)
+            validation.require_agreement(
+                {"logits": self._logits}, {"logits": eager.logits}, TOLERANCE
+            )
 
     def load(self, inputs: StepInputs, position: int) -> None:
         self._position.fill_(position)

@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from safeq.graphs import padding
 from safeq.graphs.arguments import Arguments
 from safeq.graphs.block import BlockGraphs
+from safeq.graphs.cache import GraphCache
 from safeq.graphs.ledger import Ledger, NotReplayable
-from safeq.graphs.library import Library
-from safeq.graphs.watch import surroundings
+from safeq.graphs.state import surroundings
 from safeq.graphs.workspace import Workspace
 
 # From this many values in the hidden states (4,096 tokens of an 8B model) the GPU is the
@@ -30,8 +30,8 @@ class Training:
         self.ledger = Ledger("training", "block call", "block call")
         self.workspaces: dict[torch.device, Workspace] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Training, ()  # a copy of the model captures its own graphs
+    def __getstate__(self) -> None:
+        """A copy of the model captures its own graphs."""
 
     def workspace(self, device: torch.device) -> Workspace:
         if device not in self.workspaces:
@@ -97,35 +97,35 @@ class ReplayedCheckpoint:
 class _BlockCache:
     def __init__(self, block: nn.Module, training: Training) -> None:
         self.training = training
-        self.library: Library[BlockGraphs] = Library(block, training.ledger)
+        self.captured: GraphCache[BlockGraphs] = GraphCache(block, training.ledger)
         self.names = [
             parameter.name
             for parameter in inspect.signature(block.forward).parameters.values()
             if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
         ]
-        self.pads: bool | None = None  # until a padded call has been probed
+        self.pads: bool | None = None  # until a padded call has been tested
 
     def replay(self, call: functools.partial[Any], args: tuple[Any, ...]) -> Any:
         arguments = Arguments(call, args, self.names, pad=self.pads is not False)
-        x, watch = arguments.x, self.library.watch
+        x, reader = arguments.x, self.captured.reader
         if x.numel() >= GPU_BOUND:
             raise NotReplayable("the batch is large enough to keep the GPU busy without graphs")
         workspace = self.training.workspace(x.device)
         with workspace.lock:
-            state = watch.state()
-            key = state, surroundings(x.device), arguments.key
-            graphs = self.library.fetch(
-                key, lambda guarded: BlockGraphs(watch, arguments, workspace, guarded)
+            state = reader.state()
+            key = surroundings(x.device), arguments.key
+            graphs = self.captured.fetch(
+                state, key, lambda guarded: BlockGraphs(reader, arguments, workspace, guarded)
             )
             if arguments.length != x.shape[1]:
                 if graphs.hides_padding is None:
-                    generator, first = workspace.recorder.generator, self.pads is None
-                    graphs.hides_padding = padding.is_invisible(graphs, arguments, generator, first)
+                    generator, block = workspace.recorder.generator, reader.root
+                    graphs.hides_padding = padding.is_invisible(graphs, arguments, generator, block)
                 self.pads = graphs.hides_padding
                 if not self.pads:  # every length gets its own graphs from now on
                     return self.replay(call, args)
-            parameters = map(watch.parameters.__getitem__, graphs.trained)
-            plan = graphs, arguments.extras, watch, state.weights
+            parameters = map(reader.parameters.__getitem__, graphs.trained)
+            plan = graphs, arguments.extras, reader, state.weights
             return graphs.output(_Replay.apply(plan, x, *parameters))
 
 
@@ -142,10 +142,10 @@ class _Replay(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        graphs, extras, watch, weights = ctx.plan
-        if watch.weights() != weights:
+        graphs, extras, reader, weights = ctx.plan
+        if reader.weights() != weights:
             raise RuntimeError(
-                f"A {type(watch.root).__name__}'s weights were moved, or its adapters or dropout "
+                f"A {type(reader.root).__name__}'s weights were moved, or its adapters or dropout "
                 "switched, between the forward and the backward pass. A checkpointed block is "
                 "computed again for its gradients, so call backward() before making the change."
             )

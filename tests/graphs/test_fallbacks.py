@@ -46,6 +46,11 @@ class Tracking(torch.nn.Module):
         return x
 
 
+class Listing(torch.nn.Module):
+    def forward(self, x):
+        return x * x.detach().mean((1, 2)).tolist()[0]
+
+
 def with_activation(kind):
     def change(model):
         for block in blocks(model):
@@ -77,6 +82,7 @@ def offload(model):
         (hook_adapter, "the adapter is hooked"),
         (offload, "input_layernorm is offloaded"),
         (with_activation(Routed), "data-dependent routing"),
+        (with_activation(Listing), "through the host (tolist)"),
         (with_activation(Counting), "changes the module's own attributes"),
         (with_activation(Tracking), "changes the module's own attributes or buffers"),
     ],
@@ -92,6 +98,37 @@ def test_a_change_after_capture_falls_back(device, change, reason):
     assert training_of(model).replayed == 2 and not generation_of(model).replayed
     assert_eager(training_of(model), reason)
     assert_eager(generation_of(model), reason)
+
+
+def test_host_access_in_the_backward_pass_is_found(device):
+    def clipped(x):
+        x = x + 0
+        x.register_hook(lambda gradient: gradient / max(gradient.norm().item(), 1e-3))
+        return x
+
+    models = pair(device)
+    for model in models:
+        for block in blocks(model):
+            block.mlp.act_fn.forward = clipped
+    assert_same_step(*models, padded_batch(device, (56, 9)))
+    assert_eager(training_of(model), "through the host")
+
+
+def test_the_extra_runs_leave_a_buffer_as_it_was(device):
+    models = pair(device)
+    for model in models:
+        with_activation(Tracking)(model)
+    assert_same_step(*models, padded_batch(device, (20, 9)))
+    torch.testing.assert_close(*(blocks(model)[0].mlp.act_fn.total for model in models))
+
+
+def test_a_block_with_dropout_that_sees_the_length_is_not_padded(device, repeatable):
+    models = pair(device, lora=dict(lora_dropout=0.1))
+    for model in models:
+        for block in blocks(model):
+            block.mlp.act_fn.forward = lambda x: x * 20 / x.shape[1]
+    assert_same_step(*models, padded_batch(device, (20, 9)), tolerance=0)
+    assert training_of(model).replayed == 2
 
 
 def test_replay_resumes_when_a_hook_is_removed(device):

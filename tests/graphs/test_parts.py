@@ -1,13 +1,15 @@
 """Buckets, padding, shared buffers, and the capture seam's contract."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from safeq.graphs import capture
 from safeq.graphs.arguments import load_padded
 from safeq.graphs.buckets import cache_length, training_length
+from safeq.graphs.host_access import refusing_host_access
 from safeq.graphs.ledger import NotReplayable
-from safeq.graphs.trial import HostAccessGuard
 from safeq.graphs.workspace import Workspace
 
 
@@ -67,12 +69,71 @@ def test_a_replay_draws_what_eager_would(ones):
     assert all(torch.equal(values, torch.rand_like(ones)) for values in drawn)
 
 
-@pytest.mark.parametrize(
-    "read", [lambda x: x.sum().item(), torch.nonzero, torch.unique, lambda x: x[x > 0]]
-)
-def test_host_access_is_found(ones, read):
-    with pytest.raises(NotReplayable, match="through the host"), HostAccessGuard(ones.device):
-        read(ones)
+def assigned(x, index, values):
+    x.clone()[index] = values
+
+
+THROUGH_THE_HOST = {
+    "item": lambda x: x.sum().item(),
+    "equal": lambda x: torch.equal(x, x),
+    "nonzero": torch.nonzero,
+    "unique": torch.unique,
+    "bincount": lambda x: x.long().bincount(),
+    "repeats": lambda x: x.repeat_interleave(x.long()),
+    "mask": lambda x: x[x > 0],
+    "assignment under a mask": lambda x: assigned(x, x > 0, x),
+    "tolist": lambda x: x.tolist(),
+    "numpy": lambda x: x.cpu().numpy(),
+    "upload": lambda x: torch.tensor([1.0], device=x.device),
+    "new_tensor": lambda x: x.new_tensor([1.0]),
+    "checked algebra": lambda x: torch.linalg.inv(x.diag()),
+}
+ON_THE_DEVICE = {
+    "fill under a mask": lambda x: assigned(x, x > 0, 0),
+    "gather": lambda x: x[x.long()],
+    "counted repeats": lambda x: x.repeat_interleave(x.long(), output_size=4),
+    "scalar": lambda x: x * torch.tensor(2.0),
+}
+
+
+@pytest.mark.parametrize("name", THROUGH_THE_HOST)
+def test_host_access_is_found_before_a_capture_meets_it(ones, name):
+    with pytest.raises(NotReplayable, match="through the host"), refusing_host_access(ones.device):
+        THROUGH_THE_HOST[name](ones)
+    with pytest.raises((RuntimeError, NotReplayable), match=r"(?i)captur"):
+        capture.recorder_for(ones.device).capture(lambda: THROUGH_THE_HOST[name](ones))
+
+
+@pytest.mark.parametrize("name", ON_THE_DEVICE)
+def test_work_on_the_device_is_captured(ones, name):
+    with refusing_host_access(ones.device):
+        ON_THE_DEVICE[name](ones)
+    capture.recorder_for(ones.device).capture(lambda: ON_THE_DEVICE[name](ones)).replay()
+    assert ones.tolist() == [1] * 4
+
+
+def test_what_the_host_draws_or_lists_is_found():
+    device = torch.device("meta")  # any but the host
+    with pytest.raises(NotReplayable, match="random numbers"), refusing_host_access(device):
+        bool(torch.rand([]) < 0.5)
+    with pytest.raises(NotReplayable, match="through the host"), refusing_host_access(device):
+        torch.empty(4, device=device)[[0, 2]]
+
+
+def test_each_recorder_creates_a_stream_of_its_own(monkeypatch):
+    handles, flags = iter([11, 12]), []
+
+    def create(handle, flag):
+        handle._obj.value = next(handles, 0)
+        flags.append(flag)
+        return 0 if handle._obj.value else 2
+
+    monkeypatch.setattr(capture, "_stream_creator", lambda: create)
+    monkeypatch.setattr(torch, "cuda", mock.MagicMock(ExternalStream=lambda handle, _: handle))
+    device = torch.device("cuda", 0)
+    assert [capture.Recorder(device)._stream for _ in range(2)] == [11, 12] and flags == [1, 1]
+    with pytest.raises(NotReplayable, match="cannot create a stream"):
+        capture.Recorder(device)
 
 
 def test_a_capture_works_after_one_that_raised(ones):

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import re
 import weakref
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 
 import safeq
 from safeq import graphs
-from safeq.graphs import capture, library
+from safeq.graphs import cache, capture
 from safeq.weights import current_weight
 from tests.builders import quantized_layer, relative_error
 from tests.graphs.models import (
@@ -211,14 +212,14 @@ def test_damaged_state_raises_instead_of_replaying(device):
 
 
 def test_the_store_is_bounded_and_does_not_thrash(device, monkeypatch):
-    monkeypatch.setattr(library, "CAPACITY", 2)
-    monkeypatch.setattr(library, "PATIENCE", 3)
+    monkeypatch.setattr(cache, "CAPACITY", 2)
+    monkeypatch.setattr(cache, "PATIENCE", 3)
     models, captures = pair(device, num_hidden_layers=1), []
     for count in range(2, 9):
         assert_same_step(*models, padded_batch(device, [5] + [4] * count))
         captures.append(training_of(models[1]).captured)
     assert captures == [1, 2, 2, 2, 3, 3, 3]
-    assert len(blocks(models[1])[0]._gradient_checkpointing_func._cache.library) == 2
+    assert len(blocks(models[1])[0]._gradient_checkpointing_func._cache.captured) == 2
     assert_eager(training_of(models[1]), "more than 2 shapes")
 
 
@@ -284,6 +285,14 @@ def test_replaced_weights_are_let_go(device):
     step(model, batch)
     gc.collect()
     assert old() is None
+
+
+def test_a_pickle_names_only_the_public_class(device):
+    _, model = pair(device)
+    model.disable_input_require_grads()
+    exercise(model, device)
+    named = re.findall(rb"safeq\.graphs[\w.]*\n[\w.]+", pickle.dumps(model, protocol=2))
+    assert set(named) == {b"safeq.graphs\nGraphs"}
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from safeq.graphs.capture import own_stream
 from tests.graphs.models import (
     assert_eager,
     assert_replayed,
@@ -16,6 +17,12 @@ from tests.graphs.models import (
 )
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_the_capture_stream_is_not_one_of_torchs(device):
+    pooled = {torch.cuda.Stream().cuda_stream for _ in range(64)}
+    own = {own_stream(device).cuda_stream for _ in range(2)}
+    assert len(own) == 2 and not own & pooled
 
 
 def test_the_callers_stream_may_change(device):

@@ -1,26 +1,24 @@
 """Everything about a module tree and the process that a graph bakes in, as a cheap key."""
 
 import dataclasses
-import enum
-import operator
-import types
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from safeq import backends
+from safeq import backends, experts
 from safeq.backends.profile import capturing
 from safeq.graphs.ledger import NotReplayable
+from safeq.graphs.objects import Identity, Objects, Opaque
 from safeq.nn import LoraLinear, QuantizedLinear, replay_key
 from safeq.nn.hooks import intercepted
 from safeq.weights import QuantizedWeight, is_sharded
 
-PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.Enum)
-_BY_EQUALITY = (*PLAIN, type, types.FunctionType, types.MethodType)
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # These wake transformers' output-capturing hooks.
 _RECORDED_OUTPUTS = ("output_hidden_states", "_output_attentions", "output_router_logits")
@@ -30,7 +28,11 @@ _NOT_SETTINGS = (vars(nn.Module()).keys() - {"training"}) | {
     "_output_capturing_hooks_installed",
     "_require_grads_hook",
     "_require_grads_hooks",
+    "_stacks",  # in the key of safeq's experts
+    "_weight_conversions",
     "generation_config",
+    "hf_quantizer",
+    "peft_config",
 }
 
 
@@ -48,7 +50,7 @@ class State:
         return vars(self)["_hash"]
 
 
-class Watch:
+class StateReader:
     """Reads a module tree's `State`.
 
     Walking the tree is slow, so the walk notes each dict and list that it read. While they all
@@ -72,7 +74,7 @@ class Watch:
         settings = survey.settings, tuple(p.requires_grad for p in survey.parameters.values())
         if weights != self._state.weights or settings != self._state.settings:
             self._state = State(weights, settings)
-            views = {part for key in keys for part in key if isinstance(part, QuantizedWeight)}
+            views = set(_views(keys))
             if not self._views <= views:
                 self._on_new_weights()
             self._views = views
@@ -83,7 +85,7 @@ class Watch:
         return self._surveyed().weights()
 
     def _surveyed(self) -> "_Survey":
-        if self._survey is None or not self._survey.holds():
+        if self._survey is None or not self._survey.objects.unchanged():
             self._survey = _Survey(self.root)
         return self._survey
 
@@ -94,108 +96,111 @@ class Watch:
         return self._survey.parameters
 
     def require_device(self, device: torch.device) -> None:
-        if any(parameter.device != device for parameter in self.parameters.values()):
-            raise NotReplayable("the weights and the inputs are spread over several devices")
+        """A tensor's values are not in the key, so the graph itself must read them."""
+        assert self._survey is not None
+        tensors = [t for t in self._survey.tensors if t.ndim or not t.is_cpu]
+        if any(tensor.device != device for tensor in (*self.parameters.values(), *tensors)):
+            raise NotReplayable("the model's tensors and the inputs are on several devices")
 
 
 class _Survey:
     def __init__(self, root: nn.Module) -> None:
         self.obstacle: str | None = None
-        self.layers: list[tuple[str, LoraLinear | QuantizedLinear]] = []
-        self.tensors: list[torch.Tensor] = []  # those outside safeq's layers
+        self.layers: list[tuple[str, Callable[[], Any]]] = []  # safeq's, and their keys
+        self.tensors: list[torch.Tensor] = []  # those outside them
         self.parameters = dict(root.named_parameters())
-        self._modules: list[nn.Module] = []
-        self._containers: list[Collection[Any]] = []
-        self._seen: set[int] = set()
-        self.settings = self._module("", root)
-
-        self._sizes = list(map(len, self._containers))
-        filled = [container for container in self._containers if container]
-        self._views = [dict.values(c) if isinstance(c, dict) else c for c in filled]
-        self._contents = list(self._current())
-
-    def _current(self) -> Iterable[Any]:
-        forwards = map(operator.attrgetter("__class__.forward"), self._modules)
-        return chain(chain.from_iterable(self._views), map(type, self._modules), forwards)
-
-    def holds(self) -> bool:
-        return self._sizes == list(map(len, self._containers)) and all(
-            map(operator.is_, self._contents, self._current())
-        )
+        self.objects = Objects(self._special)
+        self._known = set(map(id, root.modules()))
+        self._elsewhere: list[nn.Module] = []  # referred to, but not below the root
+        self._configs: dict[int, PreTrainedConfig] = {}
+        settings: list[Hashable] = [self._module("", root)]
+        settings += (self._module("", module) for module in self._elsewhere)
+        settings += map(self._attention, list(self._configs.values()))
+        self.settings = tuple(settings)
+        self.objects.freeze()
 
     def weights(self) -> tuple[tuple[Any, ...], Hashable]:
         return (
-            tuple(replay_key(layer) for _, layer in self.layers),
+            tuple(key() for _, key in self.layers),
             tuple(map(_as_baked_in, self.tensors)),
         )
 
     def _module(self, name: str, module: nn.Module) -> tuple[Any, ...]:
-        attributes = vars(module)
-        self._modules.append(module)
-        self._containers += [attributes[table] for table in _HOOKS]
+        attributes, note = vars(module), self.objects.note
+        place = _family(name) or type(module).__name__
+        for table in attributes, *(attributes[table] for table in _HOOKS):
+            note(table)
         if reason := _obstacle(module):
-            self.obstacle = self.obstacle or f"{_family(name) or type(module).__name__} {reason}"
+            self.obstacle = self.obstacle or f"{place} {reason}"
+        cls = self.objects.read(type, module)
+        code = cls, self._describe(f"the class of {place}", cls, with_members=True)
         if isinstance(module, LoraLinear | QuantizedLinear):
-            self.layers.append((name, module))
-            self._containers.append(attributes)
+            self.layers.append((name, partial(replay_key, module)))
             for part in module.modules():
-                self._containers += [part._parameters, part._modules]
-            return type(module), type(module).forward, self._value(attributes.get("forward"))
-        self._containers += [attributes, module._modules]
+                note(part._parameters)
+                note(part._modules)
+            forward = self.objects.read(getattr, cls, "forward"), attributes.get("forward")
+            return code, self._describe(f"{place}.forward", forward)
+        if isinstance(module, experts.Experts | experts.ParamWrapper):
+            self.layers.append((name, partial(experts.replay_key, module)))
+        note(module._modules)
         own = {key: value for key, value in attributes.items() if key not in _NOT_SETTINGS}
+        own |= {"_parameters": module._parameters, "_buffers": module._buffers}
         return (
-            type(module),
-            type(module).forward,
-            tuple((key, self._value(value)) for key, value in own.items()),
-            self._value(module._parameters),
-            self._value(module._buffers),
+            code,
+            tuple((key, self._describe(f"{place}.{key}", value)) for key, value in own.items()),
             tuple(
                 (key, child is not None and self._module(f"{name}.{key}".lstrip("."), child))
                 for key, child in module._modules.items()
             ),
         )
 
-    def _value(self, value: Any) -> Hashable:
-        if isinstance(value, _BY_EQUALITY):
-            return value
+    def _describe(self, place: str, value: Any, with_members: bool = False) -> Hashable:
+        try:
+            return self.objects.describe(value, with_members)
+        except Opaque as what:
+            self.obstacle = self.obstacle or f"{place} refers to {what}, which could change unseen"
+            return None
+
+    def _special(self, value: Any) -> Hashable | None:
         if isinstance(value, torch.Tensor):
             if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-                self.obstacle = self.obstacle or f"a weight is a {type(value).__name__}"
-            else:
-                self.tensors.append(value)
+                raise Opaque(f"a {type(value).__name__}")
+            if value.layout != torch.strided:
+                raise Opaque("a sparse tensor")
+            self.tensors.append(value)
             return torch.Tensor
-        if isinstance(value, tuple):
-            return tuple(map(self._value, value))
+        if isinstance(value, nn.Module):
+            if id(value) not in self._known:
+                self._elsewhere.append(value)
+                self._known.update(map(id, value.modules()))
+            return Identity(value)
         if isinstance(value, PreTrainedConfig):
-            value = vars(value)
-            for option in filter(value.get, _RECORDED_OUTPUTS):
+            self._configs[id(value)] = value
+            for option in filter(vars(value).get, _RECORDED_OUTPUTS):
                 self.obstacle = self.obstacle or f"the config asks for {option.lstrip('_')}"
-        if not isinstance(value, dict | list | set):
-            return _Identity(value)
-        if id(value) in self._seen:
+        return None
+
+    def _attention(self, config: PreTrainedConfig) -> Hashable:
+        """A model finds it by name, in a registry."""
+        name = config._attn_implementation
+        if not isinstance(name, str) or name not in ALL_ATTENTION_FUNCTIONS:
             return None
-        self._seen.add(id(value))
-        self._containers.append(value)
-        return self._value(tuple(value.items() if isinstance(value, dict) else value))
+        function = self.objects.read(ALL_ATTENTION_FUNCTIONS.__getitem__, name)
+        return self._describe(f"the attention function {name}", function)
+
+
+def _views(key: Any) -> Iterator[QuantizedWeight]:
+    if isinstance(key, QuantizedWeight):
+        yield key
+    elif isinstance(key, tuple):
+        yield from chain.from_iterable(map(_views, key))
 
 
 def _as_baked_in(tensor: torch.Tensor) -> Hashable:
     if tensor.is_cpu and not tensor.ndim:  # a GPU kernel takes such a scalar by value
         return tensor.data_ptr(), tensor.dtype, repr(tensor.item())
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-
-class _Identity:
-    """An opaque object in a key. Holding it keeps its id from being reused."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
-
-    def __hash__(self) -> int:
-        return id(self.value)
 
 
 def _family(name: str) -> str:

@@ -1,4 +1,4 @@
-"""One module's graphs: a bounded store, keyed by everything that they bake in."""
+"""One module's graph cache: bounded, and keyed by everything that they bake in."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -8,65 +8,65 @@ import torch
 from torch import nn
 
 from safeq.graphs.ledger import Ledger, NotReplayable
-from safeq.graphs.trial import Restless
-from safeq.graphs.watch import Watch
+from safeq.graphs.state import State, StateReader
+from safeq.graphs.validation import SelfModifying
 
 Entry = TypeVar("Entry")
 
 CAPACITY = 32
-# A capture costs about three eager calls, so a full library that admits a newcomer this rarely
+# A capture costs about three eager calls, so a full cache that admits a newcomer this rarely
 # cannot thrash.
 PATIENCE = 32
 
 
-class Library(Generic[Entry]):
+class GraphCache(Generic[Entry]):
     """The least recently used entry leaves first. A refusal is remembered like a graph."""
 
     def __init__(self, module: nn.Module, ledger: Ledger) -> None:
-        self._entries: OrderedDict[Hashable, Entry | str] = OrderedDict()
+        self._entries: OrderedDict[tuple[State, Hashable], Entry | str] = OrderedDict()
         self.clear = self._entries.clear
         # Keys hold the quantized weights, which must not outlive their layers' use of them.
-        self.watch = Watch(module, on_new_weights=self.clear)
+        self.reader = StateReader(module, on_new_weights=self.clear)
         self._ledger = ledger
         self._calls_since_capture = 0
-        self._has_captured = False
-        self._is_restless = False
+        self._modifies_itself = False
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def fetch(self, key: Hashable, capture: Callable[[bool], Entry]) -> Entry:
-        """`capture` is told whether to guard against host access: only until it has succeeded."""
-        if self._is_restless:
-            raise Restless
+    def fetch(self, state: State, call: Hashable, capture: Callable[[bool], Entry]) -> Entry:
+        """`capture` is told whether to look for host access, which is done once for a state."""
+        if self._modifies_itself:
+            raise SelfModifying
         self._calls_since_capture += 1
+        key = state, call
         entry = self._entries.get(key)
         if entry is None:
-            entry = self._entries[key] = self._admit(capture)
+            entry = self._entries[key] = self._admit(state, capture)
         else:
             self._entries.move_to_end(key)
         if isinstance(entry, str):
             raise NotReplayable(entry)
         return entry
 
-    def _admit(self, capture: Callable[[bool], Entry]) -> Entry | str:
+    def _admit(self, state: State, capture: Callable[[bool], Entry]) -> Entry | str:
         if len(self._entries) >= CAPACITY:
             if self._calls_since_capture < PATIENCE:
                 raise NotReplayable(f"more than {CAPACITY} shapes and model states are in use")
             self._entries.popitem(last=False)
         self._calls_since_capture = 0
+        is_new = all(isinstance(e, str) or s != state for (s, _), e in self._entries.items())
         try:
             try:
-                entry = capture(not self._has_captured)
+                entry = capture(is_new)
             except torch.OutOfMemoryError:  # in a capture the allocator cannot give up its cache
                 torch.cuda.empty_cache()
-                entry = capture(False)
+                entry = capture(is_new)
         except NotReplayable as reason:
-            self._is_restless = isinstance(reason, Restless)
+            self._modifies_itself = isinstance(reason, SelfModifying)
             return str(reason)
         except Exception as error:  # if it is the user's own, the eager call raises it again
             first_line = str(error).partition("\n")[0]
             return f"capture failed with {type(error).__name__}: {first_line}"
-        self._has_captured = True
         self._ledger.captured += 1
         return entry

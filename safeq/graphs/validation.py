@@ -2,59 +2,24 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from safeq.graphs import capture
 from safeq.graphs.ledger import NotReplayable
-from safeq.graphs.watch import Watch
+from safeq.graphs.state import StateReader
 
 
-class Restless(NotReplayable):
+class SelfModifying(NotReplayable):
     """The module changes itself when it runs, so no state of it can be replayed."""
 
     def __init__(self) -> None:
         super().__init__("the forward pass changes the module's own attributes or buffers")
 
 
-class HostAccessGuard(TorchDispatchMode):
-    """Finds host access in an eager run, where it does no harm. In a capture it wrecks state."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self.device = device
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self._needs_host(func, args, kwargs):
-            raise NotReplayable(
-                f"the model passes tensor values through the host ({func}), as data-dependent "
-                "routing, unpadding and dynamic RoPE do"
-            )
-        return func(*args, **kwargs)
-
-    def _needs_host(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-        aten = torch.ops.aten
-        if func is aten._to_copy.default:
-            return (kwargs.get("device") or args[0].device).type != args[0].device.type
-        if func is aten.copy_.default:
-            return isinstance(args[1], torch.Tensor) and args[0].device != args[1].device
-        if func is aten.index.Tensor:
-            return any(index is not None and index.dtype == torch.bool for index in args[1])
-        reads = torch.Tag.data_dependent_output in func.tags
-        resizes = torch.Tag.dynamic_output_shape in func.tags and not kwargs.get("output_size")
-        return (reads or resizes) and any(
-            isinstance(leaf, torch.Tensor) and leaf.device == self.device
-            for leaf in tree_leaves(args)
-        )
-
-
 @contextlib.contextmanager
 def isolation(generator: torch.Generator) -> Iterator[None]:
-    """Keep the caller's modes out of a graph, and the trial runs out of the caller's state."""
+    """Keep the caller's modes out of a graph, and the extra runs out of the caller's state."""
     random_state, caching = generator.get_state(), torch.is_autocast_cache_enabled()
     with (
         capture.LOCK,
@@ -74,25 +39,27 @@ def isolation(generator: torch.Generator) -> Iterator[None]:
 
 @contextlib.contextmanager
 def steady_buffers(module: torch.nn.Module) -> Iterator[None]:
-    """Refuse a module that writes to its buffers: the trial runs would count as steps."""
+    """Refuse a module that writes to its buffers, and undo it: an extra run is not a step."""
     buffers = [buffer for buffer in module.buffers() if not buffer.is_inference()]
-    versions = [buffer._version for buffer in buffers]
+    versions, values = [b._version for b in buffers], [b.clone() for b in buffers]
     yield
     if versions != [buffer._version for buffer in buffers]:
-        raise Restless
+        for buffer, before in zip(buffers, values, strict=True):
+            buffer.copy_(before)
+        raise SelfModifying
 
 
 @contextlib.contextmanager
-def capture_of(watch: Watch) -> Iterator[None]:
+def capture_of(reader: StateReader) -> Iterator[None]:
     """Refuse a module whose Python has side effects, which a replay would skip."""
-    before = watch.state()
+    before = reader.state()
     torch.clear_autocast_cache()  # the model may open an autocast region of its own
     try:
         yield
     finally:
         torch.clear_autocast_cache()
-    if watch.state() != before:
-        raise Restless
+    if reader.state() != before:
+        raise SelfModifying
 
 
 def noise(like: torch.Tensor) -> torch.Tensor:

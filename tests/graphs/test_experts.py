@@ -1,0 +1,83 @@
+"""Blocks and decode steps with 4-bit experts, whose routing changes from replay to replay."""
+
+import pytest
+import torch
+
+import safeq
+from safeq.backends import dispatcher
+from tests.builders import with_lora
+from tests.experts.models import STACKS, dense_model, load
+from tests.graphs.models import (
+    assert_eager,
+    assert_replayed,
+    assert_same_step,
+    assert_same_text,
+    blocks,
+    generation_of,
+    padded_batch,
+    prompt,
+    training_of,
+)
+from tests.graphs.stand_in import as_one_kernel
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("experts")
+    sizes = dict(num_hidden_layers=1, num_local_experts=4, moe_intermediate_size=64)
+    dense_model(**sizes).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def models(folder, device):
+    pair = []
+    for replayed in (False, True):
+        torch.manual_seed(0)
+        base = load(folder, device_map={"": device})
+        targets = dict(target_modules=["q_proj"], target_parameters=[*STACKS, "gate.weight"])
+        model = with_lora(base, **targets)
+        safeq.patch(model, graphs=replayed)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        pair.append(model.train())
+    return pair
+
+
+@pytest.fixture
+def routing_on_the_device(device, monkeypatch):
+    """A GPU's grouped kernels read the routing themselves. Here each such launch counts as one."""
+    if device.type == "cuda":
+        return
+    if reason := dispatcher.availability(device)["cpu"]:
+        pytest.skip(reason)
+    bind = dispatcher._bind
+
+    def bind_as_on_a_gpu(name, spec, variant):
+        launch = bind(name, spec, variant)
+        return as_one_kernel(launch) if getattr(spec, "groups", None) else launch
+
+    for name, value in dict(_bind=bind_as_on_a_gpu, plans={}, _kernels={}).items():
+        monkeypatch.setattr(dispatcher, name, value)
+
+
+def test_training_replays(models, device, routing_on_the_device):
+    for seed in range(2):
+        assert_same_step(*models, padded_batch(device, (20, 9), seed=seed))
+    assert_replayed(training_of(models[1]), replayed=2, captured=1)
+
+
+def test_generation_replays_and_follows_the_adapter(models, device, routing_on_the_device):
+    inputs = prompt(device)
+    assert_same_text(*(model.eval() for model in models), inputs, max_new_tokens=3)
+    for model in models:
+        blocks(model)[0].mlp.experts.scaling["default"] = 50.0
+    assert_same_text(*models, inputs, max_new_tokens=2)
+    assert_replayed(generation_of(model), replayed=3, captured=2)
+
+
+def test_a_backend_that_routes_on_the_host_runs_eagerly(models, device):
+    with safeq.use_backend("torch"):
+        assert_same_step(*models, padded_batch(device, (20, 9)))
+        assert_same_text(*(model.eval() for model in models), prompt(device), max_new_tokens=2)
+    assert_eager(training_of(models[1]), "through the host")
+    assert_eager(generation_of(models[1]), "through the host")
