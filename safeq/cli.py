@@ -12,7 +12,7 @@ from typing import Any
 from safeq import __version__
 from safeq.errors import BackendError, QuantStateError
 
-SOUND, FAULTY, REFUSED, INTERRUPTED = 0, 1, 2, 130
+SOUND, FAULTY, REFUSED, ONLY_FOR_SAFEQ, INTERRUPTED = 0, 1, 2, 3, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,10 +47,13 @@ def _info(options: argparse.Namespace) -> int:
 
 def _check(options: argparse.Namespace) -> int:
     from safeq.checkpoints import check_checkpoint
+    from safeq.checkpoints.architecture import NEEDS_SAFEQ_LOAD
 
     report = check_checkpoint(options.path, options.base)
     print(report.to_json() if options.json else report)
-    return SOUND if report.ok else FAULTY
+    if not report.ok:
+        return FAULTY
+    return ONLY_FOR_SAFEQ if any(f.code == NEEDS_SAFEQ_LOAD for f in report.findings) else SOUND
 
 
 def _convert(options: argparse.Namespace) -> int:
@@ -127,7 +130,7 @@ def _parser() -> argparse.ArgumentParser:
         "check",
         _check,
         "Check that a quantized checkpoint or an adapter loads and runs.",
-        "Exit code: 0 sound, 1 faults found, 2 unreadable.",
+        "Exit code: 0 sound, 1 faults found, 2 unreadable, 3 sound but only safeq.load reads it.",
     )
     check.add_argument("path", metavar="PATH", help=checkpoint)
     check.add_argument("--base", help="an adapter's base model, in place of the one that it names")

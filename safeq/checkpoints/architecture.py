@@ -1,6 +1,7 @@
 """A model's tensors against the architecture that its config describes, both ways."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from safeq import experts
 from safeq.checkpoints import dry_run
 from safeq.checkpoints.contents import Contents
 from safeq.checkpoints.dry_run import LoadFailure
@@ -17,6 +19,7 @@ from safeq.checkpoints.files import Files
 from safeq.report import Finding
 
 RESTORE = "Restore the config.json that was saved with these weights."
+NEEDS_SAFEQ_LOAD = "needs-safeq-load"
 _LAYERS = bnb.nn.Linear4bit, bnb.nn.Linear8bitLt
 _PRODUCTS = {"linear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "einsum"}
 
@@ -33,13 +36,17 @@ def compare(contents: Contents) -> list[Finding]:
             classes = dry_run.usual_classes(config, "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM")
         if not classes:
             return [not_compared(f"transformers has no class {config.architectures}")]
-        outline = contents.outline | _extra_tensors(contents.files, config)
-        return min((list(_differences(cls, config, outline)) for cls in classes), key=badness)
+        return min((list(_as_class(cls, config, contents)) for cls in classes), key=badness)
     except LoadFailure as failure:
         if isinstance(failure.__cause__, ImportError):
             return [not_compared(f"building it needs a package ({failure})")]
         message = f"transformers cannot load this checkpoint. {failure}"
         return [Finding("load-failed", "config.json", message, RESTORE)]
+
+
+def needs_safeq_load(how: str) -> Finding:
+    message = f"The experts are saved in 4 bits, {how}. Stock transformers 5 cannot load that."
+    return Finding(NEEDS_SAFEQ_LOAD, "", message, "Load it with safeq.load.", "warning")
 
 
 def not_compared(reason: str, fix: str = "Load the model, and run safeq.check on it.") -> Finding:
@@ -72,10 +79,30 @@ def _extra_tensors(files: Files, config: PreTrainedConfig) -> dict[str, torch.Te
     return {key: tensor for outline in outlines for key, tensor in outline.items()}
 
 
-def _differences(
-    cls: type[PreTrainedModel], config: PreTrainedConfig, outline: dict[str, torch.Tensor]
+def _as_class(
+    cls: type[PreTrainedModel], config: PreTrainedConfig, contents: Contents
 ) -> Iterator[Finding]:
     dense, _ = dry_run.load(cls, dry_run.unquantized(config), {})
+    outline, stacked = contents.outline, any(map(experts.is_supported, dense.modules()))
+    by_expert = {f.kind for at, f in contents.formats.items() if re.search(r"experts\.\d+\.", at)}
+    if stacked and "int8" in by_expert:
+        message = "The experts are saved in int8. Neither transformers 5 nor safeq can load that."
+        yield Finding("load-failed", "", message, "Load the float checkpoint with safeq.load.")
+        return
+    if stacked and by_expert:
+        yield needs_safeq_load("one by one as transformers 4 did")
+    if contents.stacks or (stacked and by_expert):
+        # safeq.load takes each weight in the form that it was saved in, so only shapes matter.
+        config, outline = dry_run.unquantized(config), contents.dense_outline()
+    yield from _differences(cls, config, outline | _extra_tensors(contents.files, config), dense)
+
+
+def _differences(
+    cls: type[PreTrainedModel],
+    config: PreTrainedConfig,
+    outline: dict[str, torch.Tensor],
+    dense: nn.Module,
+) -> Iterator[Finding]:
     model, keys = dry_run.load(cls, config, outline)
     missing = set(keys["missing_keys"])
     for key in sorted(missing):
@@ -149,6 +176,8 @@ def _quantized_layer(name: str, layer: Any) -> Iterator[Finding]:
 def _multiplied_by_parents(model: Any) -> list[str]:
     """Runs a few tokens, as far as the model gets without values."""
     layers = {name: m for name, m in model.named_modules() if isinstance(m, _LAYERS)}
+    if not layers:
+        return []
     for layer in layers.values():
         layer.forward = lambda x, n=layer.out_features: x.new_empty(*x.shape[:-1], n)
     ids = torch.zeros(1, 2, dtype=torch.long, device="meta")

@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from bitsandbytes.utils import unpack_tensor_to_dict
 
 from safeq.checkpoints.files import Files, is_loaded, read_config
 from safeq.checkpoints.tensors import Tensors
 from safeq.errors import QuantStateError
+from safeq.experts.interface import STACK_NAMES
+from safeq.experts.packing import STATE_SUFFIXES, as_layer_keys, as_stack_keys
 from safeq.report import Finding
 from safeq.weights.fields import Reading, Repair
 from safeq.weights.format import Format
 from safeq.weights.serialized import STATE_KEYS, quantized_prefixes, read_state_dict, stock_tensors
 
-LAYER_KEYS = ("weight", *STATE_KEYS)
 _VALUES_AT_ONCE = 1 << 22
 
 
@@ -36,14 +38,49 @@ class Contents:
         # Other methods keep bytes under the name "weight" too.
         ours = not self.settings or is_bitsandbytes(self.settings) or has_state(self.tensors)
         prefixes = quantized_prefixes(self.tensors) if ours else []
+        self.stacks = dict.fromkeys(_stack_prefixes(self.tensors) if ours else ())
+        prefixes += self.stacks
         for prefix in prefixes:
             self._add_layer(prefix)
-        quantized = {prefix + key for prefix in prefixes for key in LAYER_KEYS}
+        quantized = {key for prefix in prefixes for key in self.keys_of(prefix)}
         for key in self.tensors:
             if key not in quantized:
                 self._add_dense(key, self.tensors[key])
 
-    def read(self, prefix: str) -> Reading:
+    def keys_of(self, prefix: str) -> list[str]:
+        """Every key that the layer or the stack of experts may have. The first is its weight's."""
+        if prefix in self.stacks:
+            return [prefix.removesuffix(".") + suffix for suffix in ("", *STATE_SUFFIXES)]
+        return [prefix + key for key in ("weight", *STATE_KEYS)]
+
+    def repaired(self, prefix: str) -> dict[str, torch.Tensor]:
+        return self._as_saved(prefix, self._read(prefix))
+
+    def dense_outline(self) -> dict[str, torch.Tensor]:
+        """The outline as it would be without quantization."""
+        outline = dict(self.outline)
+        for prefix in self.formats:
+            weight, *state = self.keys_of(prefix)
+            outline[weight] = torch.empty(self._shape(prefix), device="meta")
+            for key in state:
+                outline.pop(key, None)
+        return outline
+
+    def _shape(self, prefix: str) -> Any:
+        if prefix not in self.stacks:
+            return self.formats[prefix].out_features, self.formats[prefix].in_features
+        key = next(k for k in self.keys_of(prefix) if ".quant_state." in k and k in self.tensors)
+        return unpack_tensor_to_dict(self.tensors[key])["shape"]
+
+    def _as_saved(self, prefix: str, reading: Reading) -> dict[str, torch.Tensor]:
+        tensors = stock_tensors(reading)
+        if prefix in self.stacks:
+            return as_stack_keys(tensors, prefix.removesuffix("."), self._shape(prefix))
+        return {prefix + key: tensor for key, tensor in tensors.items()}
+
+    def _read(self, prefix: str) -> Reading:
+        if prefix in self.stacks:
+            return read_state_dict(as_layer_keys(self.tensors, prefix.removesuffix(".")), prefix)
         try:
             return read_state_dict(self.tensors, prefix, likely_widths=self._widths)
         except QuantStateError as error:
@@ -55,7 +92,7 @@ class Contents:
 
     def _add_layer(self, prefix: str) -> None:
         try:
-            reading = self.read(prefix)
+            reading = self._read(prefix)
         except QuantStateError as error:
             self.damage.append(error.with_traceback(None))  # its frames hold the layer
             return
@@ -64,8 +101,8 @@ class Contents:
             repairs = [Repair("weight_format was a string, which transformers cannot load.")]
         if repairs:
             self.repairs[prefix] = repairs
-        for key, tensor in stock_tensors(reading).items():
-            self.outline[prefix + key] = tensor if ".quant_state." in key else tensor.to("meta")
+        for key, tensor in self._as_saved(prefix, reading).items():
+            self.outline[key] = tensor if ".quant_state." in key else tensor.to("meta")
 
     def _add_dense(self, key: str, value: Any) -> None:
         if not isinstance(value, torch.Tensor):
@@ -75,6 +112,18 @@ class Contents:
             message = "The tensor holds NaN or infinite values."
             fix = "Use an earlier checkpoint. float16 overflows easily; bfloat16 does not."
             self.findings.append(Finding("non-finite-weight", key, message, fix))
+
+
+def _stack_prefixes(tensors: Tensors) -> Iterator[str]:
+    """A stack of experts is saved under its parameter's name, with no ".weight" after it."""
+    for key in tensors:
+        for suffix in ("", *STATE_SUFFIXES):
+            name = key.removesuffix(suffix)
+            if name.rpartition(".")[2] in STACK_NAMES and (
+                name != key or getattr(tensors[key], "dtype", None) == torch.uint8
+            ):
+                yield f"{name}."
+                break
 
 
 def has_state(tensors: Tensors) -> bool:

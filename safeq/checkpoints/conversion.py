@@ -15,13 +15,12 @@ from safetensors.torch import load_file, save_file
 from tqdm.auto import tqdm
 
 from safeq.checkpoints import copying, inspection
-from safeq.checkpoints.contents import LAYER_KEYS, Contents, has_state
+from safeq.checkpoints.contents import Contents, has_state
 from safeq.checkpoints.files import Files, is_index, loaded_sets, locate, read_json
 from safeq.checkpoints.tensors import Tensors, is_pickled
 from safeq.errors import CheckpointError, QuantStateError
 from safeq.report import Finding, Report
 from safeq.weights.layouts import LAYOUTS
-from safeq.weights.serialized import stock_tensors
 
 _REPAIRED = "safeq convert repaired it."
 
@@ -141,19 +140,19 @@ def _write_shard(contents: Contents, shard: Path, copy: Path) -> None:
     prefixes = [
         prefix
         for prefix in contents.repairs
-        if any(shard_of.get(prefix + key) == shard for key in LAYER_KEYS)
+        if any(shard_of.get(key) == shard for key in contents.keys_of(prefix))
     ]
     if not prefixes and is_pickled(shard) == is_pickled(copy):
         shutil.copyfile(shard, copy)
     else:
         tensors, metadata = _read_whole(shard)
         for prefix in prefixes:
-            repaired = stock_tensors(contents.read(prefix))
-            for key in LAYER_KEYS:
+            repaired, keys = contents.repaired(prefix), contents.keys_of(prefix)
+            for key in keys:
                 if key not in repaired:
-                    tensors.pop(prefix + key, None)
-                elif shard_of.get(prefix + key, shard_of[prefix + "weight"]) == shard:
-                    tensors[prefix + key] = _own(repaired[key])
+                    tensors.pop(key, None)
+                elif shard_of.get(key, shard_of[keys[0]]) == shard:
+                    tensors[key] = _own(repaired[key])
         if is_pickled(shard) and not is_pickled(copy):
             for key, value in tensors.items():
                 if not isinstance(value, torch.Tensor):

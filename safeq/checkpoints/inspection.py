@@ -63,6 +63,8 @@ def repair_findings(contents: Contents, fix: str) -> Iterator[Finding]:
 def whole_findings(contents: Contents, base: str | None = None) -> list[Finding]:
     """What is wrong between the tensors and their config, once every layer is repaired."""
     files, findings = contents.files, list(adapters.factor_findings(contents))
+    if contents.stacks:
+        findings.append(architecture.needs_safeq_load("as bitsandbytes' fused stacks"))
     if contents.damage or not is_loaded(files):
         return findings
     is_adapter = files.entry.name in ADAPTER_FILES
@@ -116,14 +118,18 @@ def located(findings: list[Finding], files: Files, source: Path) -> list[Finding
 
 
 def _settings_findings(contents: Contents) -> Iterator[Finding]:
-    kinds = {format.kind for format in contents.formats.values()}
+    # bitsandbytes' `replace_parameter_4bit` packs experts without a quantization_config.
+    kinds = {
+        form.kind for prefix, form in contents.formats.items() if prefix not in contents.stacks
+    }
     flags = {"load_in_8bit" if kind == "int8" else "load_in_4bit" for kind in kinds}
     settings = contents.settings
     for flag in sorted(flags):
         if not settings.get(flag):
             message = f"The weights are quantized, but quantization_config does not set {flag}."
             yield Finding("config-mismatch", "config.json", message, RESTORE)
-    if not kinds and is_bitsandbytes(settings) and not settings.get("llm_int8_has_fp16_weight"):
+    expects_bytes = is_bitsandbytes(settings) and not settings.get("llm_int8_has_fp16_weight")
+    if expects_bytes and not contents.formats:
         message = "quantization_config is set, but no weight is quantized."
         fix = "Delete quantization_config from config.json. To quantize, pass it when loading."
         yield Finding("config-mismatch", "config.json", message, fix)
