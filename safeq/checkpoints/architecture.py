@@ -175,7 +175,7 @@ def _quantized_layer(name: str, layer: Any) -> Iterator[Finding]:
 
 def _multiplied_by_parents(model: Any) -> list[str]:
     """Runs a few tokens, as far as the model gets without values."""
-    layers = {name: m for name, m in model.named_modules() if isinstance(m, _LAYERS)}
+    layers: dict[str, Any] = {n: m for n, m in model.named_modules() if isinstance(m, _LAYERS)}
     if not layers:
         return []
     for layer in layers.values():

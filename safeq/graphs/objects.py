@@ -97,7 +97,7 @@ class Objects:
         if isinstance(value, slice):
             return slice, self._value((value.start, value.stop, value.step))
         if isinstance(value, _INERT) or type(value).__module__.startswith("safeq.graphs"):
-            return type(value)
+            return type(value).__name__
         if id(value) in self._seen:
             return Identity, self._seen[id(value)][0]
         self._seen[id(value)] = len(self._seen), value
