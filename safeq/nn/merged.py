@@ -24,6 +24,7 @@ from safeq.weights import (
     current_weight,
     is_sharded,
     replace_weight,
+    traced,
 )
 from safeq.weights.moving import carry
 from safeq.weights.rounding import fingerprint, requantize
@@ -43,27 +44,30 @@ class MergeTarget(GuardedLayer):
     merged_terms: tuple[Merged, ...] = ()
     overwritten: tuple[str, ...] = ()  # adapters that were merged when the weight was replaced
     _original: Original | None = None
-    _checked: Callable[[], Tensor | None] | None = (
-        None  # the bytes last compared with the fingerprint
-    )
+    # The bytes last compared with the fingerprint, and the layer's scales then. A compiled layer
+    # can compare neither values nor addresses, but does notice another tensor in the scales' place.
+    _checked: Callable[[], Tensor | None] | None = None
+    _checked_scales: Tensor | None = None
 
     def unmerged_weight(self, visible: QuantizedWeight | None) -> QuantizedWeight | None:
         """The weight that `merged_terms` add to. If someone has replaced `visible`, theirs wins."""
         original = self._original
         if original is None:
             return visible
-        if not (torch.compiler.is_compiling() or self._is_checked(visible)):
+        if torch.compiler.is_compiling():
+            if visible is not None and visible.scales is not self._checked_scales:
+                return _check_outside_graph(self)
+        elif not self._is_checked(visible):
             if original.fingerprint != (fingerprint(visible) if visible else None):
                 self.overwritten = tuple(step.name for step in self.merged_terms)
                 self._forget_merge()
                 return visible
-            self._checked = weakref.ref(visible.data) if visible else None
+            self._mark_checked(visible)
         weight = original.weight
         if weight is None or visible is None or weight.data.device == visible.data.device:
             return weight
-        return map_weight(
-            weight, lambda tensor: tensor.to(visible.data.device)
-        )  # a replica, or offloaded
+        # A replica, or an offloaded layer.
+        return map_weight(weight, lambda tensor: tensor.to(visible.data.device))
 
     def unmerged_float(self, name: str) -> Any:
         """A float parameter without the merged adapters, but with any training since."""
@@ -109,7 +113,7 @@ class MergeTarget(GuardedLayer):
                 shown = current_weight(self)
                 floats = {name: (before[name], after[name]) for name in after}
                 self._original = Original(weight, fingerprint(shown) if shown else None, floats)
-                self._checked = weakref.ref(shown.data) if shown else None
+                self._mark_checked(shown)
                 self.merged_terms = steps
 
     def add_terms(self, steps: Sequence[Merged], rows: slice, values: Tensor) -> None:
@@ -122,15 +126,25 @@ class MergeTarget(GuardedLayer):
     def _is_checked(self, visible: QuantizedWeight | None) -> bool:
         return visible is not None and self._checked is not None and self._checked() is visible.data
 
+    def _mark_checked(self, visible: QuantizedWeight | None) -> None:
+        seen = visible and traced(self, visible.format)
+        self._checked = weakref.ref(visible.data) if visible else None
+        self._checked_scales = seen.scales if seen else None
+
+    def _check_now(self) -> None:
+        """So that a compiled layer need not leave its graph for it."""
+        if self.merged_terms and not self.weight.is_meta:
+            with suppress(QuantStateError):  # the next call reports it
+                self.current_terms()
+
     def _forget_merge(self) -> None:
-        for name in "merged_terms", "_original", "_checked":
+        for name in "merged_terms", "_original", "_checked", "_checked_scales":
             vars(self).pop(name, None)
 
     def register_parameter(self, name: str, param: Any) -> None:
         super().register_parameter(name, param)
-        if name == "weight" and self.merged_terms:
-            with suppress(QuantStateError):  # the next call reports it
-                self.current_terms()  # now, since a compiled layer cannot compare values
+        if name == "weight":
+            self._check_now()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)
@@ -140,6 +154,7 @@ class MergeTarget(GuardedLayer):
             weight = weight and map_weight(weight, lambda tensor: carry(tensor, fn))
             self._original = Original(weight, total, floats)
             self.merged_terms = tuple(step.map(fn) for step in self.merged_terms)
+            self._check_now()
         return self
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
@@ -151,6 +166,7 @@ class MergeTarget(GuardedLayer):
         """As plain data, so that a pickle names none of these classes."""
         state = super().__getstate__()
         state.pop("_checked", None)
+        state.pop("_checked_scales", None)
         if self._original is not None:
             weight, *rest = self._original
             parts = weight and (weight.format._asdict(), weight.data, weight.scales, weight.tables)
@@ -165,8 +181,14 @@ class MergeTarget(GuardedLayer):
             parts, *rest = state["_original"]
             weight = parts and QuantizedWeight(Format(**parts[0]), *parts[1:])
             self._original, self.merged_terms = Original(weight, *rest), steps
+            self._check_now()
         elif steps and not (self.weight.is_meta or has_offloaded_params(self)):
             self.set_terms(steps)  # pickled by 0.2.0, which left the bytes without the adapters
+
+
+@torch.compiler.disable(reason="a merged layer's weight was replaced: call the model once eagerly")
+def _check_outside_graph(layer: MergeTarget) -> QuantizedWeight | None:
+    return layer.unmerged_weight(current_weight(layer))
 
 
 def map_weight(weight: QuantizedWeight, fn: Callable[[Tensor], Tensor]) -> QuantizedWeight:

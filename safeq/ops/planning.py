@@ -34,9 +34,9 @@ class Request(Protocol[Built]):
     @property
     def device(self) -> torch.device: ...
 
-    def __hash__(self) -> int: ...
-
     def _replace(self, *, rows: int = ...) -> "Request[Built]": ...
+
+    def __hash__(self) -> int: ...
 
     def build(self, kernels: Kernels) -> Built: ...
 
@@ -200,7 +200,9 @@ def multiply(
         None if bias is None else bias.dtype, transposed, rank, factor_dtype, mask, xa is not None,
         groups and Grouping.of(groups),
     )  # fmt: skip
-    plan: Plan = dispatcher.plans.get(request) or plan_for(request)
+    plan = dispatcher.plans.get(request)
+    if plan is None:
+        plan = plan_for(request)
     plan.run(out, x, weight, bias, adapter, xa, groups)
 
 

@@ -143,3 +143,22 @@ def test_damage_stops_the_compiled_layer(device, fullgraph):
     error = torch._dynamo.exc.Unsupported if fullgraph else safeq.QuantStateError
     with pytest.raises(error, match=r"quantization state|state2"):
         function(x)
+
+
+@pytest.mark.parametrize("kind", ["nf4_nested", "int8"])
+def test_a_weight_swapped_under_a_merged_adapter_reaches_the_compiled_layer(device, kind):
+    model, x = lora_model(kind, device), inputs(device)
+    safeq.patch(model)
+    model.merge_adapter()
+    model = copy.deepcopy(model)
+    layer, donor = model.base_model.model.proj, quantized_layer(kind, device, seed=7)
+    assert torch.equal(compiled(layer, device)[0](x), layer(x))
+    function, _ = compiled(layer, device, fullgraph=False)
+    function(x)
+    weight = layer.base_layer.weight
+    weight.data = donor.weight.data
+    if kind == "int8":
+        weight.CB, weight.SCB = donor.weight.CB, donor.weight.SCB
+    else:
+        weight.quant_state = donor.weight.quant_state
+    assert_exact(function(x), exact_output(donor, x))
