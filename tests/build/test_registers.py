@@ -21,7 +21,11 @@ REGISTERS_IN_PROCESSOR = 65536
 def kernels():
     """Architecture, mangled name, registers and bytes of stack."""
     command = [knobs.nvidia.cuobjdump.path, "-res-usage", extension.__file__]
-    sections = subprocess.check_output(command, text=True).split("arch = sm_")[1:]
+    dump = subprocess.run(command, capture_output=True, text=True)
+    if dump.returncode and extension.built_version() != CHECKED_RELEASE:
+        pytest.skip(f"Triton's cuobjdump cannot read this release's code: {dump.stderr}")
+    assert dump.returncode == 0, dump.stderr
+    sections = dump.stdout.split("arch = sm_")[1:]
     found = [
         (int(re.match(r"\d+", section)[0]), name, int(registers), int(stack))
         for section in sections
