@@ -20,7 +20,7 @@ sanitize: $(INSTALLED)
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 CUDA_VISIBLE_DEVICES= \
 	$(BIN)/python -m pytest --capture=sys -k "cuda or tuning" \
-		$(patsubst %,tests/kernels/test_%.py,tiles tuning linear dequantize dropout) $(ARGS)
+		$(patsubst %,tests/kernels/test_%.py,tiles tuning linear dequantize dropout groups) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

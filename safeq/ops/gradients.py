@@ -82,8 +82,7 @@ def _plan(
         Side(narrow.shape[-1], narrow.dtype, narrow_is_a),
         None if wide is None else Side(wide.shape[-1], wide.dtype, not narrow_is_a),
     )  # fmt: skip
-    plan: GradientPlan | None = dispatcher.plans.get(request)
-    return plan_for(request) if plan is None else plan
+    return dispatcher.plans.get(request) or plan_for(request)
 
 
 def ready_adapter(adapter: Adapter) -> Adapter:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -25,26 +25,25 @@ _LENGTHS = sorted({2**power + past for power in range(18) for past in (0, 8)})
 _DENSE_EXPERT_VALUES = 2**26  # that may be dequantized at once
 
 Kernels = Callable[[Spec], Kernel[Any]]  # `dispatcher.kernel`, or its `preview`
-Built = TypeVar("Built", covariant=True)
 
 
-class Request(Protocol[Built]):
+class Request(Protocol):
     """All that decides a plan's kernels. It is the plan's key in `dispatcher.plans`."""
 
     @property
     def device(self) -> torch.device: ...
 
-    def _replace(self, *, rows: int = ...) -> "Request[Built]": ...
+    def _replace(self, *, rows: int = ...) -> "Request": ...
 
     def __hash__(self) -> int: ...
 
-    def build(self, kernels: Kernels) -> Built: ...
+    def build(self, kernels: Kernels) -> object: ...
 
 
-def plan_for(request: Request[Built]) -> Built:
+def plan_for(request: Request) -> Any:
     """On a GPU, the first call readies the kernels of all lengths, so that no later one stalls."""
 
-    def build_every_length() -> list[Built]:
+    def build_every_length() -> list[object]:
         return [request._replace(rows=rows).build(dispatcher.kernel) for rows in _LENGTHS]
 
     if request not in dispatcher.plans and not dispatcher.profile(request.device).is_cpu:
@@ -200,9 +199,7 @@ def multiply(
         None if bias is None else bias.dtype, transposed, rank, factor_dtype, mask, xa is not None,
         groups and Grouping.of(groups),
     )  # fmt: skip
-    plan = dispatcher.plans.get(request)
-    if plan is None:
-        plan = plan_for(request)
+    plan: Plan = dispatcher.plans.get(request) or plan_for(request)
     plan.run(out, x, weight, bias, adapter, xa, groups)
 
 
