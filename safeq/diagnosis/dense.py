@@ -74,7 +74,7 @@ def _inside(module: object) -> list[nn.Module]:
 
 def _remedy(name: str, owner: nn.Module) -> str:
     if experts.is_supported(owner):
-        return "Load the model with safeq.load, which keeps experts in 4 bits."
+        return "Load the model with safeq.load, and leave them off llm_int8_skip_modules."
     if "experts" in f"{name} {type(owner).__name__}".lower() and not isinstance(owner, nn.Linear):
         return "Allow for the memory: safeq quantizes only experts on transformers' own interface."
     convolution = isinstance(owner, nn.Conv1d | nn.Conv2d | nn.Conv3d)

@@ -32,7 +32,7 @@ class ParamWrapper(KeepsForward, MergingLayer, stock.ParamWrapper):
         Its values are NaN, so that nothing can mistake them for the weights.
         """
         stack = self.stack()
-        dtype, device = stack.quant_state.dtype, stack.weight.device
+        dtype, device = stack.owner.compute_dtype or stack.quant_state.dtype, stack.weight.device
         return torch.full((), torch.nan, dtype=dtype, device=device).expand(stack.shape)
 
     merge_target = stack
@@ -53,11 +53,9 @@ class ParamWrapper(KeepsForward, MergingLayer, stock.ParamWrapper):
     def adapters_in_effect(self) -> list[Adapter]:
         """As in peft: none while any is merged, since the stack then adds those."""
         names = () if self.merged_adapters or self.disable_adapters else self.active_adapters
-        return [
-            Adapter(self.lora_A[name].weight, self.lora_B[name].weight, self.scaling[name])
-            for name in names
-            if name in self.lora_A
-        ]
+        down: Any = self.lora_A
+        up: Any = self.lora_B
+        return [Adapter(down[n].weight, up[n].weight, self.scaling[n]) for n in names if n in down]
 
 
 def swap_wrapper(wrapper: Any, base: Any) -> bool:

@@ -115,22 +115,13 @@ class Experts(KeepsForward):
             stack._save_to_state_dict(tensors, "", keep_vars)
             destination.update(as_stack_keys(tensors, prefix + stack.name, stack.shape))
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        local_metadata, strict, missing_keys, *rest = args
         incoming = {stack: _incoming(stack, state_dict, prefix) for stack in self.stacks()}
         keys = [prefix + stack.name for stack in incoming]
         taken = {key + suffix for key in keys for suffix in ("", *STATE_SUFFIXES)}
         others = {key: value for key, value in state_dict.items() if key not in taken}
         missing: list[str] = []
-        rest = unexpected_keys, error_msgs
         super()._load_from_state_dict(others, prefix, local_metadata, strict, missing, *rest)
         missing_keys += [key for key in missing if key not in state_dict]
         for key, (stack, tensors) in zip(keys, incoming.items(), strict=True):
@@ -140,7 +131,7 @@ class Experts(KeepsForward):
         return Experts.blank, (self.stock_class,), self.__getstate__()
 
     @staticmethod
-    def blank(stock_class: type[nn.Module]) -> "Experts":
+    def blank(stock_class: type) -> "Experts":
         """An instance without state. A pickle names this, since the class is made at run time."""
         return object.__new__(_mixed_into(stock_class))
 
@@ -175,7 +166,7 @@ def _swiglu(self: Experts, gate_up: Tensor) -> Tensor:
 
 
 @cache
-def _mixed_into(stock_class: type[nn.Module]) -> type[Experts]:
+def _mixed_into(stock_class: type) -> type[Experts]:
     namespace = {
         "stock_class": stock_class,
         "__module__": Experts.__module__,
@@ -187,7 +178,8 @@ def _mixed_into(stock_class: type[nn.Module]) -> type[Experts]:
 def swap_in(module: Any, shapes: Mapping[str, Shape], compute_dtype: torch.dtype | None) -> Experts:
     """Move a layer of experts, whose stacks are packed parameters by now, onto safeq's kernels."""
     install()
-    set_class(module, _mixed_into(type(module)))
+    stock_class: type = type(module)
+    set_class(module, _mixed_into(stock_class))
     module.compute_dtype = compute_dtype
     module._stacks = {n: Stack(module, n, shapes[n]) for n in interface.stack_names(module)}
     for stack in module.stacks():

@@ -21,7 +21,7 @@ class Stack(Linear4bit):
     It is no submodule: the parameter stays where transformers, peft and FSDP look for it.
     """
 
-    owner: nn.Module
+    owner: Any
 
     def __init__(self, owner: nn.Module, name: str, shape: Shape) -> None:
         rows, columns = flat_shape(shape)

@@ -20,6 +20,7 @@ from safeq.experts.saving import save_as_they_are
 from safeq.loading.contents import Contents, survey
 from safeq.loading.readers import Quantize, Step, with_readers
 from safeq.loading.settings import METHOD_4BIT, METHOD_INT8
+from safeq.merging.layers import device_of
 from safeq.weights import quantized_layers
 
 _OFFLOADED = ("cpu", "disk")
@@ -168,7 +169,7 @@ class Quantizer(_Chooser, Bnb4BitHfQuantizer):
         if any(name.endswith(".base_layer") for name, _ in layers):
             raise RuntimeError("Cannot dequantize experts that have adapters: call safeq.merge.")
         for name, layer in layers:
-            model.set_submodule(name, layer.to_dense((), None, dtype, layer.down_proj.device))
+            model.set_submodule(name, layer.to_dense((), None, dtype, device_of(layer)))
         model = super()._dequantize(model, dtype)
         vars(model).pop("_weight_conversions", None)  # so that it saves as its architecture does
         return model

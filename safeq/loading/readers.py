@@ -29,6 +29,7 @@ from safeq.experts.packing import (
     read_stack,
 )
 from safeq.experts.saving import builds_stacks
+from safeq.loading.contents import rearranged
 from safeq.weights import QuantizedWeight
 from safeq.weights.live import LAYER_TYPES
 from safeq.weights.serialized import read_state_dict, stock_tensors
@@ -85,7 +86,9 @@ class Quantize(Step):
         for name, value in tensors.items():
             shape, value = self.hf_quantizer.stacks.get(name), _only(value)
             module, _ = get_module_from_name(context["model"], name)
-            if _is_better_in_pieces(module, value):
+            if shape is None and not isinstance(module, LAYER_TYPES):
+                result[name] = value  # split from one saved tensor along with quantized ones
+            elif _is_better_in_pieces(module, value):
                 result[name], module._is_hf_initialized = self.pack([value], value.shape), True
             elif shape is None:
                 result |= self.run_stock({name: value}, **context)
@@ -183,10 +186,7 @@ class ReadStack(Step):
                 pieces.append(read_stack(saved, key, self._piece_shape(shape)))
             return join(pieces, shape, name)
         if self.stock and not re.search(self.sources[0], name):
-            raise CheckpointError(
-                f"The checkpoint holds {name} quantized in a layout that would have to be "
-                "rearranged. Load the model's 16-bit checkpoint."
-            )
+            raise rearranged(name)
         return read_stack(
             {name + end: _only(tensors[patterns[end]]) for end in suffixes}, name, shape
         )

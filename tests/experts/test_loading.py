@@ -215,7 +215,7 @@ def test_qwen3_30b_a3b_is_sized_by_its_packed_bytes(folder, no_reading, monkeypa
         safeq.load(folder, config=config, device_map="auto", max_memory={"cpu": "20GB"})
     model, load_config = stop.value.args
     assert load_config.device_map == {"": "cpu"}
-    assert 16.6e9 < compute_module_sizes(model, load_config.hf_quantizer)[0][""] < 18e9
+    assert 16.65e9 < compute_module_sizes(model, load_config.hf_quantizer)[0][""] < 16.75e9
 
 
 def four_bit(**fields):

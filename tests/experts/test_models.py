@@ -3,13 +3,15 @@
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import safeq
+from safeq.errors import CheckpointError
 from tests.builders import relative_error, token_batch
 from tests.experts.architectures import tiny_model
-from tests.experts.models import decoded, load, logits, packed_names, randomized, rounded
+from tests.experts.models import SIZES, decoded, load, logits, packed_names, randomized, rounded
 
 VISION = dict(depth=1, hidden_size=64, intermediate_size=64, num_heads=2)
 MULTIMODAL = {
@@ -80,3 +82,36 @@ def test_modules_kept_in_float32_stay_so_in_a_quantized_checkpoint(tmp_path):
     assert again.encoder.block[0].layer[1].DenseReluDense.wo.weight.dtype == torch.float32
     assert again.shared.weight.dtype == torch.float16
     assert again(**token_batch()).loss == model(**token_batch()).loss
+
+
+def test_stacks_that_one_converter_makes_are_quantized_dense_and_refused_packed(tmp_path):
+    multimodal("ernie4_5_vl_moe").save_pretrained(tmp_path / "dense")
+    options = dict(model_class=AutoModelForImageTextToText)
+    load(tmp_path / "dense", skip=["experts"], **options).save_pretrained(tmp_path / "packed")
+    config = AutoConfig.from_pretrained(tmp_path / "packed")
+    config.quantization_config["llm_int8_skip_modules"] = None
+    model = safeq.load(tmp_path / "packed", config=config, device_map="cpu", **options)
+    assert torch.equal(logits(model), logits(load(tmp_path / "dense", **options)))
+
+    tensors = load_file(tmp_path / "packed" / "model.safetensors")
+    key = next(key for key in tensors if ".experts.0." in key)
+    tensors[key] = tensors[key].to(torch.uint8)
+    save_file(tensors, tmp_path / "dense" / "model.safetensors", {"format": "pt"})
+    with pytest.raises(CheckpointError, match="would have to rearrange"):
+        safeq.load(tmp_path / "dense", **options)
+
+
+OFF_THE_INTERFACE = {
+    "llama4_text": dict(intermediate_size_mlp=64),
+    "jetmoe": dict(kv_channels=32, num_attention_heads=4),
+}
+
+
+@pytest.mark.parametrize("kind", OFF_THE_INTERFACE)
+def test_experts_off_the_interface_stay_dense_with_a_warning(kind, tmp_path):
+    config = AutoConfig.for_model(kind, **SIZES | OFF_THE_INTERFACE[kind])
+    dense = randomized(AutoModelForCausalLM.from_config(config))
+    dense.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="experts are not quantized"):
+        model = load(tmp_path)
+    assert relative_error(logits(model), logits(decoded(dense, model))) < 1e-5

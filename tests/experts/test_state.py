@@ -4,6 +4,8 @@ import copy
 import io
 import pickle
 import pickletools
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -40,6 +42,18 @@ def test_a_copy_runs_alike_and_shares_nothing(duplicate, folder):
     first_experts(twin).down_proj.quant_state.state2.absmax.mul_(2)
     assert not torch.equal(logits(twin), expected)
     assert torch.equal(logits(model), expected)
+
+
+def test_a_pickled_model_takes_an_adapter_in_a_fresh_process(folder, tmp_path):
+    torch.save(load(folder), tmp_path / "model.pt")
+    code = f"""
+import peft, torch
+model = torch.load({str(tmp_path / "model.pt")!r}, weights_only=False)
+config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"])
+layer = peft.get_peft_model(model, config).base_model.model.model.layers[0].mlp.experts
+assert layer.lora_A.default.weight.shape == (12 * 2, 96)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_pickle_names_only_public_classes(folder):
