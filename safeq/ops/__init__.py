@@ -1,9 +1,8 @@
 """The operations on a quantized weight: check, plan, launch."""
 
-from safeq.groups import Groups as Routing
 from safeq.ops.describing import routes
 from safeq.ops.experts import combine, grouped_linear, route
 from safeq.ops.linear import linear
 from safeq.ops.planning import decode
 
-__all__ = ["Routing", "combine", "decode", "grouped_linear", "linear", "route", "routes"]
+__all__ = ["combine", "decode", "grouped_linear", "linear", "route", "routes"]
