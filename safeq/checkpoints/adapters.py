@@ -97,6 +97,9 @@ def _factors(contents: Contents) -> Factors:
 def _against_config(contents: Contents, config: peft.LoraConfig) -> Iterator[Finding]:
     if not isinstance(config.lora_alpha, int | float) or not abs(config.lora_alpha) < torch.inf:
         raise ValueError(f"lora_alpha is {config.lora_alpha!r}")
+    with torch.device("meta"):  # peft validates these only when it builds a layer
+        alone = peft.LoraConfig(r=config.r, lora_dropout=config.lora_dropout, target_modules=["0"])
+        peft.inject_adapter_in_model(alone, torch.nn.Sequential(torch.nn.Linear(1, 1)))
     layers = _factors(contents)
     if not layers:
         yield Finding("missing-tensor", "", "The adapter holds no LoRA matrices.", _RESAVE)

@@ -1,6 +1,5 @@
 """A model's tensors against the architecture that its config describes, both ways."""
 
-import contextlib
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import bitsandbytes as bnb
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from safeq import experts
@@ -16,12 +14,12 @@ from safeq.checkpoints import dry_run
 from safeq.checkpoints.contents import Contents
 from safeq.checkpoints.dry_run import LoadFailure
 from safeq.checkpoints.files import Files
+from safeq.diagnosis.bypass import find_bypasses
 from safeq.report import Finding
 
 RESTORE = "Restore the config.json that was saved with these weights."
 NEEDS_SAFEQ_LOAD = "needs-safeq-load"
 _LAYERS = bnb.nn.Linear4bit, bnb.nn.Linear8bitLt
-_PRODUCTS = {"linear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "einsum"}
 
 
 def compare(contents: Contents) -> list[Finding]:
@@ -128,10 +126,7 @@ def _differences(
         elif shape != needed.shape:
             yield wrong_shape(key, shape, needed.shape)
 
-    for name in _multiplied_by_parents(model):
-        message = "Its parent multiplies by the packed weight itself, so the model cannot run."
-        fix = f"Quantize the float model again with {name.split('.')[-1]} in llm_int8_skip_modules."
-        yield Finding("packed-weight-read", name, message, fix)
+    yield from find_bypasses(model)
 
 
 def _is_packed(loaded: torch.Tensor, shape: torch.Size, needed: torch.Tensor) -> bool:
@@ -171,36 +166,3 @@ def _quantized_layer(name: str, layer: Any) -> Iterator[Finding]:
         yield Finding("config-mismatch", name, message, fix)
     elif tuple(shape) != needed:
         yield wrong_shape(f"{name}.weight", shape, needed)
-
-
-def _multiplied_by_parents(model: Any) -> list[str]:
-    """Runs a few tokens, as far as the model gets without values."""
-    layers: dict[str, Any] = {n: m for n, m in model.named_modules() if isinstance(m, _LAYERS)}
-    if not layers:
-        return []
-    for layer in layers.values():
-        layer.forward = lambda x, n=layer.out_features: x.new_empty(*x.shape[:-1], n)
-    ids = torch.zeros(1, 2, dtype=torch.long, device="meta")
-    inputs = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
-    products = _Products()
-    with contextlib.suppress(LoadFailure), dry_run.attempt(), torch.no_grad(), products:
-        model(input_ids=ids, **inputs)
-    return [
-        name
-        for name, layer in layers.items()
-        if isinstance(layer.weight, bnb.nn.Params4bit | bnb.nn.Int8Params)
-        and not layer.weight.requires_grad
-        and layer.weight.untyped_storage() in products.operands
-    ]
-
-
-class _Products(TorchFunctionMode):
-    """Notes the memory of every matrix product's operands."""
-
-    def __init__(self) -> None:
-        self.operands: set[torch.UntypedStorage] = set()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ in _PRODUCTS:
-            self.operands |= {a.untyped_storage() for a in args if isinstance(a, torch.Tensor)}
-        return func(*args, **kwargs or {})

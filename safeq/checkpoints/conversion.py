@@ -22,6 +22,7 @@ from safeq.errors import CheckpointError, QuantStateError
 from safeq.report import Finding, Report
 from safeq.weights.layouts import LAYOUTS
 
+_LOADABLE = ("untrained-adapter", "weight-read")  # errors that leave a copy worth having
 _REPAIRED = "safeq convert repaired it."
 
 
@@ -63,7 +64,7 @@ def _validated(files: Files, source: Path, layout: str | None, report: Report) -
         raise contents.damage[0]
     findings = contents.findings + inspection.whole_findings(contents)
     for f in inspection.located(findings, files, source):
-        if f.severity == "error" and f.code != "untrained-adapter":
+        if f.severity == "error" and f.code not in _LOADABLE:
             expected, found = "one that stock loads", f"this: {f.message.removesuffix('.')}"
             raise QuantStateError(f.where, "checkpoint", expected, found, f.fix, f.code)
     if source.is_dir():

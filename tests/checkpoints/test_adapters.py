@@ -126,6 +126,8 @@ SEEN_ALONE = {
     "not gathered": (tensors(lambda t: t.update({A: torch.ones(0)})), "wrong-shape"),
     "rank": (setting(r=4), "wrong-shape"),
     "alpha": (setting(lora_alpha="16"), "load-failed"),
+    "dropout": (setting(lora_dropout=None), "load-failed"),
+    "rank as a float": (setting(r=8.0), "load-failed"),
     "type": (setting(peft_type="LORA9"), "load-failed"),
     "fewer targets": (setting(target_modules=["v_proj"]), "unused-tensor"),
     "wrapped twice": (renamed("base_model.model.", "base_model.model." * 2), "unused-tensor"),

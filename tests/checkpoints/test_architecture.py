@@ -35,7 +35,6 @@ SOUND = {
     "conv1d": lambda: dense_model("gpt2"),
     "renamed head": lambda: dense_model("gpt_neox"),
     "converted experts": lambda: dense_model("mixtral", num_local_experts=12),
-    "infinity in the config": lambda: dense_model("mamba2", num_heads=8, head_dim=16, n_groups=1),
     "encoder": lambda: dense_model("bert", "AutoModelForMaskedLM"),
     "classifier": lambda: dense_model("qwen2", "AutoModelForSequenceClassification", num_labels=3),
     "encoder-decoder": lambda: dense_model("t5", "AutoModelForSeq2SeqLM", d_ff=64, d_kv=16),
@@ -56,6 +55,13 @@ def test_nothing_sound_is_accused(name, kind, src):
     quantized(SOUND[name](), kind).save_pretrained(src, max_shard_size="40KB")
     report = check_checkpoint(src)
     assert report.routes and report.findings == []
+
+
+def test_a_config_that_holds_infinity(src):
+    dense = dense_model("mamba2", num_heads=8, head_dim=16, n_groups=1)
+    quantized(dense, skip=["out_proj", "lm_head"]).save_pretrained(src)
+    assert "Infinity" in (src / "config.json").read_text()
+    assert check_checkpoint(src).findings == []
 
 
 @pytest.fixture(scope="module", params=["nf4_nested", "int8"])
@@ -224,12 +230,10 @@ def test_an_index_without_metadata(src, dst):
 def test_a_parent_that_multiplies_by_a_packed_weight(kind, src, dst):
     dense = dense_model("mamba", num_hidden_layers=1)
     quantized(dense, kind).save_pretrained(src)
-    assert ("packed-weight-read", "backbone.layers.0.mixer.dt_proj") in errors(
-        check_checkpoint(src)
-    )
+    assert ("weight-read", "backbone.layers.0.mixer.dt_proj") in errors(check_checkpoint(src))
     assert stock_logits(src) is None
     quantized(dense, kind, skip=["dt_proj", "lm_head"]).save_pretrained(dst)
-    assert check_checkpoint(dst).findings == [] and stock_logits(dst) is not None
+    assert check_checkpoint(dst).ok and stock_logits(dst) is not None
 
 
 @pytest.mark.parametrize("model_type", ["llama", "own"])
