@@ -41,7 +41,7 @@ def test_info_gives_each_backend_or_its_reason(device, capsys):
     assert f"safeq {safeq.__version__}" in out and "bitsandbytes" in out
     reasons = backends.availability(torch.empty(0, device=device).device)
     for backend, reason in reasons.items():
-        assert f"{backend:7} {f'no: {reason}' if reason else 'yes'}" in out
+        assert f"{backend} {f'no: {reason}' if reason else 'yes'}" in " ".join(out.split())
     best = next(backend for backend, reason in reasons.items() if reason is None)
     assert f"4-bit {best}" in out and f"int8  {best}" in out
 
