@@ -11,6 +11,7 @@ from safeq.diagnosis.routes import PatchReport, layers_of
 from safeq.diagnosis.skip_list import record_dense_layers
 from safeq.installed_graphs import remove_graphs
 from safeq.nn import LoraLinear, QuantizedLinear, adoption
+from safeq.private import NO_PATCH, require
 from safeq.report import Finding, Report
 from safeq.weights import plan_repairs, release
 from safeq.weights.watch import settle
@@ -24,6 +25,7 @@ def patch(model: nn.Module, *, graphs: bool = False) -> Report:
     replayed as CUDA graphs. Print the report to see what runs where, and why.
     """
     _check_model(model, "patch")
+    require(NO_PATCH)
     plan, stacks = plan_repairs(model), experts.plan_adoption(model)
     if not (plan.formats or stacks.layers or stacks.findings):
         message = "The model has no bitsandbytes layers, so safeq has nothing to run."

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from torch._subclasses import FakeTensor, FakeTensorMode
 
 from safeq.checkpoints.files import Files
 from safeq.errors import CheckpointError
+from safeq.private.torch import file_offset, leaving_data_on_disk
 
 # Pages of a mapped file stay resident until it is closed, and opening it parses its header.
 _BYTES_PER_OPENING = 16 << 20
@@ -39,7 +39,8 @@ class Tensors(Mapping[str, Any]):
         with _reading(path):
             if isinstance(opened, dict):
                 value = opened[key]
-                return _map(path, value) if isinstance(value, FakeTensor) else value
+                start = file_offset(value) if isinstance(value, torch.Tensor) else None
+                return value if start is None else _map(path, value, start)
             tensor = opened.get_tensor(key)
         self._bytes_read += tensor.nbytes
         return tensor
@@ -71,7 +72,7 @@ def is_pickled(path: Path) -> bool:
 def _load_pickled(path: Path) -> dict[str, Any]:
     """Tensors without their data, but with its place. Files from before torch 1.6 load whole."""
     try:
-        with FakeTensorMode() if zipfile.is_zipfile(path) else nullcontext():
+        with leaving_data_on_disk() if zipfile.is_zipfile(path) else nullcontext():
             content = torch.load(path, "cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise ValueError("it holds more than tensors, and is not safe to unpickle") from None
@@ -85,12 +86,10 @@ def _load_pickled(path: Path) -> dict[str, Any]:
     return content
 
 
-def _map(path: Path, outline: FakeTensor) -> torch.Tensor:
+def _map(path: Path, outline: torch.Tensor, start: int) -> torch.Tensor:
     """One tensor on a mapping of its own, so that its pages are released with it."""
-    stored: Any = outline.untyped_storage()
-    start = stored._checkpoint_offset
     whole = torch.from_file(str(path), shared=False, size=path.stat().st_size, dtype=torch.uint8)
-    values = whole[start : start + stored.nbytes()].view(outline.dtype)
+    values = whole[start : start + outline.untyped_storage().nbytes()].view(outline.dtype)
     offset = values.storage_offset() + outline.storage_offset()
     return values.as_strided(outline.shape, outline.stride(), offset)
 

@@ -6,10 +6,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from safeq.private.transformers import CHECKPOINT_FUNCTION, SHOWS_CHECKPOINTING
 from safeq.report import Finding, Severity
 
 _FLAG = "gradient_checkpointing"
-_FUNCTION = "_gradient_checkpointing_func"
 _ENABLE = "activation_checkpointing_enable"
 if not hasattr(PreTrainedModel, _ENABLE):  # transformers 5.23 renamed it
     _ENABLE = "gradient_checkpointing_enable"
@@ -18,7 +18,7 @@ if not hasattr(PreTrainedModel, _ENABLE):  # transformers 5.23 renamed it
 def find_checkpointing_faults(model: nn.Module, severity: Severity = "error") -> list[Finding]:
     message = (
         "gradient_checkpointing was set by hand. transformers then keeps every activation, or "
-        f"fails for want of {_FUNCTION}."
+        f"fails for want of {CHECKPOINT_FUNCTION}."
     )
     fix = f"Call model.{_ENABLE}(), or safeq.patch(model), which sets it up."
     code = "checkpointing-not-enabled"
@@ -34,16 +34,20 @@ def repair_checkpointing(model: nn.Module) -> list[Finding]:
         blocks = _blocks(module)
         for target in [module, *([] if any(map(_flagged, blocks)) else blocks)]:
             setattr(target, _FLAG, True)
-            vars(target).setdefault(_FUNCTION, function)
+            vars(target).setdefault(CHECKPOINT_FUNCTION, function)
     return findings
 
 
 def _half_enabled(model: nn.Module) -> dict[str, nn.Module]:
+    if not SHOWS_CHECKPOINTING:
+        return {}
     found = {}
     for name, module in model.named_modules():
         if _flagged(module) and _follows_transformers(module):
             blocks = _blocks(module)
-            if _FUNCTION not in vars(module) or (blocks and not any(map(_flagged, blocks))):
+            if CHECKPOINT_FUNCTION not in vars(module) or (
+                blocks and not any(map(_flagged, blocks))
+            ):
                 found[name] = module
     return found
 

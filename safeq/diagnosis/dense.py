@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from safeq import experts
 from safeq.diagnosis.skip_list import saved_name
+from safeq.private.transformers import kept_in_float32
 from safeq.report import Finding
 from safeq.weights import quantized_layers
 from safeq.weights.live import layers_and_stacks
@@ -47,7 +48,7 @@ def _dense_matrices(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Param
     exempt: set[nn.Module] = {layer for _, layer in quantized_layers(model)}
     adapted, in_float32 = False, set[str]()  # transformers keeps some layers so for their range
     for module in model.modules():
-        in_float32.update(getattr(module, "_keep_in_fp32_modules", None) or ())
+        in_float32.update(kept_in_float32(module))
         if isinstance(module, nn.Embedding):
             exempt.add(module)
         if hasattr(type(module), "get_output_embeddings"):

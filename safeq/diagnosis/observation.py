@@ -13,9 +13,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from safeq.diagnosis.bypass import bypassed_adapter, skip_it
+from safeq.private.torch import is_sharded
 from safeq.report import Finding
 from safeq.weights import quantized_layers
-from safeq.weights.live import LAYER_TYPES, holds_floats, is_sharded
+from safeq.weights.live import LAYER_TYPES, holds_floats
 from safeq.weights.signatures import signed_objects
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max

@@ -12,6 +12,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from safeq.diagnosis.source import accesses, holds
+from safeq.private.accelerate import OLD_FORWARD
 from safeq.weights.floats import sharers
 
 _METADATA = {"device", "shape", "size", "ndim", "dim", "numel", "requires_grad", "grad"}
@@ -47,7 +48,7 @@ def weight_reads(model: nn.Module) -> Iterator[Read]:
     for module in model.modules():
         if _is_models_own(module):
             # accelerate's hooks keep the real forward aside; Liger binds its own to the module.
-            own = vars(module).get("_old_forward", vars(module).get("forward"))
+            own = vars(module).get(OLD_FORWARD, vars(module).get("forward"))
             forward = getattr(own, "__func__", None) or type(module).forward
             yield from _reads(module, forward, True, ())
 

@@ -104,5 +104,5 @@ def _adapter_route(outer: nn.Module, base: nn.Module) -> str:
         return "no adapter"
     if not isinstance(outer, LoraLinear):
         return f"adapter through peft ({type(outer).__module__}.{type(outer).__name__})"
-    terms = "its forward is replaced" if forward_replaced(outer) else outer.fused_terms()
-    return f"adapter through peft ({terms})" if isinstance(terms, str) else "adapter fused"
+    fused = "its forward is replaced" if forward_replaced(outer) else outer.fused_adapters()
+    return f"adapter through peft ({fused})" if isinstance(fused, str) else "adapter fused"

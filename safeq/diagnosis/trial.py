@@ -13,6 +13,7 @@ from torch import nn
 from safeq.diagnosis.loss import find_loss, find_misnamed_labels
 from safeq.diagnosis.observation import Observation
 from safeq.errors import QuantStateError
+from safeq.private.transformers import CHECKPOINT_FUNCTION
 from safeq.report import Finding
 from safeq.weights.snapshot import preserved_state
 
@@ -112,9 +113,7 @@ def _unreached(model: nn.Module, trainable: dict[str, nn.Parameter]) -> Iterator
     missed = [name for name, parameter in adapters.items() if parameter.grad is None]
     if missed:
         reentrant = any(
-            getattr(vars(module).get("_gradient_checkpointing_func"), "keywords", {}).get(
-                "use_reentrant"
-            )
+            getattr(vars(module).get(CHECKPOINT_FUNCTION), "keywords", {}).get("use_reentrant")
             for module in model.modules()
         )
         fix = (

@@ -11,9 +11,10 @@ from safeq.experts.lora import ParamWrapper
 from safeq.nn import merge_steps
 from safeq.nn.dense import unmerged_floats
 from safeq.nn.hooks import forward_replaced
+from safeq.private.accelerate import HOOK, OLD_FORWARD
 
 # safeq's attributes, and accelerate's.
-_DROPPED = ("_stacks", "compute_dtype", "forward", "_old_forward", "_hf_hook")
+_DROPPED = ("_stacks", "compute_dtype", "forward", OLD_FORWARD, HOOK)
 
 
 @torch.no_grad()

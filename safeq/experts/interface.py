@@ -6,7 +6,9 @@ from typing import Any
 from torch import nn
 from transformers.integrations import moe
 
+from safeq import private
 from safeq.experts.liger import is_liger
+from safeq.private.transformers import POST_EXPERT_NORM
 
 Shape = tuple[int, int, int]  # experts, rows and columns, as stored
 
@@ -31,6 +33,10 @@ def stack_names(module: nn.Module) -> tuple[str, str]:
 
 def obstacle(module: nn.Module, shapes: dict[str, Any], blocksize: int = BLOCKSIZE) -> str | None:
     """Why safeq cannot run these experts in 4 bits, if it cannot."""
+    if reason := private.obstacle(private.NO_EXPERTS):
+        return reason
+    if getattr(module, "has_post_expert_norm", False) and not hasattr(module, POST_EXPERT_NORM):
+        return f"its class has no {POST_EXPERT_NORM}"
     forward = type(module).forward
     if not (is_liger(forward) or getattr(forward, "__globals__", None) is vars(moe)):
         return "its class has a forward of its own"

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from safeq.private.torch import NAME_METHOD
+
 
 def is_liger(function: Any) -> bool:
     return getattr(function, "__module__", "").startswith("liger_kernel.")
@@ -20,7 +22,7 @@ class KeepsForward(nn.Module):
     def drop_liger(self) -> None:
         if is_liger(self.__dict__.get("forward")):
             del self.__dict__["forward"]
-            self.__dict__.pop("_get_name", None)
+            self.__dict__.pop(NAME_METHOD, None)
 
     def __getstate__(self) -> dict[str, Any]:
         self.drop_liger()

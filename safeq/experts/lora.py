@@ -41,8 +41,10 @@ class ParamWrapper(KeepsForward, MergingLayer, stock.ParamWrapper):
         return "base_layer." * len(adapter_layers(self)) + self.parameter_name
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        self._check_forward_args(x, *args, **kwargs)
-        kwargs.pop("adapter_names", None)
+        if kwargs.pop("adapter_names", None) is not None:
+            raise ValueError(
+                "As in peft, adapters on experts do not support mixed adapter batches."
+            )
         if self.merged_adapters and self.disable_adapters:
             self.unmerge()
         adapter = self.stack().joined(self.adapters_in_effect())

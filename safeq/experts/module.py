@@ -27,6 +27,8 @@ from safeq.experts.packing import (
 from safeq.experts.stack import Stack
 from safeq.groups import Groups
 from safeq.nn.hooks import set_class
+from safeq.private import NO_EXPERTS, require
+from safeq.private.torch import SHARDED
 from safeq.weights import is_sharded
 from safeq.weights.watch import settle
 
@@ -80,7 +82,7 @@ class Experts(KeepsForward):
         stacks = list(self._stacks.values())
         if is_sharded(self) and not is_sharded(stacks[0]):  # FSDP marks only submodules
             for stack in stacks:
-                vars(stack)["_is_fsdp_managed_module"] = True
+                vars(stack)[SHARDED] = True
         return stacks
 
     def dense_numel(self) -> int:
@@ -167,6 +169,7 @@ def _swiglu(self: Experts, gate_up: Tensor) -> Tensor:
 
 @cache
 def _mixed_into(stock_class: type) -> type[Experts]:
+    require(NO_EXPERTS)
     namespace = {
         "stock_class": stock_class,
         "__module__": Experts.__module__,

@@ -8,6 +8,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter
 
 from safeq.experts.interface import STACK_NAMES
+from safeq.private.transformers import CONVERSIONS
 
 
 def builds_stacks(conversion: Any) -> bool:
@@ -20,7 +21,7 @@ def save_as_they_are(model: Any, names: Collection[str]) -> None:
     Saving runs those of the last load backwards, or else the architecture's. They would split a
     stack by expert, as if its packed bytes were matrices.
     """
-    conversions = vars(model).get("_weight_conversions")
+    conversions = vars(model).get(CONVERSIONS)
     if conversions is None:
         usual = get_model_conversion_mapping(model, add_legacy=False)
         conversions = [c for c in usual if not isinstance(c, PrefixChange)]
@@ -31,4 +32,4 @@ def save_as_they_are(model: Any, names: Collection[str]) -> None:
         patterns = [target.replace("*", ".*") for target in conversion.target_patterns]
         return any(re.search(pattern, name) for pattern in patterns for name in names)
 
-    model._weight_conversions = [c for c in conversions if not produces_any(c)]
+    vars(model)[CONVERSIONS] = [c for c in conversions if not produces_any(c)]

@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._utils import _unflatten_dense_tensors
-from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from safeq.graphs import validation
@@ -16,6 +14,7 @@ from safeq.graphs.host_access import refusing_host_access
 from safeq.graphs.ledger import NotReplayable
 from safeq.graphs.state import StateReader
 from safeq.graphs.workspace import Workspace
+from safeq.private.torch import split_like, tree_flatten, tree_unflatten
 
 # Both sides launch the same kernels, but attention's backward sums in no fixed order.
 TOLERANCE = 2e-2
@@ -67,7 +66,7 @@ class BlockGraphs:
                     generator.set_state(resumed)
             gradients: list[torch.Tensor] = []
             for flat, like in self._gradients:
-                gradients += _unflatten_dense_tensors(flat.clone(), like)
+                gradients += split_like(flat.clone(), like)
             return _unpadded(self._dx, x) if self._needs_dx else None, gradients
 
     def run_eagerly(self, arguments: Arguments) -> Any:

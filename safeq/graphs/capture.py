@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from safeq.graphs.ledger import NotReplayable
+from safeq.private.torch import EXTENSION_FILE, stop_allocating_to_pool
 
 # CUDA allows one capture at a time in a process.
 LOCK = threading.RLock()
@@ -76,7 +77,7 @@ class Recorder:
         """Finish what capture_end skips when it raises, and leave the pool and stream behind."""
         _wrecks.append(graph)
         with contextlib.suppress(RuntimeError):  # newer versions of torch have done it
-            torch._C._cuda_endAllocateToPool(self.device.index, self._pool)
+            stop_allocating_to_pool(self.device.index, self._pool)
         self._stream = own_stream(self.device)
         self._open_pool()  # only a capture that ends well takes the generator out of capture mode
 
@@ -117,7 +118,7 @@ def own_stream(device: torch.device) -> torch.cuda.Stream:
 def _stream_creator() -> Callable[..., int]:
     """torch's own binding only makes streams that wait for the default one."""
     if torch.version.hip:  # a symbol is also looked up in the libraries that torch links to
-        return ctypes.CDLL(torch._C.__file__).hipStreamCreateWithFlags
+        return ctypes.CDLL(EXTENSION_FILE).hipStreamCreateWithFlags
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuStreamCreate
 
 

@@ -16,13 +16,15 @@ from safeq.graphs.key_values import KeyValueStore, capacity_for, require_ordinar
 from safeq.graphs.ledger import Ledger, NotReplayable
 from safeq.graphs.state import State, surroundings
 from safeq.graphs.step import StepGraph, StepInputs
+from safeq.private import NO_GRAPHS, obstacle
+from safeq.private.transformers import PREPARE_CACHE, STOPPING_CRITERIA
 
 # The model's methods that `Generation` shadows, and its own that stand in for them. The sampling
 # loop looks `__call__` up on the instance for its decode step; `model(...)` never does.
 _SHADOWED = {
     "generate": "generate",
-    "_prepare_cache_for_generation": "prepare_cache",
-    "_get_stopping_criteria": "stopping_criteria",
+    PREPARE_CACHE: "prepare_cache",
+    STOPPING_CRITERIA: "stopping_criteria",
     "__call__": "step",
 }
 # The user's code that runs between tokens, and so could change the model.
@@ -78,6 +80,8 @@ class Generation:
             run.refusal = "another generate() call is using the graphs"
         elif kwargs.get("custom_generate") is not None:
             run.refusal = "the call brings its own decoding loop"
+        else:
+            run.refusal = obstacle(NO_GRAPHS)
         token = _current.set(run)
         try:
             return self._stock("generate")(*args, **kwargs)
@@ -98,11 +102,11 @@ class Generation:
                 run.refusal = f"the call uses {mode.value.replace('_', ' ')}"
             elif config.is_assistant:
                 run.refusal = "the model drafts for assisted generation"
-        prepare = self._stock("_prepare_cache_for_generation")
+        prepare = self._stock(PREPARE_CACHE)
         return prepare(config, model_kwargs, mode, *args, **kwargs)
 
     def stopping_criteria(self, *args: Any, **kwargs: Any) -> StoppingCriteriaList:
-        criteria = self._stock("_get_stopping_criteria")(*args, **kwargs)
+        criteria = self._stock(STOPPING_CRITERIA)(*args, **kwargs)
         run = self._run()
         return StoppingCriteriaList([*criteria, run]) if run else criteria
 

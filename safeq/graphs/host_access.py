@@ -6,10 +6,14 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from safeq.graphs.ledger import NotReplayable
+from safeq.private.torch import (
+    TorchDispatchMode,
+    copy_operator,
+    linalg_check_operator,
+    tree_flatten,
+)
 
 aten = torch.ops.aten
 _READS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
@@ -74,7 +78,7 @@ class _Operators(TorchDispatchMode):
         return result
 
     def _needs_host(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-        if func is aten._to_copy.default:
+        if func is copy_operator:
             return (kwargs.get("device") or args[0].device).type != args[0].device.type
         if func is aten.copy_.default:
             return isinstance(args[1], torch.Tensor) and args[0].device != args[1].device
@@ -84,10 +88,10 @@ class _Operators(TorchDispatchMode):
                 return indices[0].device != args[0].device  # x[mask] = 0 is a masked fill
             return any(i.dtype == torch.bool or i.device != args[0].device for i in indices)
         reads = torch.Tag.data_dependent_output in func.tags
-        reads |= func is aten._linalg_check_errors.default
+        reads |= func is linalg_check_operator
         resizes = torch.Tag.dynamic_output_shape in func.tags and not kwargs.get("output_size")
         return (reads or resizes) and self._is_on_device(args)
 
     def _is_on_device(self, tree: Any) -> bool:
-        tensors = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+        tensors = (leaf for leaf in tree_flatten(tree)[0] if isinstance(leaf, torch.Tensor))
         return any(tensor.device == self.device for tensor in tensors)

@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from safeq.graphs.generation import Generation
 from safeq.graphs.training import ReplayedCheckpoint, Training
+from safeq.private import NO_GRAPHS, obstacle
 
 _ATTRIBUTE = "_safeq_graphs"
 _PARTS = {"training": Training, "checkpoint": ReplayedCheckpoint, "generation": Generation}
@@ -52,7 +53,7 @@ class Graphs:
             return ["removed"]
         lines = self.training.ledger.describe() or [f"training: {self._training_outlook()}"]
         for generation in self.generations:
-            outlook = self._device_obstacle() or "generate() will replay its decode step"
+            outlook = self._obstacle() or "generate() will replay its decode step"
             lines += generation.ledger.describe() or [f"generation: {outlook}"]
         return lines
 
@@ -60,13 +61,15 @@ class Graphs:
         count = sum(bool(part.block.gradient_checkpointing) for part in self.checkpoints)
         if not self.checkpoints:
             return "runs eagerly: the model has no blocks that transformers can checkpoint"
-        if reason := self._device_obstacle():
+        if reason := self._obstacle():
             return reason
         if not count:
             return "runs eagerly while gradient checkpointing is off"
         return f"{count} checkpointed blocks will be replayed"
 
-    def _device_obstacle(self) -> str | None:
+    def _obstacle(self) -> str | None:
+        if reason := obstacle(NO_GRAPHS):
+            return f"runs eagerly: {reason}"
         if any(parameter.is_cuda for parameter in self._hosts[0].parameters()):
             return None
         return "runs eagerly while the model is not on a CUDA device"

@@ -17,19 +17,17 @@ from safeq.graphs.ledger import NotReplayable
 from safeq.graphs.objects import Identity, Objects, Opaque
 from safeq.nn import LoraLinear, QuantizedLinear, replay_key
 from safeq.nn.hooks import intercepted
+from safeq.private.accelerate import HOOK
+from safeq.private.torch import CALL_HOOKS, dispatch_modes, transforms_active
+from safeq.private.transformers import BOOKKEEPING, OUTPUT_ATTENTIONS, attention_name
 from safeq.weights import QuantizedWeight, is_sharded
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # These wake transformers' output-capturing hooks.
-_RECORDED_OUTPUTS = ("output_hidden_states", "_output_attentions", "output_router_logits")
+_RECORDED_OUTPUTS = ("output_hidden_states", OUTPUT_ATTENTIONS, "output_router_logits")
 # torch's own tables are read separately. The rest never reach a forward pass.
 _NOT_SETTINGS = (vars(nn.Module()).keys() - {"training"}) | {
-    "_gradient_checkpointing_func",
-    "_output_capturing_hooks_installed",
-    "_require_grads_hook",
-    "_require_grads_hooks",
+    *BOOKKEEPING,
     "_stacks",  # in the key of safeq's experts
-    "_weight_conversions",
     "generation_config",
     "hf_quantizer",
     "peft_config",
@@ -128,7 +126,7 @@ class _Survey:
     def _module(self, name: str, module: nn.Module) -> tuple[Any, ...]:
         attributes, note = vars(module), self.objects.note
         place = _family(name) or type(module).__name__
-        for table in attributes, *(attributes[table] for table in _HOOKS):
+        for table in attributes, *(attributes[table] for table in CALL_HOOKS):
             note(table)
         if reason := _obstacle(module):
             self.obstacle = self.obstacle or f"{place} {reason}"
@@ -183,7 +181,7 @@ class _Survey:
 
     def _attention(self, config: PreTrainedConfig) -> Hashable:
         """A model finds it by name, in a registry."""
-        name = config._attn_implementation
+        name = attention_name(config)
         if not isinstance(name, str) or name not in ALL_ATTENTION_FUNCTIONS:
             return None
         function = self.objects.read(ALL_ATTENTION_FUNCTIONS.__getitem__, name)
@@ -212,10 +210,10 @@ def _obstacle(module: nn.Module) -> str | None:
     attributes = vars(module)
     if is_sharded(module):
         return "is sharded by FSDP"
-    placement = attributes.get("_hf_hook")
+    placement = attributes.get(HOOK)
     if placement is not None and getattr(placement, "offload", True):
         return "is offloaded by accelerate"
-    for hook in chain.from_iterable(attributes[table].values() for table in _HOOKS):
+    for hook in chain.from_iterable(attributes[table].values() for table in CALL_HOOKS):
         if not _is_inert(hook):
             return f"has a hook ({getattr(hook, '__qualname__', type(hook).__name__)})"
     return None
@@ -232,7 +230,7 @@ def _is_inert(hook: Any) -> bool:
 
 def surroundings(device: torch.device) -> Hashable:
     """The process's and the thread's settings that choose kernels."""
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+    if dispatch_modes() or transforms_active():
         raise NotReplayable("a torch dispatch mode or function transform is active")
     if intercepted():
         raise NotReplayable("a global module hook is registered")

@@ -14,6 +14,7 @@ from safeq.graphs.key_values import KeyValueStore, disposable
 from safeq.graphs.ledger import NotReplayable
 from safeq.graphs.objects import PLAIN
 from safeq.graphs.state import StateReader
+from safeq.private.torch import add_to_each
 
 # The eager step attends over a different length, so 16-bit rounding differs in every layer.
 TOLERANCE = 0.1
@@ -122,7 +123,7 @@ class StepGraph:
         """Load the inputs that the next step will most likely have."""
         self._inputs["input_ids"].copy_(tokens)
         counters = [self._inputs[name] for name in _POSITIONS if name in self._inputs]
-        torch._foreach_add_([self._position, *counters], 1)
+        add_to_each([self._position, *counters], 1)
 
     def has_loaded(self, inputs: StepInputs) -> bool:
         return all(torch.equal(self._part(name, t), t) for name, t in inputs.tensors.items())

@@ -16,6 +16,8 @@ from safeq.graphs.cache import GraphCache
 from safeq.graphs.ledger import Ledger, NotReplayable
 from safeq.graphs.state import surroundings
 from safeq.graphs.workspace import Workspace
+from safeq.private import NO_GRAPHS, obstacle
+from safeq.private.transformers import CHECKPOINT_FUNCTION
 
 # From this many values in the hidden states (4,096 tokens of an 8B model) the GPU is the
 # bottleneck, and a graph would only add padding and hold memory.
@@ -40,7 +42,7 @@ class Training:
 
 
 class ReplayedCheckpoint:
-    """Stands in a block's `_gradient_checkpointing_func`."""
+    """Stands in for a block's checkpoint function."""
 
     def __init__(self, block: nn.Module, training: Training) -> None:
         self.block, self.training = block, training
@@ -53,18 +55,18 @@ class ReplayedCheckpoint:
     def attach(self) -> None:
         """Take the place again after `gradient_checkpointing_enable`, which Trainer calls."""
         attributes = vars(self.block)
-        current = attributes.get("_gradient_checkpointing_func", self)
+        current = attributes.get(CHECKPOINT_FUNCTION, self)
         if current is not self:
             self.original = current
-            attributes["_gradient_checkpointing_func"] = self
+            attributes[CHECKPOINT_FUNCTION] = self
 
     def free(self) -> None:
         self._cache = None
 
     def detach(self) -> None:
         self.free()
-        if vars(self.block).get("_gradient_checkpointing_func") is self:
-            vars(self.block)["_gradient_checkpointing_func"] = self.original
+        if vars(self.block).get(CHECKPOINT_FUNCTION) is self:
+            vars(self.block)[CHECKPOINT_FUNCTION] = self.original
 
     def __call__(self, call: Any, *args: Any, **options: Any) -> Any:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
@@ -83,6 +85,8 @@ class ReplayedCheckpoint:
         return self.original(call, *args, **options)
 
     def _require_ordinary(self, call: Any, options: dict[str, Any]) -> None:
+        if reason := obstacle(NO_GRAPHS):
+            raise NotReplayable(reason)
         function = getattr(self.original, "func", self.original)
         chosen = getattr(self.original, "keywords", {}).keys() | options.keys()
         if function is not checkpoint or not chosen <= _ORDINARY_OPTIONS:

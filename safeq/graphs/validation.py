@@ -8,6 +8,7 @@ import torch
 from safeq.graphs import capture
 from safeq.graphs.ledger import NotReplayable
 from safeq.graphs.state import StateReader
+from safeq.private.torch import edit_count
 
 
 class SelfModifying(NotReplayable):
@@ -41,9 +42,9 @@ def isolation(generator: torch.Generator) -> Iterator[None]:
 def steady_buffers(module: torch.nn.Module) -> Iterator[None]:
     """Refuse a module that writes to its buffers, and undo it: an extra run is not a step."""
     buffers = [buffer for buffer in module.buffers() if not buffer.is_inference()]
-    versions, values = [b._version for b in buffers], [b.clone() for b in buffers]
+    versions, values = [edit_count(b) for b in buffers], [b.clone() for b in buffers]
     yield
-    if versions != [buffer._version for buffer in buffers]:
+    if versions != [edit_count(buffer) for buffer in buffers]:
         for buffer, before in zip(buffers, values, strict=True):
             buffer.copy_(before)
         raise SelfModifying

@@ -9,6 +9,7 @@ import torch
 
 from safeq.graphs import capture
 from safeq.graphs.arguments import Extra, load_padded
+from safeq.private.torch import edit_count
 
 
 class Workspace:
@@ -39,7 +40,7 @@ class Workspace:
     def load(self, static: torch.Tensor, extra: Extra) -> None:
         """Masks and positions are the same for every block, and are copied once in a pass."""
         tensor, last = extra.tensor, self._loaded.get(extra.role)
-        version = 0 if tensor.is_inference() else tensor._version
+        version = edit_count(tensor)
         if not (last and last[0] is static and last[1] is tensor and last[2] == version):
             load_padded(static, tensor, extra.dims)
             self._loaded[extra.role] = static, tensor, version

@@ -10,6 +10,7 @@ from safeq.loading.quantizer import Int8Quantizer, Quantizer
 from safeq.loading.readers import Stop
 from safeq.loading.settings import prepare_arguments
 from safeq.patching import patch
+from safeq.private import NO_LOAD, require
 
 __all__ = ["Int8Quantizer", "Quantizer", "load"]
 
@@ -29,6 +30,7 @@ def load(
     quantization. `kwargs` go to `model_class.from_pretrained`. A setting that cannot be honoured
     raises `ValueError` before any weight is read.
     """
+    require(NO_LOAD)
     arguments = prepare_arguments(name, model_class, quantization_config, kwargs)
     try:
         # transformers' threads would read all dense experts before the first is quantized.

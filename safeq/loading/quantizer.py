@@ -21,6 +21,7 @@ from safeq.loading.contents import Contents, survey
 from safeq.loading.readers import Quantize, Step, with_readers
 from safeq.loading.settings import METHOD_4BIT, METHOD_INT8
 from safeq.merging.layers import device_of
+from safeq.private.transformers import CONVERSIONS, kept_in_float32
 from safeq.weights import quantized_layers
 
 _OFFLOADED = ("cpu", "disk")
@@ -45,7 +46,7 @@ class _Chooser(HfQuantizer):
         )
         # Experts that `replace_parameter_4bit` packed are saved without a quantization config.
         self.pre_quantized = self.pre_quantized or bool(self.contents.packed)
-        usual = self.get_modules_to_not_convert(model, None, model._keep_in_fp32_modules)
+        usual = self.get_modules_to_not_convert(model, None, kept_in_float32(model))
         skips = [*usual, *(settings.llm_int8_skip_modules or ())]
         if settings.llm_int8_enable_fp32_cpu_offload:
             skips += _offloaded(device_map)
@@ -134,9 +135,9 @@ class _Chooser(HfQuantizer):
         for module, shapes in layers.items():
             swap_in(module, shapes, settings.bnb_4bit_compute_dtype)
 
-        model._weight_conversions = [
+        vars(model)[CONVERSIONS] = [
             conversion
-            for conversion in model._weight_conversions
+            for conversion in vars(model)[CONVERSIONS]
             if not any(isinstance(step, Step) for step in getattr(conversion, "operations", ()))
         ]
         packed = [f"{name}.weight" for name, _ in quantized_layers(model)]
@@ -171,7 +172,7 @@ class Quantizer(_Chooser, Bnb4BitHfQuantizer):
         for name, layer in layers:
             model.set_submodule(name, layer.to_dense((), None, dtype, device_of(layer)))
         model = super()._dequantize(model, dtype)
-        vars(model).pop("_weight_conversions", None)  # so that it saves as its architecture does
+        vars(model).pop(CONVERSIONS, None)  # so that it saves as its architecture does
         return model
 
 

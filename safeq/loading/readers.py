@@ -30,6 +30,7 @@ from safeq.experts.packing import (
 )
 from safeq.experts.saving import builds_stacks
 from safeq.loading.contents import rearranged
+from safeq.private.transformers import dtype_plan, mark_initialized
 from safeq.weights import QuantizedWeight
 from safeq.weights.live import LAYER_TYPES
 from safeq.weights.serialized import read_state_dict, stock_tensors
@@ -67,7 +68,7 @@ class Step(ConversionOps):
 
     def dense(self, model: Any, name: str, value: Tensor) -> Tensor:
         """`value` in the dtype that it would get from a dense checkpoint."""
-        plan = model._get_dtype_plan(model.config.dtype)
+        plan = dtype_plan(model)
         kept = (dtype for glob, dtype in plan.items() if re.search(glob.replace("*", ".*"), name))
         return value.to(next(kept, model.get_parameter_or_buffer(name).dtype))
 
@@ -89,7 +90,8 @@ class Quantize(Step):
             if shape is None and not isinstance(module, LAYER_TYPES):
                 result[name] = value  # split from one saved tensor along with quantized ones
             elif _is_better_in_pieces(module, value):
-                result[name], module._is_hf_initialized = self.pack([value], value.shape), True
+                result[name] = self.pack([value], value.shape)
+                mark_initialized(module)
             elif shape is None:
                 result |= self.run_stock({name: value}, **context)
             elif isinstance(value, nn.Parameter):  # `ReadStack` has packed it

@@ -9,6 +9,8 @@ from torch import nn
 from safeq.merging.layers import is_finite, is_packed, is_quantized
 from safeq.merging.saving import pretrained_parts
 from safeq.nn.merge_steps import base_of
+from safeq.private.diffusers import LOADED_DTYPE
+from safeq.private.transformers import kept_in_float32
 
 
 class Precision:
@@ -18,10 +20,10 @@ class Precision:
         self.dtype = dtype or _loaded_dtype(model)
         self.spared: set[str] = set()
         for part in pretrained_parts(model):
-            self.spared.update(getattr(part, "_keep_in_fp32_modules_strict", None) or ())
+            self.spared.update(kept_in_float32(part, strictly=True))
             # transformers heeds this list only in float16, and diffusers always.
             if self.dtype == torch.float16 or isinstance(getattr(part, "config", None), dict):
-                self.spared.update(getattr(part, "_keep_in_fp32_modules", None) or ())
+                self.spared.update(kept_in_float32(part))
 
     def cast(self, module: nn.Module, path: str, quantized: bool = False) -> None:
         """Dense layers, unlike quantized ones, need their input's dtype. Buffers keep theirs."""
@@ -63,7 +65,7 @@ def _loaded_dtype(model: nn.Module) -> torch.dtype:
         return usual
     # `prepare_model_for_kbit_training` widens every parameter, but leaves the config.
     config: Any = getattr(parts[0], "config", None)
-    stated = getattr(config, "_pre_quantization_dtype", None) or getattr(config, "dtype", None)
+    stated = getattr(config, LOADED_DTYPE, None) or getattr(config, "dtype", None)
     if isinstance(stated, str) and plain:
         # Saving has overwritten it with the widened dtype's name. The values still tell.
         return _narrowest(max(plain, key=lambda p: 0 if p.is_meta else p.numel()))

@@ -19,6 +19,7 @@ from safeq.nn.dense import unmerged_floats
 from safeq.nn.hooks import bring_in, share_hooks
 from safeq.nn.merge_steps import base_of, is_adapter_layer
 from safeq.nn.terms import Merged, merged_bias
+from safeq.private.accelerate import HOOK
 
 if TYPE_CHECKING:
     from safeq.merging.dtypes import Precision
@@ -77,7 +78,7 @@ def merged(
     base = base_of(layer)
     if not (is_quantized(base) or merge_steps.pending(layer, names) or _unloads_itself(layer)):
         return layer.base_layer
-    hooked, offloaded = "_hf_hook" in vars(base), has_offloaded_params(base)
+    hooked, offloaded = HOOK in vars(base), has_offloaded_params(base)
     home = device_of(base)
     if isinstance(base, BITSANDBYTES_LAYERS):
         result = _from_bitsandbytes(layer, names, device or home)
@@ -91,7 +92,7 @@ def merged(
     require_finite(base_of(result))
     if is_quantized(base):
         share_hooks(base, result.train(base.training))
-    if hooked and device is None and "_hf_hook" not in vars(base_of(result)):
+    if hooked and device is None and HOOK not in vars(base_of(result)):
         add_hook_to_module(base_of(result), AlignDevicesHook(home, io_same_device=offloaded))
     return result
 

@@ -17,6 +17,7 @@ from safeq.merging import layers
 from safeq.nn import adoption, merge_steps
 from safeq.nn.hooks import forward_replaced, loaded
 from safeq.nn.merge_steps import base_of, is_adapter_layer
+from safeq.private import NO_MERGE, require
 from safeq.weights import is_sharded
 
 _LINEAR_LORA = (stock.Linear4bit, stock.Linear8bitLt, lora.Linear)
@@ -24,6 +25,7 @@ _LIBRARIES = ("transformers.", "peft.", "accelerate.", "safeq.")  # whose hooks 
 
 
 def check_model(model: nn.Module, names: list[str] | None) -> None:
+    require(NO_MERGE)
     if isinstance(names, str):
         raise TypeError(f"adapter_names must be a list of names, not the string {names!r}.")
     uses = Counter(module for _, module in model.named_modules(remove_duplicate=False))
@@ -45,7 +47,7 @@ def check_model(model: nn.Module, names: list[str] | None) -> None:
             method = state["quantization_method"]
             raise TypeError(f"safeq.merge takes bitsandbytes' weights, not those of {method}.")
         wraps = is_adapter_layer(module) or isinstance(module, AuxiliaryTrainingWrapper)
-        if wraps and names is None and state.get("_disable_adapters"):
+        if wraps and names is None and module.disable_adapters:
             raise ValueError(
                 f"Cannot merge while the adapters are disabled, as in {path}. Enable them, or call "
                 "unload() first for a model without them."

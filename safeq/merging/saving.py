@@ -9,6 +9,8 @@ from transformers import PreTrainedModel
 
 from safeq.nn.hooks import loaded
 from safeq.nn.rollback import configs_within
+from safeq.private.diffusers import LOADED_DTYPE, drop_from_config
+from safeq.private.transformers import CONVERSIONS, HAS_ADAPTER, IS_QUANTIZED, declare_ties
 
 # What the loaders of transformers and diffusers, and peft, leave on a model.
 _LEFTOVERS = (
@@ -20,9 +22,9 @@ _LEFTOVERS = (
     "is_4bit_serializable",
     "is_8bit_serializable",
     "peft_config",
-    "_hf_peft_config_loaded",
+    HAS_ADAPTER,
 )
-_CONFIG_LEFTOVERS = ("quantization_config", "_pre_quantization_dtype", "_is_quantized")
+_CONFIG_LEFTOVERS = ("quantization_config", LOADED_DTYPE, IS_QUANTIZED)
 
 
 def pretrained_parts(model: nn.Module) -> list[Any]:
@@ -37,20 +39,17 @@ def forget_quantization_and_adapters(model: nn.Module, dtype: torch.dtype) -> No
         state = vars(module)
         if "hf_quantizer" in state or "peft_config" in state:
             # Saving would undo the renamings of the last load, which may have been an adapter's.
-            state.pop("_weight_conversions", None)
+            state.pop(CONVERSIONS, None)
         for name in _LEFTOVERS:
             state.pop(name, None)
     for part in pretrained_parts(model):
-        state = vars(part)
         if isinstance(part, PreTrainedModel):
             for config in part.config, *configs_within(part.config):
                 config.dtype = dtype
                 for name in _CONFIG_LEFTOVERS:
                     vars(config).pop(name, None)
-        elif "_internal_dict" in state:  # diffusers' config, which is frozen
-            config = state["_internal_dict"]
-            kept = {key: value for key, value in config.items() if key not in _CONFIG_LEFTOVERS}
-            state["_internal_dict"] = type(config)(kept)
+        else:
+            drop_from_config(part, _CONFIG_LEFTOVERS)
 
 
 def settle_ties(model: nn.Module) -> None:
@@ -61,7 +60,7 @@ def settle_ties(model: nn.Module) -> None:
         intact = {target: source for target, source in ties.items() if _tie(part, target, source)}
         if intact == ties:
             continue
-        part._tied_weights_keys = intact  # or a later `tie_weights()` would discard one side
+        declare_ties(part, intact)  # or a later `tie_weights()` would discard one side
         # In T5's family the flag also scales the logits. Loading unties what is saved different.
         if not part.config.is_encoder_decoder:
             for config in part.config, part.config.get_text_config():

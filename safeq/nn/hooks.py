@@ -11,8 +11,11 @@ from accelerate.utils import align_module_device
 from torch import nn
 from torch.nn.modules import module as torch_module
 
+from safeq.private.accelerate import HOOK, OLD_FORWARD
+from safeq.private.torch import SHOWS_HOOKS, call_hook_tables
+
 # Where an instance can keep a bound `forward` that hides its class's; the second is accelerate's.
-FORWARD_SLOTS = ("forward", "_old_forward")
+FORWARD_SLOTS = ("forward", OLD_FORWARD)
 
 
 def intercepted(*modules: nn.Module) -> bool:
@@ -20,6 +23,8 @@ def intercepted(*modules: nn.Module) -> bool:
 
     Hooks for every module count too, as profilers and FLOP counters register them.
     """
+    if not SHOWS_HOOKS:
+        return True
     for module in modules:
         if (
             module._forward_hooks
@@ -42,8 +47,8 @@ def forward_replaced(module: nn.Module) -> bool:
     state = module.__dict__
     if "forward" not in state:
         return False
-    if "_old_forward" in state:
-        return type(state["forward"]) is not partial or not _is_own(state["_old_forward"], module)
+    if OLD_FORWARD in state:
+        return type(state["forward"]) is not partial or not _is_own(state[OLD_FORWARD], module)
     return not _is_own(state["forward"], module)
 
 
@@ -58,8 +63,8 @@ def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
 
 def share_hooks(source: nn.Module, target: nn.Module) -> None:
     """Give `target` the call hooks of `source`. Handles go on working unless both have some."""
-    for name, hooks in vars(source).items():
-        if name.startswith(("_forward_", "_backward_", "_is_full_backward_hook")) and hooks:
+    for name, hooks in call_hook_tables(source).items():
+        if hooks:
             own = getattr(target, name)
             setattr(target, name, own | hooks if own and isinstance(own, dict) else hooks)
 
@@ -86,8 +91,8 @@ def _is_own(forward: Any, module: nn.Module) -> bool:
 
 
 def _only_places(module: nn.Module) -> bool:
-    hook = module.__dict__.get("_hf_hook")
-    plain = hook is None or (
+    hook: Any = module.__dict__.get(HOOK)
+    plain = (hook is None and OLD_FORWARD not in module.__dict__) or (
         type(hook) is AlignDevicesHook and not (hook.offload or hook.io_same_device or hook.no_grad)
     )
     return plain and not forward_replaced(module)

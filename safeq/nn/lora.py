@@ -11,6 +11,10 @@ from safeq.nn import adoption
 from safeq.nn.base import QuantizedLinear
 from safeq.nn.hooks import intercepted
 from safeq.nn.merging_layer import MergingLayer
+from safeq.private import NO_FUSION, obstacle
+from safeq.private.accelerate import HOOK
+from safeq.private.peft import SHOWS_ADAPTERS
+from safeq.private.torch import SHOWS_HOOKS
 from safeq.weights import current_weight
 
 
@@ -27,18 +31,20 @@ class LoraLinear(MergingLayer):
 
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if not (args or kwargs):
-            adapters = self.fused_terms()
+            adapters = self.fused_adapters()
             if type(adapters) is list:
                 base: Any = self._modules["base_layer"]
                 weight = base.traced() if torch.compiler.is_compiling() else current_weight(base)
                 if weight is not None:
-                    if "_hf_hook" in base.__dict__:  # the move that the skipped hook would make
+                    if HOOK in base.__dict__:  # the move that the skipped hook would make
                         x = x.to(weight.data.device)
                     return base.adapted(x, weight, adapters)
         return super().forward(x, *args, **kwargs)
 
-    def fused_terms(self) -> list[Adapter] | str:
+    def fused_adapters(self) -> list[Adapter] | str:
         """The adapters in effect, or the reason why they need peft's forward."""
+        if not (SHOWS_ADAPTERS and SHOWS_HOOKS):
+            return str(obstacle(NO_FUSION))
         children: Any = self._modules
         base = children["base_layer"]
         if not isinstance(base, QuantizedLinear):

@@ -9,6 +9,7 @@ from safeq.nn import merge_steps
 from safeq.nn.hooks import forward_replaced
 from safeq.nn.merge_steps import base_of
 from safeq.nn.merged import MergeTarget
+from safeq.private import diffusers
 
 
 class MergingLayer(nn.Module):
@@ -32,7 +33,7 @@ class MergingLayer(nn.Module):
             return
         base = self.merge_target()
         # diffusers' hooks replace the forward, but only to move or cast the weights.
-        replaced = forward_replaced(base) and "_diffusers_hook" not in vars(base)
+        replaced = forward_replaced(base) and not diffusers.has_hook(base)
         if replaced or not isinstance(base, MergeTarget):
             raise TypeError(
                 f"The base layer, a {type(base).__name__}, has a class or a forward of its own, "

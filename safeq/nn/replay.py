@@ -17,11 +17,11 @@ def replay_key(layer: LoraLinear | QuantizedLinear) -> tuple[Hashable, ...] | st
     It covers the layer's children, but not hooks on the layer itself.
     """
     base: Any = layer
-    terms: list[Adapter] | str = []
+    adapters: list[Adapter] | str = []
     if isinstance(layer, LoraLinear):
-        base, terms = layer._modules["base_layer"], layer.fused_terms()
-    if isinstance(terms, str):
-        return terms
+        base, adapters = layer._modules["base_layer"], layer.fused_adapters()
+    if isinstance(adapters, str):
+        return adapters
     weight = current_weight(base)
     if weight is None:
         return "its weight is a trainable float (has_fp16_weights)"
@@ -29,7 +29,7 @@ def replay_key(layer: LoraLinear | QuantizedLinear) -> tuple[Hashable, ...] | st
     key: list[Hashable] = [weight, getattr(base, "compute_dtype", None)]
     if base.merged_terms:
         key.append(base.unmerged_weight(weight))
-    for values in ((parameter(base, "bias"),), *terms, *base.merged_terms):
+    for values in ((parameter(base, "bias"),), *adapters, *base.merged_terms):
         for value in values:
             if isinstance(value, torch.Tensor) and value.is_cpu and not value.ndim:
                 value = value.item()  # a CPU scalar reaches a CUDA kernel by value

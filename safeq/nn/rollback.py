@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from safeq.private import accelerate
+
 # What a module keeps state in: bitsandbytes' int8 state, accelerate's hook, transformers' config.
-_HOLDERS = ("state", "_hf_hook", "config")
+_HOLDERS = ("state", accelerate.HOOK, "config")
 
 
 @contextmanager

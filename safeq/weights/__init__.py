@@ -3,9 +3,10 @@
 This is the only package that knows bitsandbytes' attribute names and state-dict keys.
 """
 
+from safeq.private.torch import is_sharded
 from safeq.weights.format import Format
 from safeq.weights.guarded import GuardedLayer, replace_weight
-from safeq.weights.live import compute_dtype, is_sharded, keeps_floats, quantized_layers
+from safeq.weights.live import compute_dtype, keeps_floats, quantized_layers
 from safeq.weights.quantized import QuantizedWeight
 from safeq.weights.repairs import plan_repairs, release
 from safeq.weights.signatures import signature

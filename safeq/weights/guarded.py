@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from safeq.errors import QuantStateError
+from safeq.private.torch import is_sharded
 from safeq.weights.fields import Sample
 from safeq.weights.live import (
     find_scales,
     find_state,
     holds_floats,
-    is_sharded,
     is_writable,
     plain_torch,
     storage_of,

@@ -9,6 +9,7 @@ import bitsandbytes as bnb
 import torch
 from torch import nn
 
+from safeq.private.torch import is_sharded, no_dispatch_modes
 from safeq.weights.faults import fault, naming, require_tensor, show
 from safeq.weights.fields import Fields4bit, FieldsInt8, Reading, Repair, Shape
 from safeq.weights.four_bit import resolve_4bit
@@ -94,11 +95,6 @@ def keeps_floats(layer: Any) -> bool:
     return holds_floats(layer)
 
 
-def is_sharded(layer: nn.Module) -> bool:
-    """Whether FSDP owns the parameters. It then lends the whole weight only for a call."""
-    return layer.__dict__.get("_is_fsdp_managed_module", False)
-
-
 def is_writable(layer: nn.Module) -> bool:
     """FSDP's parameters and a DataParallel replica's tensors are not the layer's to change."""
     return isinstance(layer._parameters.get("weight"), nn.Parameter) and not is_sharded(layer)
@@ -107,7 +103,7 @@ def is_writable(layer: nn.Module) -> bool:
 @contextmanager
 def plain_torch() -> Iterator[None]:
     """Leave the caller's modes: what is made here outlives the call, and is not recomputed."""
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableTorchDispatch():
+    with torch.inference_mode(False), torch.no_grad(), no_dispatch_modes():
         yield
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from safeq.weights.live import is_sharded
+from safeq.private.torch import is_sharded
 from safeq.weights.stock import relink, set_data
 
 Conversion = Callable[[torch.Tensor], torch.Tensor]

@@ -8,6 +8,8 @@ import bitsandbytes as bnb
 from torch import nn
 
 from safeq.errors import QuantStateError
+from safeq.private import accelerate
+from safeq.private.torch import is_sharded
 from safeq.report import Finding
 from safeq.weights.faults import fault, naming
 from safeq.weights.fields import Reading
@@ -18,7 +20,6 @@ from safeq.weights.live import (
     find_state,
     has_fp16_weights,
     holds_floats,
-    is_sharded,
     keeps_floats,
     layers_and_stacks,
     plain_torch,
@@ -139,7 +140,7 @@ def _offloaded(name: str, layer: Any) -> QuantStateError | str:
 
 
 def _hooks(module: nn.Module) -> tuple[Any, ...]:
-    hook = module.__dict__.get("_hf_hook")
+    hook = module.__dict__.get(accelerate.HOOK)
     return getattr(hook, "hooks", (hook,))
 
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-from torch._C import DisableTorchFunctionSubclass
 
+from safeq.private.torch import edit_count, no_subclass_overrides
 from safeq.weights.live import find_scales, find_state
 
 Signature = tuple[tuple[Any, ...], tuple[Any, ...]]
@@ -23,7 +23,7 @@ def signature(layer: Any) -> Signature:
         weight = attributes.get("weight")  # FSDP and DataParallel lend a plain tensor
     # Params4bit would send each property through Python, at microseconds apiece.
     # Every call of a layer comes here, so `find_scales` and `find_state` are spelled out too.
-    with DisableTorchFunctionSubclass():
+    with no_subclass_overrides():
         try:
             version = 0 if weight.is_inference() else weight._version
             packed = (weight.data_ptr(), version, id(weight), weight.nbytes)
@@ -77,7 +77,6 @@ def _parts(value: Any, depth: int) -> list[Any]:
 
 def _marks(value: Any) -> tuple[Any, ...]:
     try:
-        version = 0 if value.is_inference() else value._version
-        return value.data_ptr(), version, id(value), value.nbytes
+        return value.data_ptr(), edit_count(value), id(value), value.nbytes
     except (AttributeError, RuntimeError):
         return 0, 0, id(value), 0

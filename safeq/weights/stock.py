@@ -84,7 +84,8 @@ def set_data(layer: Any, data: torch.Tensor) -> Any:
     """Give the layer's frozen parameter new data. It stays the same object where torch allows."""
     parameter = layer.weight
     if parameter.is_meta != data.is_meta or parameter.is_inference() != data.is_inference():
-        fresh = torch.Tensor._make_subclass(type(parameter), data)
+        fresh = nn.Parameter(data, requires_grad=False)
+        fresh.__class__ = type(parameter)
         vars(fresh).update(vars(parameter))
         layer._parameters["weight"] = fresh
         return fresh

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from safeq.errors import QuantStateError
+from safeq.private.torch import is_sharded
 from safeq.weights.faults import naming
 from safeq.weights.fields import Reading, Sample
 from safeq.weights.floats import keep_dense
@@ -15,7 +16,6 @@ from safeq.weights.history import checksum, refuse_mismatch
 from safeq.weights.live import (
     find_state,
     holds_floats,
-    is_sharded,
     is_writable,
     keeps_floats,
     plain_torch,
