@@ -12,6 +12,7 @@ import torch
 
 MaskKind = Literal["hashed", "stored"]
 MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)
+_CPU_CHUNK = 2**17  # values hashed at once, so that the steps stay in the cache
 _INT32_MIN, _INT32_MAX = -(2**31), 2**31 - 1
 
 
@@ -39,9 +40,13 @@ class Mask:
                 )
                 for count, seed in zip(matrix.shape, self.drawn, strict=True)
             )
-            hashes = _scramble(row_keys[:, None] ^ column_keys)
+            height = max(_CPU_CHUNK // len(column_keys), 1) if matrix.is_cpu else len(row_keys)
             # Comparing in place and then casting is several times faster than a boolean mask.
-            self._factors = hashes.ge_(self.threshold).to(matrix.dtype)
+            parts = [
+                _scramble(keys[:, None] ^ column_keys).ge_(self.threshold).to(matrix.dtype)
+                for keys in row_keys.split(height)
+            ]
+            self._factors = parts[0] if len(parts) == 1 else torch.cat(parts)
         return self._factors.to(matrix.dtype)
 
 

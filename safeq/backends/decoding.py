@@ -61,7 +61,9 @@ def slices(weight: QuantizedWeight, values: int) -> Iterator[QuantizedWeight]:
         integers = untile(weight.data, form.layout, n, k).view(-1)
         weight = QuantizedWeight.trusted(form._replace(layout="row"), integers, weight.scales)
     aligned = form.blocksize // math.gcd(form.blocksize, k) or 1
-    rows = ceil_div(max(values // k, 1), aligned) * aligned
+    rows = max(values // k, 1)
+    # cuBLAS is slower on a part of its output that does not start on a multiple of 16 bytes.
+    rows = ceil_div(rows // 64 * 64 or rows, aligned) * aligned
     if rows >= n:
         yield weight
     else:

@@ -12,9 +12,17 @@ from safeq.backends.alignment import ready
 from safeq.backends.decoding import row_range
 from safeq.backends.dispatch import Kernel
 from safeq.backends.interface import Expand, Move, Multiply, Project
+from safeq.backends.profile import capturing
 from safeq.backends.torch_ops import expert_by_expert
+from safeq.errors import BackendError
 from safeq.groups import Groups
 from safeq.weights import QuantizedWeight
+
+
+def _refuse_capture(device: torch.device) -> None:
+    """Before CUDA does: a capture that it refuses leaves its memory behind."""
+    if capturing(device):
+        raise BackendError("at this size the experts' routing passes through the host")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +36,7 @@ class ExpertByExpert:
         adapter: Adapter | None, xa: Tensor | None, groups: Groups | None,
     ) -> None:  # fmt: skip
         assert groups is not None
+        _refuse_capture(x.device)
         expert_by_expert(self.multiply_one, out, x, weight, bias, adapter, xa, groups)
 
     def describe(self) -> str:
@@ -53,6 +62,8 @@ class DequantizedExperts:
         adapter: Adapter | None, xa: Tensor | None, groups: Groups | None,
     ) -> None:  # fmt: skip
         assert groups is not None and groups.offsets is not None
+        if self.waits:
+            _refuse_capture(x.device)
         self._start(out, x, bias, adapter, xa, groups)
         height, offsets = weight.format.out_features // groups.size, groups.offsets
         # Only the device knows how many of these rows are in use. torch asks for one to spare.
@@ -60,7 +71,7 @@ class DequantizedExperts:
         for first in range(0, groups.size, self.experts_at_once):
             stop = min(first + self.experts_at_once, groups.size)
             ends = offsets[first + 1 : stop + 1] - offsets[first]
-            if self.waits and not ends[-1]:
+            if self.waits and int(ends[-1]) == 0:
                 continue
             self.gather.launch(rows, x, groups, first, stop)
             dense = self.decode(row_range(weight, first * height, stop * height), self.dtype)

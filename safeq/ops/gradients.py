@@ -98,14 +98,20 @@ def project(t: Tensor, is_a: bool, adapter: Adapter, math: Math, groups: Groups 
 
 
 def _factor_gradients(
-    sides: dict[bool, Tensor], adapter: Adapter, math: Math, groups: Groups | None, wanted: Wanted
+    sides: dict[bool, Tensor],
+    adapter: Adapter,
+    math: Math,
+    groups: Groups | None,
+    wanted: Wanted,
+    xa: Tensor | None,
 ) -> tuple[dict[bool, Tensor], dict[bool, Tensor | None]]:
     """The gradients and the projections. These and `sides` are keyed by whether they are A's."""
-    narrow = sides[True].shape[-1] <= sides[False].shape[-1]
+    # If x's projection is known, each side is read once whichever is wider.
+    narrow = xa is not None or sides[True].shape[-1] <= sides[False].shape[-1]
     wide = not narrow
     plan = _plan(sides[narrow], narrow, sides[wide], adapter, math, groups)
     assert plan.wide_gradient and plan.narrow_gradient
-    projected = plan.project_narrow.launch(sides[narrow], adapter, groups)
+    projected = plan.project_narrow.launch(sides[narrow], adapter, groups) if xa is None else xa
     gradient, other = plan.wide_gradient.launch(sides[wide], projected, adapter, groups)
     found = {wide: gradient}
     if other is not None and (wanted.A if narrow else wanted.B):
@@ -116,11 +122,12 @@ def _factor_gradients(
 def gradients(
     dy: Tensor, x: Tensor | None, x_shape: tuple[int, ...], x_dtype: torch.dtype,
     weight: QuantizedWeight, adapter: Adapter | None, math: Math, wanted: Wanted,
-    groups: Groups | None = None, transposed: bool = False,
+    groups: Groups | None = None, transposed: bool = False, xa: Tensor | None = None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
     """dX, dA and dB, each None unless wanted. x is needed only for the last two.
 
-    `transposed` says that the forward product was, so that dY is what meets A.
+    `transposed` says that the forward product was, so that dY is what meets A. `xa` is its
+    projection, if that was kept.
     """
     if not dy.numel():
         return (
@@ -135,7 +142,7 @@ def gradients(
         adapter = ready_adapter(adapter)
         if x is not None:
             sides = {transposed: dy, not transposed: ready(x)}
-            found, projections = _factor_gradients(sides, adapter, math, groups, wanted)
+            found, projections = _factor_gradients(sides, adapter, math, groups, wanted, xa)
             back = projections[transposed]
         elif wanted.x:
             back = project(dy, transposed, adapter, math, groups)

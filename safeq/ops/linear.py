@@ -11,7 +11,7 @@ from safeq.backends.dispatch import dispatcher
 from safeq.backends.specs import Math
 from safeq.ops import plain, registered
 from safeq.ops.checks import refuse, refuse_compute_dtype
-from safeq.ops.gradients import Wanted, bias_gradient, gradients
+from safeq.ops.gradients import Wanted, bias_gradient, gradients, project, ready_adapter
 from safeq.ops.planning import multiply
 from safeq.ops.precision import FLOATS, dtypes_of
 from safeq.private import torch as private
@@ -26,13 +26,13 @@ class _SaveAndAllocate(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, bias: Tensor | None, A: Tensor | None, B: Tensor | None,
-        rest: tuple[QuantizedWeight, Adapter | None, Math, torch.dtype],
+        rest: tuple[QuantizedWeight, Adapter | None, Tensor | None, Math, torch.dtype],
     ) -> Tensor:  # fmt: skip
-        weight, adapter, math, dtype = rest
+        weight, adapter, xa, math, dtype = rest
         _, _, wants_a, wants_b, _ = ctx.needs_input_grad
         drawn = adapter.mask.drawn if adapter and adapter.mask else None
         ctx.save_for_backward(
-            x if wants_a or wants_b else None, A, B, drawn, weight.data, weight.scales
+            x if wants_a or wants_b else None, A, B, drawn, xa, weight.data, weight.scales
         )
         # No offloading or sharding takes the tables away.
         ctx.weight = weight.format, weight.tables
@@ -42,15 +42,16 @@ class _SaveAndAllocate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        x, A, B, drawn, data, scales = ctx.saved_tensors
+        x, A, B, drawn, xa, data, scales = ctx.saved_tensors
         (form, tables), (x_shape, x_dtype, math) = ctx.weight, ctx.call
         wants_x, wants_bias, wants_a, wants_b, _ = ctx.needs_input_grad
         weight = QuantizedWeight.trusted(form, data, scales, tables)
         adapter = ctx.adapter and Adapter.saved(A, B, drawn, *ctx.adapter)
-        followed = torch.is_grad_enabled() or private.is_batched_gradient(dy)
-        dx, dA, dB = (plain.gradients if followed else gradients)(
-            dy, x, x_shape, x_dtype, weight, adapter, math, Wanted(wants_x, wants_a, wants_b)
-        )
+        operands = dy, x, x_shape, x_dtype, weight, adapter, math, Wanted(wants_x, wants_a, wants_b)
+        if torch.is_grad_enabled() or private.is_batched_gradient(dy):
+            dx, dA, dB = plain.gradients(*operands)
+        else:
+            dx, dA, dB = gradients(*operands, xa=xa)
         return dx, bias_gradient(dy) if wants_bias else None, dA, dB, None
 
 
@@ -126,10 +127,14 @@ def linear(
     # Whatever watches operators would not see a kernel fill the output.
     if compiling or private.dispatch_modes() or private.jit_tracing() or not unwrapped:
         return registered.linear(x, bias, dtype, *registered.flatten(weight, adapter, math))
+    xa = None
     if needs_grad and torch.is_grad_enabled():
-        y = _save_and_allocate(x, bias, A, B, (weight, adapter, math, dtype))
+        # Under a mask it takes a kernel of its own anyway, which the backward pass is then spared.
+        if adapter is not None and adapter.mask and x.numel():
+            xa = project(x, True, ready_adapter(adapter), math, None)
+        y = _save_and_allocate(x, bias, A, B, (weight, adapter, xa, math, dtype))
     else:
         y = torch.empty(*shape[:-1], n, dtype=dtype, device=device)
     if y.numel():
-        multiply(y, x, weight, bias, adapter, None, None, math)
+        multiply(y, x, weight, bias, adapter, xa, None, math)
     return y

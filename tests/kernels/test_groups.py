@@ -109,6 +109,14 @@ def test_many_rows_dequantize_some_experts_at_a_time(backend, monkeypatch, routi
     backend.assert_ran("gather", "dequantize", "scatter", "expand", "project", "outer")
 
 
+@pytest.mark.parametrize("backend", ["triton", "torch"], indirect=True)
+def test_a_plan_that_waits_for_the_device_refuses_a_capture(backend, monkeypatch):
+    monkeypatch.setattr(tuning, "_multiply", lambda spec: "dequantizing is faster")
+    monkeypatch.setattr("safeq.ops.expert_plans.capturing", lambda device: True)
+    with pytest.raises(safeq.BackendError, match="through the host"):
+        Stack(backend.device).assert_right(ROUTINGS["ragged"]())
+
+
 def test_no_dense_stack_or_dense_delta_exists(backend, monkeypatch):
     stack, choices = Stack(backend.device), ROUTINGS["ragged"]().to(backend.device)
     x = stack.random(len(choices), stack.inputs, dtype=stack.dtype)

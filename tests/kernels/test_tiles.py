@@ -1,6 +1,5 @@
 """Every compiled kernel at its edges, whether or not the tuning would choose it there."""
 
-
 import pytest
 import torch
 
