@@ -97,7 +97,8 @@ def test_a_checkpoint_of_transformers_4_loads_without_loss(model, kind, checkpoi
 
 def test_the_dense_experts_of_a_stock_4_bit_checkpoint_are_quantized(folder, tmp_path):
     config = quantization_config("nf4_nested", torch.float32)
-    stock = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+    options = dict(quantization_config=config, device_map="cpu")  # a GPU may give other bits
+    stock = AutoModelForCausalLM.from_pretrained(folder, **options)
     stock.save_pretrained(tmp_path)
     assert torch.equal(logits(safeq.load(tmp_path, device_map="cpu")), logits(load(folder)))
 

@@ -17,7 +17,7 @@ from tests.gpu_check import schedule
 from tests.gpu_check.schedule import Step
 
 ROOT = Path(__file__).parents[2]
-SITE = ROOT / "build" / "site"
+SITE = ROOT / "build" / "site-packages"  # by this name, graphs tell libraries from the user's code
 SOURCES = ["safeq", "triton_kernels", "csrc", "tests", "benchmarks"]
 SUFFIXES = {".py", ".cu", ".cuh", ".cpp", ".h"}
 # Without torch's pool no graph can be captured, and these capture none.
@@ -115,7 +115,7 @@ def main() -> int:
     add("--folder", type=Path, default=ROOT / "build/gpu-check", help="default: build/gpu-check")
     names = [step.name for step in steps(ROOT, None, None) if not step.prepares]
     add("--steps", nargs="+", choices=names, default=names, help="default: all, in this order")
-    add("--wheels", type=Path, metavar="FOLDER", help="install these into build/site first")
+    add("--wheels", type=Path, metavar="FOLDER", help="install these under build/ first")
     options = parser.parse_args()
     gpu = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
     device = torch.cuda.get_device_name() if gpu else "no GPU"

@@ -24,7 +24,9 @@ from tests.graphs.stand_in import as_one_kernel
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("experts")
-    sizes = dict(num_hidden_layers=1, num_local_experts=4, moe_intermediate_size=64)
+    # In float32, a GPU's grouped kernels take only 8 rows an expert, and a padded batch has 224.
+    count = 32 if torch.cuda.is_available() else 4
+    sizes = dict(num_hidden_layers=1, num_local_experts=count, moe_intermediate_size=64)
     dense_model(**sizes).save_pretrained(folder)
     return folder
 

@@ -12,6 +12,7 @@ from safeq.adapter import Adapter
 from safeq.weights import Format, QuantizedWeight
 from tests.builders import relative_error
 from tests.kernels.oracle import MANY, Case
+from tests.kernels.test_groups import CHOICES, EXPERTS, Stack
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU = torch.device("cuda", 0)
@@ -111,6 +112,32 @@ def test_a_chain_of_overlapping_kernels_replays_exactly(rows, rank):
         graph.replay()
         assert torch.equal(out, want)
         assert torch.equal(chain(static), want)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("tokens", [1, 9, 40, 1000])
+def test_experts_replay_under_new_routings(tokens, transposed):
+    """Only bfloat16 reaches torch's grouped kernel. Two experts leave one of its launches empty."""
+    fused = tokens < 1000
+    if not (fused or backends.dispatcher.profile(GPU).groups_products_on_device):
+        pytest.skip("torch's grouped product reads the routing on the host")
+
+    def routing(experts):
+        return torch.rand(tokens, experts, device=GPU).topk(CHOICES).indices
+
+    stack, choices = Stack(GPU, dtype=torch.bfloat16, transposed=transposed), routing(EXPERTS)
+    stack.assert_right(choices)
+    x, graph = stack.random(tokens, stack.inputs, dtype=stack.dtype), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        with backends.record() as launched, torch.cuda.graph(graph):
+            out = stack.ours(x, choices)
+        assert (("multiply", "cuda") if fused else ("scatter", "triton")) in launched
+        for experts in (EXPERTS, 2) * 5:
+            choices.copy_(routing(experts))
+            x.normal_()
+            graph.replay()
+            assert relative_error(out, stack.exact(x, choices)) <= torch.finfo(stack.dtype).eps
+            assert torch.equal(out, stack.ours(x, choices))
 
 
 def test_nothing_synchronizes_or_stays_allocated():
