@@ -39,6 +39,7 @@ def plan_common_layers(device):
     for is_sorted in (False, True):
         plan_layer(device, EXPERTS, bf16, BF16, 32, groups=Grouping(128, is_sorted))
     plan_layer(device, EXPERTS, bf16, BF16, 32, groups=Grouping(128, False), transposed=True)
+    plan_layer(device, EXPERTS, Math.uniform(FP32), FP32, 8, groups=Grouping(128, False))
     dispatcher.kernel(RowsSpec("combine", dispatcher.profile(device), 2048, BF16, FP32))
 
 
