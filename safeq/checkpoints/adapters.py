@@ -212,6 +212,10 @@ def _differences(
             yield Finding("missing-tensor", key, message, fix)
     vocabulary = getattr(base.config.get_text_config(), "vocab_size", None)
     for key, tensor in offered.items():
+        # With resized embeddings, peft saves their trained tensors again under a second key.
+        twin = re.sub(r"\.(modules_to_save|trainable_tokens_delta)\b", r"\g<0>.default", key)
+        if twin in needed and needed[twin].untyped_storage() in filled and key not in needed:
+            continue
         if key not in needed:
             message = "The base model has no place for it, so peft would drop it."
             yield Finding("unused-tensor", key, message, fix)

@@ -7,15 +7,17 @@ from typing import Any
 import bitsandbytes as bnb
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from safeq import experts
 from safeq.checkpoints import dry_run
 from safeq.checkpoints.contents import Contents
 from safeq.checkpoints.dry_run import LoadFailure
-from safeq.checkpoints.files import Files
+from safeq.checkpoints.files import Files, read_config
 from safeq.diagnosis.bypass import find_bypasses
 from safeq.report import Finding
+from safeq.weights import quantized_layers
 
 RESTORE = "Restore the config.json that was saved with these weights."
 NEEDS_SAFEQ_LOAD = "needs-safeq-load"
@@ -34,7 +36,8 @@ def compare(contents: Contents) -> list[Finding]:
             classes = dry_run.usual_classes(config, "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM")
         if not classes:
             return [not_compared(f"transformers has no class {config.architectures}")]
-        return min((list(_as_class(cls, config, contents)) for cls in classes), key=badness)
+        findings = min((list(_as_class(cls, config, contents)) for cls in classes), key=badness)
+        return [*findings, *_generation_findings(contents.files)]
     except LoadFailure as failure:
         if isinstance(failure.__cause__, ImportError):
             return [not_compared(f"building it needs a package ({failure})")]
@@ -68,6 +71,17 @@ def _unknown(config: dict[str, Any]) -> Finding:
         return not_compared("config.json is not one of transformers'")
     message = f"The installed transformers has no model type {config['model_type']!r}."
     return Finding("load-failed", "config.json", message, "Upgrade transformers.")
+
+
+def _generation_findings(files: Files) -> Iterator[Finding]:
+    if (saved := read_config(files.folder, GENERATION_CONFIG_NAME)) is None:
+        return
+    try:
+        with dry_run.attempt():
+            GenerationConfig.from_dict(saved)
+    except LoadFailure as failure:
+        message = f"transformers refuses these settings, and the model with them. {failure}"
+        yield Finding("load-failed", GENERATION_CONFIG_NAME, message, "Correct or delete the file.")
 
 
 def _extra_tensors(files: Files, config: PreTrainedConfig) -> dict[str, torch.Tensor]:
@@ -115,16 +129,20 @@ def _differences(
         if key in missing or not isinstance(needed, torch.Tensor):
             continue
         module = model.get_submodule(name)
-        loaded = getattr(module, attribute)
+        if (loaded := getattr(module, attribute, None)) is None:
+            continue  # for Llama 4, transformers builds linear layers in place of the stacks
         shape = mismatched.get(key, loaded.shape)
         if isinstance(module, _LAYERS) and attribute == "weight":
-            yield from _quantized_layer(name, module)
-        elif _is_packed(loaded, shape, needed):
+            continue
+        if _is_packed(loaded, shape, needed):
             message = "The weight is quantized, but transformers builds a dense layer for it."
             fix = f"Take the layer out of llm_int8_skip_modules, if it is there. {RESTORE}"
             yield Finding("config-mismatch", name, message, fix)
         elif shape != needed.shape:
             yield wrong_shape(key, shape, needed.shape)
+    for name, layer in quantized_layers(model):
+        if f"{name}.weight" not in missing:
+            yield from _quantized_layer(name, layer)
 
     yield from find_bypasses(model)
 
@@ -136,10 +154,12 @@ def _is_packed(loaded: torch.Tensor, shape: torch.Size, needed: torch.Tensor) ->
     return needed.is_floating_point() and not loaded.is_floating_point()
 
 
-def _unused(key: str, model: nn.Module) -> Finding:
+def _unused(key: str, model: PreTrainedModel) -> Finding:
     """Another task's head or an old buffer is harmless. A part of a block or a layer is not."""
     *path, attribute = key.split(".")
     owner: Any = model
+    if path[:1] == [model.base_model_prefix] and model.base_model is model:
+        path = path[1:]  # a bare model, from a checkpoint with a head
     for name in path:
         owner = getattr(owner, name, None)
     inside = isinstance(owner, nn.Linear) or any(name.isdigit() for name in path)

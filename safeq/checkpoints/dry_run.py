@@ -63,6 +63,8 @@ def load(
     """The model on the meta device, and its missing, unexpected and mismatched keys."""
     tensors = {key: t if t.is_meta else t.as_subclass(_Readable) for key, t in outline.items()}
     with attempt():
+        if cls.config_class is config.sub_configs.get("text_config"):
+            config = config.get_text_config()  # as the Auto classes load a language model alone
         # Drawing values for a missing quantized weight would raise before its name is reported.
         members = {"initialize_weights": lambda self: None, "__module__": cls.__module__}
         uninitialized: Any = type(cls.__name__, (cls,), members)

@@ -85,6 +85,11 @@ def missing_files(files: Files, config: dict[str, object] | None) -> Iterator[Fi
     """Whether `from_pretrained` would find its way in the folder."""
     name = files.entry.name
     needed = adapters.CONFIG if name in ADAPTER_FILES else "config.json"
+    present = {path.name for path in files.folder.glob("adapter_*")}
+    if name in MODEL_FILES and adapters.CONFIG in present and present.isdisjoint(ADAPTER_FILES):
+        message = f"transformers finds {adapters.CONFIG}, and then fails for lack of its weights."
+        fix = f"Delete {adapters.CONFIG} if the adapter is merged. Otherwise restore its weights."
+        yield Finding("missing-file", ADAPTER_FILES[0], message, fix)
     if not (files.folder / needed).exists():
         fix = (
             "Copy it from where the weights were saved. To check the tensors alone, name the file."

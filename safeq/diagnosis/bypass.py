@@ -1,19 +1,19 @@
 """Quantized layers that their parent goes around, and the repair: decoding them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
-from safeq import ops
-from safeq.diagnosis.parents import Read, weight_reads
+from safeq.diagnosis.parents import Read, bypassed_lora, weight_reads
 from safeq.diagnosis.skip_list import saved_name
+from safeq.nn.dense import decode_in_place
 from safeq.report import Finding
 from safeq.weights import current_weight, quantized_layers
-from safeq.weights.floats import keep_dense
-from safeq.weights.live import holds_floats, is_writable, plain_torch
+from safeq.weights.live import LAYER_TYPES, holds_floats, is_writable
 
 
 def find_bypasses(model: nn.Module) -> Iterator[Finding]:
@@ -23,6 +23,10 @@ def find_bypasses(model: nn.Module) -> Iterator[Finding]:
             yield _finding(name, read)
         if read.values and read.always and isinstance(read.layer, BaseTunerLayer):
             yield bypassed_adapter(name, f"{read.reader} uses this layer's .weight directly")
+    # "all-linear" reaches such layers in sound models, and the only cost is an idle adapter.
+    for name, read in bypassed_lora(model).items():
+        if not isinstance(read.layer.base_layer, LAYER_TYPES):
+            yield replace(bypassed_adapter(name, _use(read)), severity="warning")
 
 
 def decode_read_layers(model: nn.Module) -> list[Finding]:
@@ -33,12 +37,9 @@ def decode_read_layers(model: nn.Module) -> list[Finding]:
         merged = getattr(read.layer, "merged", False)  # unmerging needs the quantized weight
         if not (read.always and ours and not merged and _is_misread(layer, read)):
             continue
-        with plain_torch():
-            weight = current_weight(layer)
-            assert weight is not None
-            decoded = ops.decode(weight, torch.float32).view(weight.shape)
-            keep_dense(layer, decoded.to(_dense_dtype(model, weight.format.dtype)))
-        current_weight(layer)  # lets go of the packed bytes
+        weight = current_weight(layer)
+        assert weight is not None
+        decode_in_place(layer, _dense_dtype(model, weight.format.dtype))
         message = f"{_use(read)}, so the weight has been decoded and stays dense."
         repairs.append(Finding("weight-read", name, message, skip_it(name), "repaired"))
     return repairs

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
 
+from peft.tuners import lora
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -41,6 +42,20 @@ def must_stay_dense(model: nn.Module) -> list[str]:
         for name, module in model.named_modules()
         if module in dense and isinstance(module, nn.Linear | Conv1D)
     ]
+
+
+def bypassed_lora(model: nn.Module) -> dict[str, Read]:
+    """The linear LoRA layers whose parent always takes the weight without the adapter, by name."""
+    reads = {read.layer: read for read in weight_reads(model) if read.values and read.always}
+    for name, module in model.named_modules():
+        # Each of its paths reads the weight. peft's own layer around it adds the adapter first.
+        if type(module) is nn.MultiheadAttention and not name.endswith("base_layer"):
+            reads[module.out_proj] = Read(module.out_proj, "MultiheadAttention.forward", True, True)
+    return {
+        name: reads[module]
+        for name, module in model.named_modules()
+        if module in reads and isinstance(module, lora.LoraLayer) and module.lora_B
+    }
 
 
 def weight_reads(model: nn.Module) -> Iterator[Read]:

@@ -32,12 +32,12 @@ def record_dense_layers(model: nn.Module) -> None:
         skipped = settings.llm_int8_skip_modules
         if skipped is None:  # a list replaces transformers' own choice, so it must repeat it
             skipped, kept = [], plain + kept
-        added = [_skipping_only(saved_name(name), packed) for name in kept]
+        added = [skipping_only(saved_name(name), packed) for name in kept]
         config.quantization_config = settings = copy.copy(settings)  # it may be the user's object
         settings.llm_int8_skip_modules = list(dict.fromkeys([*skipped, *added]))
 
 
-def _skipping_only(name: str, others: list[str]) -> str:
+def skipping_only(name: str, others: list[str]) -> str:
     """An entry for the skip list, where "classifier" would match "pre_classifier" too."""
     alone = all(should_convert_module(other, [name]) for other in others)
     return name if alone else f"{re.escape(name)}$"
@@ -52,6 +52,8 @@ def saved_name(name: str) -> str:
 
 def _is_adapters(name: str, model: nn.Module) -> bool:
     """Whether the layer is one that peft added, which it keeps in a dict by adapter name."""
+    if ".modules_to_save." in name:
+        return True
     container = name.rpartition(".")[0]
     owner, _, role = container.rpartition(".")
     return role in getattr(type(model.get_submodule(owner)), "adapter_layer_names", ())

@@ -3,16 +3,19 @@
 import re
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import BitsAndBytesConfig
 from transformers.integrations import replace_with_bnb_linear
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
 from transformers.quantizers.quantizers_utils import get_module_from_name, should_convert_module
 
 from safeq.diagnosis.parents import must_stay_dense
+from safeq.diagnosis.skip_list import skipping_only
 from safeq.experts import interface
 from safeq.experts.interface import BLOCKSIZE, Shape
 from safeq.experts.module import Experts, swap_in
@@ -25,6 +28,8 @@ from safeq.private.transformers import CONVERSIONS, kept_in_float32
 from safeq.weights import quantized_layers
 
 _OFFLOADED = ("cpu", "disk")
+# The ends of the names of the heads that peft trains in full.
+_HEADS = ("classifier", "score", "qa_outputs")
 
 
 class _Chooser(HfQuantizer):
@@ -40,14 +45,17 @@ class _Chooser(HfQuantizer):
         self, model: Any, device_map: Any = None, checkpoint_files: Any = None, **kwargs: Any
     ) -> None:
         settings = self.quantization_config
-        options = settings.options
-        self.contents = survey(
-            model, checkpoint_files, options["key_mapping"], options["weights_only"]
-        )
-        # Experts that `replace_parameter_4bit` packed are saved without a quantization config.
-        self.pre_quantized = self.pre_quantized or bool(self.contents.packed)
+        files = checkpoint_files, settings.options["key_mapping"], settings.options["weights_only"]
+        self.contents = survey(model, *files)
+        if self.pre_quantized and _split_experts(model, self.contents):
+            self.contents = survey(model, *files)
+        # The tensors decide. Experts that `replace_parameter_4bit` packed are saved without a
+        # quantization config, and a model that was decoded may have kept its own.
+        self.pre_quantized = bool(self.contents.packed)
         usual = self.get_modules_to_not_convert(model, None, kept_in_float32(model))
-        skips = [*usual, *(settings.llm_int8_skip_modules or ())]
+        skips = [*usual, *_heads(model), *(settings.llm_int8_skip_modules or ())]
+        if not self.pre_quantized:
+            skips += settings.options["saved_skips"]
         if settings.llm_int8_enable_fp32_cpu_offload:
             skips += _offloaded(device_map)
         self.modules_to_not_convert = skips
@@ -63,9 +71,13 @@ class _Chooser(HfQuantizer):
         ]
         self.stacks = {}
         self.layers = chosen + [name for name in experts if self._choose_experts(model, name)]
+        if not (self.layers or self.pre_quantized):
+            raise _nothing_to_quantize(model)
 
         dense = sorted({*linear, *experts} - {*self.layers})
-        self.saved_skips = dense if any(should_convert_module(n, usual) for n in dense) else None
+        self.saved_skips = None
+        if any(should_convert_module(name, usual) for name in dense):
+            self.saved_skips = [skipping_only(name, self.layers) for name in dense]
         if chosen:
             exact = f"(?:{'|'.join(map(re.escape, dense))})$"
             replace_with_bnb_linear(model, [exact], settings, self.pre_quantized)
@@ -179,6 +191,40 @@ class Quantizer(_Chooser, Bnb4BitHfQuantizer):
 @register_quantizer(METHOD_INT8)
 class Int8Quantizer(_Chooser, Bnb8BitHfQuantizer):
     """The `hf_quantizer` of an int8 model from `safeq.load`."""
+
+
+def _heads(model: nn.Module) -> list[str]:
+    """Entries for the skip list. transformers' own list misses a head that has a bias."""
+    last = [name for name, _ in model.named_parameters()][-1].rpartition(".")[0]
+    names = [name for name, _ in model.named_children() if name.endswith(_HEADS)]
+    if type(model.get_submodule(last)) is nn.Linear:
+        names.append(last)
+    return [rf"{re.escape(name)}(?=\.|$)" for name in names]
+
+
+def _split_experts(model: Any, contents: Contents) -> bool:
+    """bitsandbytes checkpoints of Llama 4 hold a linear layer for each expert, and no stacks."""
+    split = False
+    for name, module in list(model.named_modules()):
+        entry: Any = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__)
+        splits = entry and "bitsandbytes" in entry["quantization_methods"]
+        if splits and not any(key in contents.dense for key, _ in module.named_parameters(name)):
+            with torch.device("meta"):
+                model.set_submodule(name, entry["module_name"](model.config.get_text_config()))
+            split = True
+    return split
+
+
+def _nothing_to_quantize(model: nn.Module) -> ValueError:
+    kinds = {type(module) for module in model.modules() if isinstance(module, nn.Linear)}
+    if own := sorted(kind.__name__ for kind in kinds - {nn.Linear}):
+        cause = f"transformers quantizes plain nn.Linear layers, and not its {own[0]}"
+    else:
+        cause = "each linear layer is a head, tied, on the skip list or not in the checkpoint"
+    return ValueError(
+        f"Nothing in {type(model).__name__} can be quantized: {cause}. For the dense model, call "
+        "from_pretrained."
+    )
 
 
 def _offloaded(device_map: Any) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from accelerate.utils import extract_model_from_parallel
 from peft import PeftMixedModel, PeftModel
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import BaseTuner
 from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from torch import nn
@@ -116,6 +117,9 @@ class _Walk:
         return wrapper.modules_to_save[chosen[0]]
 
     def _merged_layer(self, layer: nn.Module, path: str) -> nn.Module:
+        if isinstance(layer, TrainableTokensLayer) and layers.is_quantized(layer.base_layer):
+            # A tied head that the skip list missed is dense, but still of bitsandbytes' class.
+            layer.base_layer = self.visit(layer.base_layer, path)
         with naming_layer(path):
             refusals.check_layer(layer, self.names, self.saves)
             merged = layers.merged(layer, self.names, self.precision, self.device, path)

@@ -12,6 +12,7 @@ from peft.tuners.tuners_utils import BaseTuner
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
 from torch.nn import functional as F
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from safeq.merging import layers
 from safeq.nn import adoption, merge_steps
@@ -21,6 +22,7 @@ from safeq.private import NO_MERGE, require
 from safeq.weights import is_sharded
 
 _LINEAR_LORA = (stock.Linear4bit, stock.Linear8bitLt, lora.Linear)
+_SPLIT_EXPERTS = [entry["module_name"] for entry in MODULES_TO_PATCH_FOR_QUANTIZATION.values()]
 _LIBRARIES = ("transformers.", "peft.", "accelerate.", "safeq.")  # whose hooks change no output
 
 
@@ -34,6 +36,12 @@ def check_model(model: nn.Module, names: list[str] | None) -> None:
         dense_lora = isinstance(module, lora.LoraLayer) and not layers.is_quantized(base)
         if dense_lora and uses[base] > uses[module]:
             raise ValueError(f"Cannot merge {path}: the model also calls it without its adapter.")
+        if type(module) in _SPLIT_EXPERTS:
+            raise TypeError(
+                f"Cannot merge {path}: transformers splits these experts for quantized checkpoints "
+                "only, and would load the saved model without them. Load the adapter onto the "
+                "model's 16-bit checkpoint, and merge there."
+            )
         if is_sharded(module):
             raise RuntimeError(
                 "Cannot merge a model that FSDP has sharded. Save the adapter, then load it onto "
@@ -57,6 +65,24 @@ def check_model(model: nn.Module, names: list[str] | None) -> None:
             plain = not (parameter.is_meta or layers.is_packed(parameter) or ".lora_" in path)
             if plain and (name == "bias" or parameter.requires_grad) and parameter.isnan().any():
                 raise ValueError(f"NaNs detected in {path}.{name}, so it cannot be merged.")
+    _check_bypasses(model, names)
+
+
+def _check_bypasses(model: nn.Module, names: list[str] | None) -> None:
+    from safeq.diagnosis.parents import bypassed_lora  # that package builds on this one
+
+    for path, read in bypassed_lora(model).items():
+        layer: Any = read.layer
+        if not isinstance(base_of(layer), nn.Linear):
+            continue
+        if any(
+            step.B.any()
+            for step in merge_steps.copy_adapters(layer, merge_steps.pending(layer, names))
+        ):
+            raise ValueError(
+                f"Cannot merge {path}: {read.reader} uses its .weight directly, so the adapter has "
+                "no effect now and would have one afterwards. Leave it out of target_modules."
+            )
 
 
 def check_layer(layer: Any, names: list[str] | None, saves: bool) -> None:

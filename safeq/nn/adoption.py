@@ -4,10 +4,13 @@ import functools
 from typing import Any, NoReturn
 
 import torch
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from safeq.nn.hooks import set_class
+from safeq.nn.trainable import decode_copies
+from safeq.weights.live import holds_floats
 
 SWAP_IN: dict[type, type[nn.Module]] = {}
 STOCK: dict[type, type[nn.Module]] = {}
@@ -46,6 +49,8 @@ def refuse_merge(*args: Any, **kwargs: Any) -> NoReturn:
 
 def _guard_merge(layer: Any, base: nn.Module) -> None:
     pefts = isinstance(layer, BaseTunerLayer) and type(layer).merge.__module__.startswith("peft.")
+    if isinstance(layer, TrainableTokensLayer) and type(base) in STOCK | SWAP_IN:
+        pefts = pefts and not holds_floats(base)  # a tied head that has stayed dense
     if pefts and (type(base) in STOCK or type(base) in SWAP_IN):
         vars(layer)["merge"] = refuse_merge
 
@@ -63,6 +68,7 @@ def install() -> None:
 def _adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if torch.compiler.is_compiling() or child is None:
         return
+    decode_copies(parent, name, child)
     if type(parent) in STOCK and name == "base_layer":
         swap(child)
     elif type(parent) in SWAP_IN and any(type(module) in STOCK for module in child.modules()):

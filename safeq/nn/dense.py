@@ -1,4 +1,4 @@
-"""A linear layer's weight in float32, as a merge starts from it."""
+"""A linear layer's weight as floats, for a merge or to stay dense."""
 
 from typing import Any
 
@@ -10,7 +10,8 @@ from safeq.nn.hooks import loaded
 from safeq.nn.merged import MergeTarget, map_weight
 from safeq.nn.terms import Merged
 from safeq.weights import current_weight
-from safeq.weights.live import LAYER_TYPES
+from safeq.weights.floats import keep_dense
+from safeq.weights.live import LAYER_TYPES, plain_torch
 
 
 @torch.no_grad()
@@ -32,3 +33,12 @@ def unmerged_floats(
         else:
             weight = ops.decode(map_weight(packed, lambda t: t.to(device)), torch.float32)
         return weight, None if bias is None else bias.to(weight, copy=True), steps
+
+
+def decode_in_place(layer: Any, dtype: torch.dtype) -> None:
+    """Give a quantized layer its decoded weight, which then stays dense."""
+    with plain_torch():
+        weight = current_weight(layer)
+        assert weight is not None
+        keep_dense(layer, ops.decode(weight, torch.float32).view(weight.shape).to(dtype))
+    current_weight(layer)  # lets go of the packed bytes

@@ -38,6 +38,16 @@ def fault(code: str, field: str, expected: str, found: str) -> QuantStateError:
     return QuantStateError("", field, expected, found, REMEDIES[code], code)
 
 
+def other_size(field: str, expected: str, found: str) -> QuantStateError:
+    """For a weight that is sound in itself, in a layer of another shape."""
+    remedy = (
+        "If the layer is meant to differ from the checkpoint's, as a head with other labels is, "
+        "load with safeq.load or name it in llm_int8_skip_modules. Gather the weight if it is a "
+        "shard."
+    )
+    return QuantStateError("", field, expected, found, remedy, "wrong-size")
+
+
 @contextmanager
 def naming(layer: str) -> Iterator[None]:
     """Put the layer's name into state errors raised inside."""

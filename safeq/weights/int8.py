@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from safeq.weights.faults import fault, require_floats, require_tensor, show
+from safeq.weights.faults import fault, other_size, require_floats, require_tensor, show
 from safeq.weights.fields import (
     FieldsInt8,
     Reading,
@@ -35,6 +35,8 @@ def resolve_int8(fields: FieldsInt8) -> Reading:
     if fields.layer_shape is None and stored.dim() != 2:
         raise fault("wrong-size", "weight", "a matrix", show(stored))
     shape = fields.layer_shape or (len(scales), stored.shape[1])
+    if stored.shape == (len(scales), shape[1]) != shape:
+        raise other_size("weight", f"the layer's {list(shape)}", show(stored))
     if len(scales) != shape[0] or not len(scales):
         raise fault(
             "wrong-size", "SCB", f"{shape[0] or 'some'} scales, one a row", str(len(scales))

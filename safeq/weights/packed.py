@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from safeq.weights.faults import fault, require_tensor, show
+from safeq.weights.faults import fault, other_size, require_tensor, show
 from safeq.weights.fields import Fields4bit, Repair, Shape, holds_integers
 from safeq.weights.nibbles import undo_cpu_repacking, was_cast
 
@@ -32,6 +32,12 @@ def resolve_shape(fields: Fields4bit, repairs: list[Repair]) -> Shape:
         if stated[1] == 1 and math.prod(layer) / count in (2, 4, 8):
             found += ", the shape of packed bytes: they were quantized again"
             raise fault("requantized", "shape", str(list(layer)), found)
+        if (
+            getattr(fields.packed, "nbytes", None)
+            == (count + 1) // 2
+            != (math.prod(layer) + 1) // 2
+        ):
+            raise other_size("shape", f"the layer's {list(layer)}", found)
     repairs.append(Repair(f"shape was {show(stated)}; the layer and its bytes say {list(layer)}."))
     return layer
 
