@@ -51,6 +51,8 @@ def _dense_matrices(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Param
         in_float32.update(kept_in_float32(module))
         if isinstance(module, nn.Embedding):
             exempt.add(module)
+        if isinstance(module, experts.Experts):  # beside the stacks are only norms and biases
+            exempt.update(module.modules())
         if hasattr(type(module), "get_output_embeddings"):
             exempt.update(_inside(module.get_output_embeddings()))  # type: ignore[operator]
         for role in getattr(type(module), "adapter_layer_names", ()):

@@ -11,7 +11,9 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from transformers.pytorch_utils import Conv1D
 
+from safeq import experts
 from safeq.diagnosis.bypass import bypassed_adapter, skip_it
 from safeq.private.torch import is_sharded
 from safeq.report import Finding
@@ -32,6 +34,7 @@ class Observation(TorchFunctionMode):
         self._ran: set[nn.Module] = set()
         self._finite: list[tuple[nn.Module, torch.Tensor]] = []  # for each output, in order
         self._peaks: list[tuple[nn.Module, torch.Tensor]] = []  # of linear layers' ins and outs
+        self._experts = set(filter(experts.is_supported, self._names))
         layers = [m for _, m in quantized_layers(model) if not (is_sharded(m) or holds_floats(m))]
         # Layers by the addresses of their tensors.
         self._bytes = {address: m for m in layers for address in _addresses([m.weight])}
@@ -81,7 +84,8 @@ class Observation(TorchFunctionMode):
         output = output[0] if isinstance(output, tuple) and output else output
         if _is_float(output):
             self._finite.append((module, output.isfinite().all()))
-        if isinstance(module, nn.Linear):  # autocast narrows both sides of these
+        # Autocast narrows both sides of these.
+        if isinstance(module, nn.Linear | Conv1D) or module in self._experts:
             sides = filter(_is_float, (*inputs[:1], output))
             self._peaks += [(module, side.abs().max()) for side in sides]
         if self._running and self._running[-1] is module:
@@ -89,6 +93,11 @@ class Observation(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func.__name__ == "mul" and self._experts.intersection(self._running[-1:]):
+            gated = func(*args, **kwargs)  # the down projection's input, which no hook sees
+            if _is_float(gated):
+                self._peaks.append((self._running[-1], gated.abs().max()))
+            return gated
         if any(isinstance(module, (*LAYER_TYPES, BaseTunerLayer)) for module in self._running):
             return func(*args, **kwargs)
         used = _addresses([*args, *kwargs.values()])

@@ -15,6 +15,7 @@ import safeq
 from safeq.checkpoints import check_checkpoint
 from tests.builders import quantization_config, relative_error, token_batch
 from tests.checkpoints.saved import edit_json, errors
+from tests.experts.architectures import architectures, tiny_model
 from tests.experts.models import (
     SIZES,
     decoded,
@@ -23,6 +24,7 @@ from tests.experts.models import (
     logits,
     packed_names,
     randomized,
+    with_adapter,
 )
 from tests.experts.test_models import multimodal
 
@@ -204,3 +206,21 @@ def test_check_reads_the_settings_beside_the_weights(name, content, code, tmp_pa
     assert check_checkpoint(saved(dense_model("qwen2"), tmp_path)).ok
     (tmp_path / name).write_text(json.dumps(content))
     assert {found for found, _ in errors(check_checkpoint(tmp_path))} == {code}
+
+
+@pytest.mark.parametrize(("up", "down"), [(1, 1), (1, 1e7), (2e3, 1e-4)])
+def test_check_names_experts_that_would_overflow_float16(up, down, tmp_path):
+    dense = dense_model()
+    dense.model.layers[1].mlp.experts.gate_up_proj.data *= up
+    dense.model.layers[1].mlp.experts.down_proj.data *= down
+    model = with_adapter(load(saved(dense, tmp_path)))
+    places = [f.where for f in safeq.check(model, token_batch()).findings]
+    with torch.autocast("cpu", torch.float16):
+        overflows = not model(**token_batch()).loss.isfinite()
+    assert overflows == (up * down != 1) == len(places)
+    assert all("layers.1.mlp.experts" in place for place in places)
+
+
+@pytest.mark.skipif("ergo" not in architectures(), reason="no experts with a norm of their own")
+def test_the_norms_of_quantized_experts_are_not_taken_for_dense_experts(tmp_path):
+    assert safeq.check(load(saved(tiny_model("ergo"), tmp_path))).findings == []
