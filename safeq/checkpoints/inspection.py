@@ -84,6 +84,8 @@ def whole_findings(contents: Contents, base: str | None = None) -> list[Finding]
 def missing_files(files: Files, config: dict[str, object] | None) -> Iterator[Finding]:
     """Whether `from_pretrained` would find its way in the folder."""
     name = files.entry.name
+    if files.entry.stem == "pytorch_lora_weights":
+        return  # diffusers' adapters come without a config
     needed = adapters.CONFIG if name in ADAPTER_FILES else "config.json"
     present = {path.name for path in files.folder.glob("adapter_*")}
     if name in MODEL_FILES and adapters.CONFIG in present and present.isdisjoint(ADAPTER_FILES):

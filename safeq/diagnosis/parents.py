@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import torch
 from peft.tuners import lora
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -46,7 +47,7 @@ def must_stay_dense(model: nn.Module) -> list[str]:
 
 def bypassed_lora(model: nn.Module) -> dict[str, Read]:
     """The linear LoRA layers whose parent always takes the weight without the adapter, by name."""
-    reads = {read.layer: read for read in weight_reads(model) if read.values and read.always}
+    reads: dict[Any, Read] = {r.layer: r for r in weight_reads(model) if r.values and r.always}
     for name, module in model.named_modules():
         # Each of its paths reads the weight. peft's own layer around it adds the adapter first.
         if type(module) is nn.MultiheadAttention and not name.endswith("base_layer"):
@@ -74,7 +75,7 @@ def _reads(
     function = inspect.unwrap(method)
     if not isinstance(function, FunctionType) or function in callers:
         return
-    for path, conditions, aliased in accesses(function):
+    for path, conditions, aliased, spares_int8 in accesses(function):
         owner = module if path[0] == "super" else _descend(module, path[:-1])
         called = _method(owner, function, path)
         if called is None and "weight" not in path[1:]:
@@ -88,7 +89,7 @@ def _reads(
             continue
         at = path.index("weight")
         layer = _descend(module, path[:at])
-        if layer is None:
+        if layer is None or (spares_int8 and layer.weight.dtype == torch.int8):
             continue
         use = next((step for step in path[at + 1 :] if step != "data"), "")
         if use == "dtype" and surely:  # it is taken to cast the input, which becomes integers

@@ -25,6 +25,7 @@ class Access(NamedTuple):
     path: tuple[str, ...]
     conditions: tuple[Condition, ...]
     aliased: bool  # assigned to a name, so its use is not known
+    spares_int8: bool = False  # a cast to the weight's dtype that forgets 4-bit weights are uint8
 
 
 @functools.cache
@@ -38,13 +39,25 @@ def accesses(function: FunctionType) -> tuple[Access, ...]:
         return ()
     body = tree.body[1:] if ast.get_docstring(tree) else tree.body
     text = "\n".join(map(ast.unparse, body))
-    found = _in_block(body, function.__code__.co_varnames[0], ())
-    return tuple(a for a in found if "weight" not in a.path or not _is_guarded(a, text))
+    kept = []
+    for access in _in_block(body, function.__code__.co_varnames[0], ()):
+        if _spares_only_int8(access, text):
+            kept.append(Access(access.path, (), aliased=False, spares_int8=True))
+        elif "weight" not in access.path or not _is_guarded(access, text):
+            kept.append(access)
+    return tuple(kept)
 
 
 def holds(conditions: tuple[Condition, ...], function: FunctionType, owner: Any) -> bool | None:
     """Whether all the conditions hold for `owner`; None if that depends on the call."""
     return _all([_outcome(test, function, owner, wanted) for test, wanted in conditions])
+
+
+def _spares_only_int8(access: Access, body: str) -> bool:
+    """As T5's feed-forward block does, and the architectures that copied it."""
+    tests = " ".join(ast.unparse(test) for test, outcome in access.conditions if outcome)
+    casts = access.path[-2:] == ("weight", "dtype")
+    return casts and "weight.dtype != torch.int8" in tests and "uint8" not in body
 
 
 def _is_guarded(access: Access, body: str) -> bool:

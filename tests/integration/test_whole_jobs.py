@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import save_file
 from torch import nn
 from transformers.quantizers.base import SequentialLlama4TextExperts
 
@@ -224,3 +225,25 @@ def test_check_names_experts_that_would_overflow_float16(up, down, tmp_path):
 @pytest.mark.skipif("ergo" not in architectures(), reason="no experts with a norm of their own")
 def test_the_norms_of_quantized_experts_are_not_taken_for_dense_experts(tmp_path):
     assert safeq.check(load(saved(tiny_model("ergo"), tmp_path))).findings == []
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_a_parent_that_casts_to_any_dtype_but_int8(kind, tmp_path):
+    sizes = dict(vocab_size=128, d_model=64, d_ff=64, d_kv=32, num_layers=1, num_heads=2)
+    config = hf.LongT5Config(decoder_start_token_id=0, **sizes)
+    dense, batch = hf.LongT5ForConditionalGeneration(config).eval(), token_batch()
+    folder, cls = saved(dense, tmp_path), type(dense)
+    ours, stock = load(folder, kind, model_class=cls), stock_load(folder, kind, cls=cls)
+    for model in ours, stock:
+        assert relative_error(model(**batch).loss, dense(**batch).loss) < 0.05
+    narrowing = stock.encoder.block[0].layer[1].DenseReluDense.wo
+    assert narrowing.weight.dtype == (torch.int8 if kind == "int8" else torch.float32)
+
+
+def test_the_folder_of_a_diffusers_adapter_needs_no_config(tmp_path):
+    factors = {
+        "unet.to_q.lora_A.weight": torch.ones(2, 8),
+        "unet.to_q.lora_B.weight": torch.ones(8, 2),
+    }
+    save_file(factors, tmp_path / "pytorch_lora_weights.safetensors")
+    assert check_checkpoint(tmp_path).findings == []
