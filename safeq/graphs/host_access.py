@@ -88,7 +88,7 @@ class _Operators(TorchDispatchMode):
                 return indices[0].device != args[0].device  # x[mask] = 0 is a masked fill
             return any(i.dtype == torch.bool or i.device != args[0].device for i in indices)
         reads = torch.Tag.data_dependent_output in func.tags
-        reads |= func is linalg_check_operator
+        reads |= func in (linalg_check_operator, aten.is_nonzero.default)
         resizes = torch.Tag.dynamic_output_shape in func.tags and not kwargs.get("output_size")
         return (reads or resizes) and self._is_on_device(args)
 

@@ -30,7 +30,15 @@ _INERT = (logging.Logger, type(threading.Lock()), type(threading.RLock()), torch
 _SEQUENCES = (list, set, collections.deque)
 _SEE_THROUGH = {object, dict, tuple, frozenset, types.SimpleNamespace, *_SEQUENCES}
 _SEE_THROUGH |= {collections.OrderedDict, collections.defaultdict}
-_LIBRARIES = {"torch", "transformers", "peft", "bitsandbytes", "accelerate", "safeq"}
+_LIBRARIES = {
+    "torch",
+    "transformers",
+    "peft",
+    "bitsandbytes",
+    "accelerate",
+    "liger_kernel",
+    "safeq",
+}
 _MOST_VALUES = 20_000  # behind one attribute. Each is compared on every call.
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # bits of a class's `__flags__`
 
