@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from safeq.checkpoints import adapters, architecture
 from safeq.checkpoints.architecture import RESTORE, not_compared
 from safeq.checkpoints.contents import Contents, is_bitsandbytes
@@ -135,6 +137,13 @@ def _settings_findings(contents: Contents) -> Iterator[Finding]:
         if not settings.get(flag):
             message = f"The weights are quantized, but quantization_config does not set {flag}."
             yield Finding("config-mismatch", "config.json", message, RESTORE)
+    # transformers loads any dtype here, and fails only in the first forward pass.
+    compute = settings.get("bnb_4bit_compute_dtype")
+    dtype = getattr(torch, compute, None) if isinstance(compute, str) else None
+    if "load_in_4bit" in flags and isinstance(dtype, torch.dtype) and not dtype.is_floating_point:
+        message = f"bnb_4bit_compute_dtype is {compute}, which is not a floating-point dtype."
+        fix = 'Set it to "bfloat16", "float16" or "float32".'
+        yield Finding("config-mismatch", "config.json", message, fix)
     expects_bytes = is_bitsandbytes(settings) and not settings.get("llm_int8_has_fp16_weight")
     if expects_bytes and not contents.formats:
         message = "quantization_config is set, but no weight is quantized."

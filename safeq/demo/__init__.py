@@ -17,6 +17,7 @@ from tqdm import tqdm
 from safeq import backends
 from safeq.backends import cpu
 from safeq.errors import CheckpointError
+from safeq.loading.settings import best_dtype
 from safeq.patching import patch, unpatch
 
 Batch = dict[str, torch.Tensor]
@@ -68,8 +69,7 @@ def run(name: str, quant: str, steps: int) -> None:
 def _load(name: str, quant: str) -> tuple[Any, Any]:
     device, dtype = "cpu", torch.float32  # many CPUs only emulate 16-bit products
     if torch.cuda.is_available():
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-        device, dtype = "cuda:0", torch.bfloat16 if native else torch.float16
+        device, dtype = "cuda:0", best_dtype("cuda:0")
     quantization = transformers.BitsAndBytesConfig(load_in_8bit=True)
     if quant != "int8":
         quantization = transformers.BitsAndBytesConfig(

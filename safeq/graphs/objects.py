@@ -37,6 +37,7 @@ _LIBRARIES = {
     "bitsandbytes",
     "accelerate",
     "liger_kernel",
+    "numpy",
     "safeq",
 }
 _MOST_VALUES = 20_000  # behind one attribute. Each is compared on every call.
@@ -104,7 +105,7 @@ class Objects:
             return tuple(map(self._value, value))
         if isinstance(value, slice):
             return slice, self._value((value.start, value.stop, value.step))
-        if isinstance(value, _INERT) or type(value).__module__.startswith("safeq.graphs"):
+        if isinstance(value, _INERT) or _module_of(type(value)).startswith("safeq.graphs"):
             return type(value).__name__
         if id(value) in self._seen:
             return Identity, self._seen[id(value)][0]
@@ -113,7 +114,7 @@ class Objects:
 
     def _mutable(self, value: Any) -> Hashable:
         if isinstance(value, type):
-            return value, None if _is_library(value.__module__) else self._members(value)
+            return value, None if _is_library(_module_of(value)) else self._members(value)
         if isinstance(value, types.FunctionType):
             return Identity(value), self._referents(value)
         if isinstance(value, types.ModuleType):
@@ -140,7 +141,7 @@ class Objects:
             return self._value(self.read(value.get, None))
         kind = type(value)
         is_code = callable(value) or hasattr(kind, "__get__")
-        if is_code and _is_library(kind.__module__):  # an operator, a kernel or a descriptor
+        if is_code and _is_library(_module_of(kind)):  # an operator, a kernel or a descriptor
             wrapped = getattr(value, "__dict__", {}).get("__wrapped__")
             return Identity(value), self._value(wrapped)
         if not all(base in _SEE_THROUGH or _is_python(base) for base in kind.__mro__):
@@ -176,7 +177,7 @@ class Objects:
             if (
                 base in self._classes
                 or not _is_python(base)
-                or base.__module__.startswith("safeq.")
+                or _module_of(base).startswith("safeq.")
             ):
                 continue
             self._classes.add(base)
@@ -237,6 +238,10 @@ class Identity:
 
     def __hash__(self) -> int:
         return id(self.value)
+
+
+def _module_of(cls: type) -> str:
+    return str(cls.__module__)  # some compiled classes have a descriptor there
 
 
 def _is_setting(name: str) -> bool:

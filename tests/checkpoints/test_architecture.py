@@ -148,6 +148,11 @@ FAULTS = {
         UP,
     ),
     "head not skipped": (quantization(llm_int8_skip_modules=["x"]), "config-mismatch", "lm_head"),
+    "integer compute": (
+        quantization(bnb_4bit_compute_dtype="uint8"),
+        "config-mismatch",
+        "config.json",
+    ),
     "bad setting": (quantization(llm_int8_threshold="six"), "load-failed", "config.json"),
     "other method": (
         setting(quantization_config={"quant_method": "gptq"}),

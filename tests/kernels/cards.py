@@ -18,12 +18,9 @@ NVIDIA = {
 CARDS = [*NVIDIA, "ROCm"]
 
 
-def profile(card, device="cpu"):
-    """By default for tensors on the CPU, which the emulator and Triton's interpreter take."""
-    if card == "ROCm":
-        return gpu_profile(torch.device(device), None, rocm=True)
+def properties(card):
     capability, processors, shared, l2, clock, bus = NVIDIA[card]
-    properties = SimpleNamespace(
+    return SimpleNamespace(
         major=capability // 10,
         minor=capability % 10,
         multi_processor_count=processors,
@@ -32,4 +29,9 @@ def profile(card, device="cpu"):
         memory_clock_rate=1000 * clock,
         memory_bus_width=bus,
     )
-    return gpu_profile(torch.device(device), properties, rocm=False)
+
+
+def profile(card, device="cpu"):
+    """By default for tensors on the CPU, which the emulator and Triton's interpreter take."""
+    rocm = card == "ROCm"
+    return gpu_profile(torch.device(device), None if rocm else properties(card), rocm)

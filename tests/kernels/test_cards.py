@@ -13,10 +13,12 @@ import safeq
 from safeq import backends, dropout, ops
 from safeq.adapter import Adapter
 from safeq.backends import bitsandbytes_ops, cuda, decoding, dispatch, dispatcher, oracle
+from safeq.backends.profile import profile_of
+from safeq.merging.placement import free_bytes
 from safeq.ops.precision import dtypes_of
 from tests.builders import relative_error, tiny_llama, token_batch, with_lora
 from tests.kernels import simulation
-from tests.kernels.cards import CARDS
+from tests.kernels.cards import CARDS, profile, properties
 from tests.kernels.oracle import Case
 from tests.kernels.test_groups import ROUTINGS, Stack
 
@@ -210,3 +212,19 @@ def test_each_of_several_cards_is_selected_for_its_launches():
 def test_the_report_describes_the_plans(card, routes):
     with simulation.simulated(card):
         assert ops.routes(Case("nf4", CPU).weight, BF16) == routes
+
+
+@pytest.mark.parametrize("card", ["RTX 3090", "ROCm"])
+def test_a_cuda_device_gets_its_cards_profile(card, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties("RTX 3090"))
+    monkeypatch.setattr(torch.version, "hip", "7.0" if card == "ROCm" else None)
+    found = profile_of.__wrapped__(torch.device("cuda:1"))
+    assert found == profile(card, "cuda:1")
+    assert card == "ROCm" or found.memory_bytes_per_second == pytest.approx(936e9, rel=0.01)
+
+
+def test_a_merge_counts_torchs_cache_as_free_memory():
+    amounts = dict(mem_get_info=(100, 900), memory_reserved=50, memory_allocated=30)
+    answers = {name: mock.Mock(return_value=value) for name, value in amounts.items()}
+    with mock.patch.multiple(torch.cuda, **answers):
+        assert free_bytes(torch.device("cuda:0")) == 120
