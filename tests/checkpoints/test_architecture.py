@@ -148,11 +148,6 @@ FAULTS = {
         UP,
     ),
     "head not skipped": (quantization(llm_int8_skip_modules=["x"]), "config-mismatch", "lm_head"),
-    "integer compute": (
-        quantization(bnb_4bit_compute_dtype="uint8"),
-        "config-mismatch",
-        "config.json",
-    ),
     "bad setting": (quantization(llm_int8_threshold="six"), "load-failed", "config.json"),
     "other method": (
         setting(quantization_config={"quant_method": "gptq"}),
@@ -178,6 +173,12 @@ def test_what_stock_gets_wrong_is_named(name, saved, original):
     damage(saved)
     assert (code, where) in errors(check_checkpoint(saved))
     assert not stock_agrees(saved, original)
+
+
+def test_an_integer_compute_dtype_is_named_where_stock_uses_it(saved, original):
+    quantization(bnb_4bit_compute_dtype="uint8")(saved)
+    named = ("config-mismatch", "config.json") in errors(check_checkpoint(saved))
+    assert named != stock_agrees(saved, original)
 
 
 HARMLESS = {
