@@ -98,23 +98,19 @@ def project(t: Tensor, is_a: bool, adapter: Adapter, math: Math, groups: Groups 
 
 
 def _factor_gradients(
-    sides: dict[bool, Tensor],
-    adapter: Adapter,
-    math: Math,
-    groups: Groups | None,
-    wanted: Wanted,
+    sides: dict[str, Tensor], adapter: Adapter, math: Math, groups: Groups | None, wanted: Wanted,
     xa: Tensor | None,
-) -> tuple[dict[bool, Tensor], dict[bool, Tensor | None]]:
-    """The gradients and the projections. These and `sides` are keyed by whether they are A's."""
+) -> tuple[dict[str, Tensor], dict[str, Tensor | None]]:  # fmt: skip
+    """The gradients and the projections. These and `sides` are keyed by their factor, A or B."""
     # If x's projection is known, each side is read once whichever is wider.
-    narrow = xa is not None or sides[True].shape[-1] <= sides[False].shape[-1]
-    wide = not narrow
-    plan = _plan(sides[narrow], narrow, sides[wide], adapter, math, groups)
+    a_first = xa is not None or sides["A"].shape[-1] <= sides["B"].shape[-1]
+    narrow, wide = ("A", "B") if a_first else ("B", "A")
+    plan = _plan(sides[narrow], a_first, sides[wide], adapter, math, groups)
     assert plan.wide_gradient and plan.narrow_gradient
     projected = plan.project_narrow.launch(sides[narrow], adapter, groups) if xa is None else xa
     gradient, other = plan.wide_gradient.launch(sides[wide], projected, adapter, groups)
     found = {wide: gradient}
-    if other is not None and (wanted.A if narrow else wanted.B):
+    if other is not None and (wanted.A if a_first else wanted.B):
         found[narrow], _ = plan.narrow_gradient.launch(sides[narrow], other, adapter, groups)
     return found, {narrow: projected, wide: other}
 
@@ -136,14 +132,15 @@ def gradients(
             adapter.B.new_zeros(adapter.B.shape) if adapter and wanted.B else None,
         )
     dy, groups = ready(dy), groups and groups.sorted()
-    found: dict[bool, Tensor] = {}
+    found: dict[str, Tensor] = {}
     dx = back = None
     if adapter is not None:
         adapter = ready_adapter(adapter)
         if x is not None:
-            sides = {transposed: dy, not transposed: ready(x)}
+            meets_x, meets_dy = ("B", "A") if transposed else ("A", "B")
+            sides = {meets_x: ready(x), meets_dy: dy}
             found, projections = _factor_gradients(sides, adapter, math, groups, wanted, xa)
-            back = projections[transposed]
+            back = projections[meets_dy]
         elif wanted.x:
             back = project(dy, transposed, adapter, math, groups)
     if wanted.x:
@@ -151,7 +148,7 @@ def gradients(
         multiply(dx, dy, weight, None, adapter, back, groups, math, not transposed)
         if groups is not None and len(dx) != x_shape[0]:  # a token's row fed all of its choices
             dx = dx.view(x_shape[0], -1, x_shape[1]).sum(1, dtype=x_dtype)
-    return dx, found[True] if wanted.A else None, found[False] if wanted.B else None
+    return dx, found["A"] if wanted.A else None, found["B"] if wanted.B else None
 
 
 def bias_gradient(dy: Tensor, groups: Groups | None = None) -> Tensor:
