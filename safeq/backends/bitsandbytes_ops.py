@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from safeq.backends import torch_ops
-from safeq.backends.decoding import second_level
 from safeq.backends.interface import Launcher
 from safeq.backends.profile import DeviceProfile
 from safeq.backends.specs import WeightSpec
 from safeq.weights import QuantizedWeight
+from safeq.weights.nested import second_level
 
 KERNELS: tuple[str, ...] = ("dequantize", "multiply")
 _OPERATORS = torch.ops.bitsandbytes

@@ -9,21 +9,13 @@ from torch.nn.functional import pad
 
 from safeq.backends.sizes import ceil_div
 from safeq.weights import QuantizedWeight
-from safeq.weights.format import SCALE_CODEBOOK_AT, SCALE_OFFSET_AT, SCALE_SCALES_AT
+from safeq.weights.format import SCALE_SCALES_AT
 from safeq.weights.layouts import untile
+from safeq.weights.nested import nested_scales, second_level
 
 # Weights decoded at once. On a CPU the float32 steps then stay in the cache; on a GPU they stay
 # small beside the result.
 CPU_CHUNK, GPU_CHUNK = 2**20, 2**23
-
-
-def second_level(tables: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of nested scales: their 256 values, their offset, and their own scales."""
-    return (
-        tables[SCALE_CODEBOOK_AT:SCALE_OFFSET_AT],
-        tables[SCALE_OFFSET_AT],
-        tables[SCALE_SCALES_AT:],
-    )
 
 
 def block_scales(weight: QuantizedWeight, start: int, stop: int) -> Tensor:
@@ -31,9 +23,7 @@ def block_scales(weight: QuantizedWeight, start: int, stop: int) -> Tensor:
     size, scales = weight.format.nested_blocksize, weight.scales[start:stop]
     if not size or weight.tables is None:
         return scales
-    codebook, offset, outer = second_level(weight.tables)
-    outer = outer[start // size : ceil_div(stop, size)].repeat_interleave(size)
-    return codebook[scales.int()].mul_(outer[start % size :][: len(scales)]).add_(offset)
+    return nested_scales(scales, weight.tables, size, start)
 
 
 def row_range(weight: QuantizedWeight, start: int, stop: int) -> QuantizedWeight:

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from safeq.weights.format import SCALE_CODEBOOK_AT, SCALE_OFFSET_AT, SCALE_SCALES_AT
+from safeq.weights.format import SCALE_CODEBOOK_AT
 from safeq.weights.history import checksum
 from safeq.weights.layouts import untile
+from safeq.weights.nested import nested_scales, second_level
 from safeq.weights.quantized import QuantizedWeight
 
 Edit = Callable[[slice, Tensor], object]  # changes some rows' float32 values in place
@@ -74,11 +75,9 @@ def _four_bit(weight: QuantizedWeight, edit: Edit, generator: torch.Generator) -
     for rows in _chunks(weight, size * (group or 1)):
         start, stop = rows.start * form.in_features, rows.stop * form.in_features
         pairs, blocks = slice(start // 2, -(-stop // 2)), slice(start // size, -(-stop // size))
+        old = scales[blocks]
         if group:
-            outer = tables[SCALE_SCALES_AT:][blocks.start // group : -(-blocks.stop // group)]
-            old = _nested_scales(scales[blocks], outer, tables, group)
-        else:
-            old = scales[blocks]
+            old = nested_scales(old, tables, group, blocks.start)
         packed = weight.data[pairs]
         nibbles = torch.stack([packed >> 4, packed & 15], dim=1).view(-1)
         values = _rows_of(code[nibbles[: stop - start].int()], size) * old[:, None]
@@ -87,8 +86,8 @@ def _four_bit(weight: QuantizedWeight, edit: Edit, generator: torch.Generator) -
         # A block keeps its scale while that covers it: another scale moves all of its values.
         needed = torch.maximum(values.abs().amax(1) / reach, old.abs())
         if group:
-            scales[blocks], low, odds = _draw_scales(needed, outer, tables, group, generator)
-            new = _nested_scales(scales[blocks], outer, tables, group)
+            scales[blocks], low, odds = _draw_scales(needed, tables, group, blocks.start, generator)
+            new = nested_scales(scales[blocks], tables, group, blocks.start)
             # What exceeds the lower scale is cut off, or else magnified to make up for the cuts.
             limit = low[:, None] * reach
             within = values.clamp(-limit, limit)
@@ -101,27 +100,24 @@ def _four_bit(weight: QuantizedWeight, edit: Edit, generator: torch.Generator) -
     return replace(weight, data=data, scales=scales, tables=tables)
 
 
-def _nested_scales(indices: Tensor, outer: Tensor, tables: Tensor, group: int) -> Tensor:
-    inner = tables[SCALE_CODEBOOK_AT:SCALE_OFFSET_AT][indices.int()]
-    return inner * outer.repeat_interleave(group)[: len(inner)] + tables[SCALE_OFFSET_AT]
-
-
 def _draw_scales(
-    needed: Tensor, outer: Tensor, tables: Tensor, group: int, generator: torch.Generator
+    needed: Tensor, tables: Tensor, group: int, first: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Choose between the two storable scales around each needed one, widening `outer` in place.
+    """Choose between the two storable scales around each needed one, widening `tables` in place.
 
     Always taking the higher would add several times the noise of the change itself. Returns the
     indices, the lower scales, and the odds of the higher where it was taken, elsewhere 0.
     """
-    levels, indices = tables[SCALE_CODEBOOK_AT:SCALE_OFFSET_AT].sort(stable=True)
-    centred = needed - tables[SCALE_OFFSET_AT]
+    codebook, offset, outer = second_level(tables)
+    levels, indices = codebook.sort(stable=True)
+    centred = needed - offset
     widest = _rows_of(centred, group).amax(1) / levels[-1]
+    outer = outer[first // group :][: len(widest)]
     outer.copy_(torch.where(widest > outer * (1 + 1 / _DRAWS), widest, outer))
     below, odds = _neighbours(
         _ratio(centred, outer.repeat_interleave(group)[: len(needed)]), levels
     )
-    low = _nested_scales(indices[below], outer, tables, group)
+    low = nested_scales(indices[below], tables, group, first)
     odds = torch.where(low > 0, odds, 1)  # a scale of zero could hold nothing
     higher = _happens(odds, generator)
     return indices[below + higher].to(torch.uint8), low.clamp(min=0), odds * higher
