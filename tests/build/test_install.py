@@ -125,7 +125,7 @@ def test_each_release_builds_what_it_can(project, release, archs, expected):
 def test_an_unusable_nvcc_fails_the_install_only_on_request(project, release, error, cause):
     project.add_nvcc(release, error)
     files = project.wheel()
-    assert not has_cuda_kernels(files) and "safeq/cli.py" in files
+    assert not has_cuda_kernels(files) and "safeq/cli/__init__.py" in files
     assert files[NOTE].decode().endswith(cause) and b"\n" not in files[NOTE]
     result = project.build(archs="80")
     assert result.returncode and result.stdout.strip().endswith(cause)
