@@ -9,7 +9,7 @@ from torch import nn
 
 from safeq.experts.lora import ParamWrapper
 from safeq.nn import merge_steps
-from safeq.nn.dense import unmerged_floats
+from safeq.nn.dense import unmerged
 from safeq.nn.hooks import forward_replaced
 from safeq.private.accelerate import HOOK, OLD_FORWARD
 
@@ -38,10 +38,9 @@ def dense_experts(
         if key not in _DROPPED:
             vars(dense)[key] = copy.copy(value) if isinstance(value, dict | set) else value
     for stack in experts.stacks():
-        values, _, steps = unmerged_floats(stack, device)
+        total, _ = unmerged(stack, device)
         for layer in layers:
             if layer.stack() is stack:
-                steps += merge_steps.copy_adapters(layer, merge_steps.pending(layer, names))
-        stack.add_terms(steps, slice(0, len(values)), values)
-        setattr(dense, stack.name, nn.Parameter(values.view(stack.shape).to(dtype), False))
+                total = total.plus(*merge_steps.pending_steps(layer, names))
+        setattr(dense, stack.name, nn.Parameter(total.dense(dtype).view(stack.shape), False))
     return dense

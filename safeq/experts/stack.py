@@ -10,6 +10,7 @@ from safeq.adapter import Adapter
 from safeq.experts.interface import Shape
 from safeq.experts.packing import flat_shape
 from safeq.nn.base import Linear4bit, _validate_outside_graph
+from safeq.nn.sums import Sum
 from safeq.nn.terms import Merged
 from safeq.weights import QuantizedWeight, current_weight, last_weight, traced
 from safeq.weights.stock import relink
@@ -56,17 +57,8 @@ class Stack(Linear4bit):
         B = torch.cat([part.B * part.scaling for part in adapters], dim=1)
         return Adapter(A.flatten(0, 1), B, 1.0)
 
-    def add_terms(self, steps: Sequence[Merged], rows: slice, values: torch.Tensor) -> None:
-        count, height, _ = self.shape
-        for expert in range(rows.start // height, -(-rows.stop // height)):
-            first = expert * height
-            start, stop = max(rows.start, first), min(rows.stop, first + height)
-            for step in steps:
-                A = step.A.unflatten(0, (count, -1))[expert]
-                B = step.B.unflatten(1, (-1, count))[..., expert]
-                A, B = (B.T, A.T) if self.owner.is_transposed else (A, B)
-                part = values[start - rows.start : stop - rows.start]
-                step._replace(A=A, B=B).add_to(part, slice(start - first, stop - first))
+    def sum_of(self, weight: QuantizedWeight | torch.Tensor, steps: tuple[Merged, ...]) -> Sum:
+        return Sum(weight, steps, self.shape[0], self.owner.is_transposed)
 
     def traced(self) -> QuantizedWeight | None:
         # torch.compile can guard the owner's parameter, but not a look-up in a `_Slot`.

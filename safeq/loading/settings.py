@@ -51,9 +51,17 @@ class Settings(BitsAndBytesConfig):
 
 
 def prepare_arguments(
-    name: str | os.PathLike[str], model_class: Any, given: Any, kwargs: dict[str, Any]
+    name: str | os.PathLike[str],
+    model_class: Any,
+    given: Any,
+    kwargs: dict[str, Any],
+    *,
+    adapters: bool = False,
 ) -> dict[str, Any]:
-    """The keyword arguments of a `from_pretrained` call that runs safeq's quantizer."""
+    """The keyword arguments of a `from_pretrained` call that runs safeq's quantizer.
+
+    With `adapters`, `name` may be an adapter's folder, which transformers loads onto its base.
+    """
     for key, remedy in _REFUSED.items():
         if kwargs.get(key) is not None:
             raise ValueError(f"safeq.load does not take `{key}`. {remedy}")
@@ -65,7 +73,8 @@ def prepare_arguments(
         raise ValueError(f"dtype is {dtype}; safeq takes bfloat16, float16 or float32.")
     given = None if given is None else _bitsandbytes_config(given, "quantization_config asks for")
     need_dense_experts = [key for key in _NEED_DENSE_EXPERTS if kwargs.get(key)]
-    _refuse_adapter(name, kwargs)
+    if not adapters:
+        _refuse_adapter(name, kwargs)
     config, kwargs = _model_config(name, model_class, kwargs)
     saved = _take_saved(config)
 

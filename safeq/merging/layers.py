@@ -14,11 +14,13 @@ from peft.tuners import lora
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from safeq.merging.record import Record
 from safeq.nn import merge_steps
-from safeq.nn.dense import unmerged_floats
+from safeq.nn.dense import unmerged
 from safeq.nn.hooks import bring_in, share_hooks
 from safeq.nn.merge_steps import base_of, is_adapter_layer
-from safeq.nn.terms import Merged, merged_bias
+from safeq.nn.sums import Sum
+from safeq.nn.terms import merged_bias
 from safeq.private.accelerate import HOOK
 
 if TYPE_CHECKING:
@@ -73,6 +75,7 @@ def merged(
     precision: "Precision",
     device: torch.device | None,
     path: str,
+    record: Record,
 ) -> nn.Module:
     """What replaces an adapter layer or a bare quantized module."""
     base = base_of(layer)
@@ -81,7 +84,7 @@ def merged(
     hooked, offloaded = HOOK in vars(base), has_offloaded_params(base)
     home = device_of(base)
     if isinstance(base, BITSANDBYTES_LAYERS):
-        result = _from_bitsandbytes(layer, names, device or home)
+        result = _from_bitsandbytes(layer, names, precision.dtype, device or home, record)
     elif is_quantized(base):
         result = base.to_dense(adapter_layers(layer), names, precision.dtype, device or home)
     else:
@@ -113,43 +116,51 @@ def _unloads_itself(layer: nn.Module) -> bool:
     return hasattr(type(layer), "unload_and_optionally_merge_module")
 
 
-def _from_bitsandbytes(layer: Any, names: list[str] | None, device: torch.device) -> nn.Module:
-    """The layer that transformers or diffusers quantized, in float32."""
+def _from_bitsandbytes(
+    layer: Any, names: list[str] | None, dtype: torch.dtype, device: torch.device, record: Record
+) -> nn.Module:
+    """The layer that transformers or diffusers quantized."""
     base = base_of(layer)
-    weight, bias, steps = unmerged_floats(base, device)
-    if layer is not base:
-        steps += merge_steps.copy_adapters(layer, merge_steps.pending(layer, names))
-    transposed = issubclass(getattr(base, "source_cls", nn.Linear), Conv1D)
+    total, bias = unmerged(base, device)
+    total = total.plus(*merge_steps.pending_steps(layer, names))
+    weight = total.dense(dtype)
+    record.add(total, dtype)
     dense: nn.Module
     with torch.device("meta"):
-        if transposed:
-            dense = Conv1D(base.out_features, base.in_features)
+        if issubclass(getattr(base, "source_cls", nn.Linear), Conv1D):
+            dense, weight = Conv1D(base.out_features, base.in_features), weight.T.contiguous()
         else:
             dense = nn.Linear(base.in_features, base.out_features, bias=False)
-    _fill(dense.requires_grad_(False), weight, bias, steps)
+    dense.requires_grad_(False)
+    rebind(dense, weight=weight, bias=merged_bias(bias, total.steps))
     return dense
 
 
-def _fill(
-    dense: Any, weight: torch.Tensor, bias: torch.Tensor | None, steps: Sequence[Merged]
-) -> None:
-    for step in steps:
-        step.add_to(weight)
-    if isinstance(dense, Conv1D):
-        weight = weight.T.contiguous()
-    dense.weight = nn.Parameter(weight, dense.weight.requires_grad)
-    if (bias := merged_bias(bias, steps)) is not None:
-        dense.bias = nn.Parameter(bias.to(weight), getattr(dense.bias, "requires_grad", False))
+def rebind(module: nn.Module, **values: torch.Tensor | None) -> None:
+    """Give the module new parameters, which leaves alone whatever shared the old ones."""
+    for name, value in values.items():
+        if value is not None:
+            trains = getattr(getattr(module, name), "requires_grad", False)
+            setattr(module, name, nn.Parameter(value, trains))
 
 
 def _from_dense(layer: Any, names: list[str] | None, device: torch.device | None) -> nn.Module:
-    """Merge into new float32 parameters, which also leaves alone whatever shared the old ones."""
+    """Merge into new float32 parameters."""
     base, pending = base_of(layer), merge_steps.pending(layer, names)
-    if type(layer) is lora.Linear and merge_steps.can_copy(layer, pending):
-        # peft would round after each adapter, and leave a DoRA's factor off earlier biases.
-        weight, bias, _ = unmerged_floats(base, device)
-        _fill(base, weight, bias, merge_steps.copy_adapters(layer, pending))
+    # peft would round after each adapter, and leave a DoRA's factor off earlier biases.
+    if merge_steps.can_copy(layer, pending):
+        total, bias = unmerged(base, device)
+        total = total.plus(*merge_steps.copy_adapters(layer, pending))
+        rebind(base, weight=total.dense(torch.float32), bias=merged_bias(bias, total.steps))
         return layer.base_layer
+    if all(type(wrapper) is lora.ParamWrapper for wrapper in adapter_layers(layer)):
+        for wrapper in adapter_layers(layer):
+            values = wrapper.get_param().data.to(device)
+            total = Sum(values, merge_steps.pending_steps(wrapper, names))
+            if values.dim() == 3:
+                total = Sum(values, total.steps, len(values), getattr(base, "is_transposed", False))
+            rebind(base, **{wrapper.parameter_name: total.dense(torch.float32)})
+        return base
     for module, name in merge_steps.written_by(layer):
         old = module.get_parameter(name)
         module._parameters[name] = nn.Parameter(old.to(torch.float32, copy=True), old.requires_grad)

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from safeq.installed_graphs import remove_graphs
 from safeq.merging import dtypes, layers, placement, refusals, saving
+from safeq.merging.record import Record
 from safeq.nn.hooks import share_hooks
 from safeq.nn.merge_steps import is_adapter_layer, naming_layer
 from safeq.nn.rollback import undone_on_error
@@ -57,7 +58,8 @@ def merge_model(
         tqdm(desc="Merging", unit=" layers", disable=not progressbar) as progress,
     ):
         saves = bool(saving.pretrained_parts(model))
-        merged = _Walk(names, precision, device, saves, progress).visit(model, "")
+        walk = _Walk(names, precision, device, saves, progress)
+        merged = walk.visit(model, "")
         if saves:
             refusals.check_all_dense(merged)
         if device is not None:
@@ -65,6 +67,7 @@ def merge_model(
         precision.cast(merged, "")
         saving.settle_ties(merged)
         saving.forget_quantization_and_adapters(merged, precision.dtype)
+        saving.leave_record(merged, walk.record.entry())
     remove_graphs(model)
     return merged
 
@@ -76,6 +79,7 @@ class _Walk:
     device: torch.device | None
     saves: bool  # whether a config describes the model, so that its layers must stay as described
     progress: Any
+    record: Record = field(default_factory=Record)
     done: dict[nn.Module, nn.Module] = field(default_factory=dict)  # a module may be used twice
 
     def visit(self, module: nn.Module, path: str) -> nn.Module:
@@ -122,6 +126,8 @@ class _Walk:
             layer.base_layer = self.visit(layer.base_layer, path)
         with naming_layer(path):
             refusals.check_layer(layer, self.names, self.saves)
-            merged = layers.merged(layer, self.names, self.precision, self.device, path)
+            merged = layers.merged(
+                layer, self.names, self.precision, self.device, path, self.record
+            )
         self.progress.update()
         return merged

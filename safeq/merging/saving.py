@@ -7,6 +7,7 @@ from peft import PeftMixedModel, PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 
+from safeq.merging.record import RECORD
 from safeq.nn.hooks import loaded
 from safeq.nn.rollback import configs_within
 from safeq.private.diffusers import LOADED_DTYPE, drop_from_config
@@ -50,6 +51,15 @@ def forget_quantization_and_adapters(model: nn.Module, dtype: torch.dtype) -> No
                     vars(config).pop(name, None)
         else:
             drop_from_config(part, _CONFIG_LEFTOVERS)
+
+
+def leave_record(model: nn.Module, entry: dict[str, Any] | None) -> None:
+    """Put this merge's record in the config, in the place of an earlier one's."""
+    parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    for part in _outermost(parts):
+        vars(part.config).pop(RECORD, None)
+        if entry is not None:
+            setattr(part.config, RECORD, entry)
 
 
 def settle_ties(model: nn.Module) -> None:

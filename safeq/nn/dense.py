@@ -8,31 +8,28 @@ from transformers.pytorch_utils import Conv1D
 from safeq import ops
 from safeq.nn.hooks import loaded
 from safeq.nn.merged import MergeTarget, map_weight
-from safeq.nn.terms import Merged
+from safeq.nn.sums import Sum
 from safeq.weights import current_weight
 from safeq.weights.floats import keep_dense
 from safeq.weights.live import LAYER_TYPES, plain_torch
 
 
 @torch.no_grad()
-def unmerged_floats(
-    layer: Any, device: torch.device | None = None
-) -> tuple[torch.Tensor, torch.Tensor | None, tuple[Merged, ...]]:
-    """Copies of the [outputs, inputs] weight and the bias, and the merged adapters they lack."""
+def unmerged(layer: Any, device: torch.device | None = None) -> tuple[Sum, torch.Tensor | None]:
+    """The layer's weight with the adapters that it has merged, and a float32 bias without them."""
     with loaded(layer):
         packed = current_weight(layer) if isinstance(layer, LAYER_TYPES) else None
-        steps: tuple[Merged, ...] = ()
         if isinstance(layer, MergeTarget):
-            packed, steps = layer.unmerged_weight(packed), layer.merged_terms
+            packed = layer.unmerged_weight(packed)
             floats, bias = layer.unmerged_float("weight"), layer.unmerged_float("bias")
         else:
-            floats, bias = layer.weight, layer.bias
-        if packed is None:
-            floats = floats.data.T if isinstance(layer, Conv1D) else floats.data
-            weight = floats.to(device, torch.float32, copy=True)
+            floats, bias = layer.weight, getattr(layer, "bias", None)
+        weight = map_weight(packed, lambda t: t.to(device)) if packed else floats.data.to(device)
+        if isinstance(layer, MergeTarget):
+            total = layer.sum_of(weight, layer.merged_terms)
         else:
-            weight = ops.decode(map_weight(packed, lambda t: t.to(device)), torch.float32)
-        return weight, None if bias is None else bias.to(weight, copy=True), steps
+            total = Sum(weight, transposed=isinstance(layer, Conv1D | torch.nn.Embedding))
+        return total, None if bias is None else bias.to(total.device, torch.float32, copy=True)
 
 
 def decode_in_place(layer: Any, dtype: torch.dtype) -> None:

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
-from peft.tuners.lora.variants import DoraLinearVariant
+from peft.tuners import lora
+from peft.tuners.lora.variants import DoraEmbeddingVariant, DoraLinearVariant
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from safeq.nn.dense import unmerged_floats
+from safeq.nn.dense import unmerged
 from safeq.nn.hooks import loaded
+from safeq.nn.sums import Sum
 from safeq.nn.terms import Merged
 
 
@@ -71,14 +74,21 @@ def require_finite(name: str, tensors: Any) -> None:
 
 def can_copy(layer: Any, names: list[str]) -> bool:
     """Whether `copy_adapters` takes these adapters of a LoRA layer that is not quantized."""
-    linear = isinstance(base_of(layer), nn.Linear | Conv1D) and not layer.merged
-    return linear and all(_is_plain_or_dora(layer, name) for name in names)
+    base = base_of(layer)
+    linear = type(layer) is lora.Linear and isinstance(base, nn.Linear | Conv1D)
+    known = linear or (type(layer) is lora.Embedding and isinstance(base, nn.Embedding))
+    return known and not layer.merged and all(_is_plain_or_dora(layer, name) for name in names)
 
 
-def copy_adapters(layer: Any, names: list[str]) -> tuple[Merged, ...]:
-    """Copies of a linear LoRA layer's adapters as they are now."""
+def copy_adapters(layer: Any, names: list[str], base: Sum | None = None) -> tuple[Merged, ...]:
+    """Copies of a LoRA layer's adapters as they are now. DoRA's norm may be given its `base`."""
     with torch.inference_mode(False), torch.no_grad():  # a later backward may save the copies
-        return tuple(_copy_adapter(layer, name) for name in names)
+        return tuple(_copy_adapter(layer, name, base) for name in names)
+
+
+def pending_steps(layer: Any, names: list[str] | None) -> tuple[Merged, ...]:
+    """Copies of the adapters that a merge has yet to add. A bare layer has none."""
+    return copy_adapters(layer, pending(layer, names)) if is_adapter_layer(layer) else ()
 
 
 def own_terms(layer: Any, steps: tuple[Merged, ...]) -> list[int]:
@@ -91,24 +101,27 @@ def own_terms(layer: Any, steps: tuple[Merged, ...]) -> list[int]:
 
 
 def _is_plain_or_dora(layer: Any, name: str) -> bool:
-    return name not in layer.lora_variant or type(layer.lora_variant[name]) is DoraLinearVariant
+    dora = DoraLinearVariant, DoraEmbeddingVariant
+    return name not in layer.lora_variant or type(layer.lora_variant[name]) in dora
 
 
-def _copy_adapter(layer: Any, name: str) -> Merged:
+def _copy_adapter(layer: Any, name: str, base: Sum | None) -> Merged:
     if not _is_plain_or_dora(layer, name):
         kind = type(layer.lora_variant[name]).__name__
         raise ValueError(f"The adapter {name!r}, a {kind}, cannot be merged.")
-    down, up = layer.lora_A[name], layer.lora_B[name]
-    A, B, bias = _copy(down, "weight"), _copy(up, "weight"), _copy(up, "bias")
+    if name in layer.lora_embedding_A:
+        A, B, bias = _copy(layer.lora_embedding_A, name), _copy(layer.lora_embedding_B, name), None
+    else:
+        down, up = layer.lora_A[name], layer.lora_B[name]
+        A, B, bias = _copy(down, "weight"), _copy(up, "weight"), _copy(up, "bias")
     step = Merged(name, A, B, float(layer.scaling[name]), bias, None)
     if name in layer.lora_variant:
         # As in peft's forward, the norm leaves out the layer's other adapters.
-        direction, _, steps = unmerged_floats(base_of(layer))
-        own = own_terms(layer, steps)
-        for earlier in (*(s for index, s in enumerate(steps) if index not in own), step):
-            earlier.add_to(direction)
+        total = base or unmerged(base_of(layer))[0]
+        own = own_terms(layer, total.steps)
+        earlier = tuple(s for index, s in enumerate(total.steps) if index not in own)
         magnitude = _copy(layer.lora_magnitude_vector[name], "weight")
-        step = step._replace(gain=magnitude.to(direction) / direction.norm(dim=1))
+        step = replace(total, steps=earlier).dora(step, magnitude)
     require_finite(name, (*step, torch.tensor(step.scaling)))
     return step
 

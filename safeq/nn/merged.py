@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from accelerate.utils import has_offloaded_params
 from torch import Tensor
 
 from safeq.errors import QuantStateError
+from safeq.nn.sums import Sum
 from safeq.nn.terms import Merged, merged_bias
 from safeq.weights import (
     Format,
@@ -27,7 +27,7 @@ from safeq.weights import (
     traced,
 )
 from safeq.weights.moving import carry
-from safeq.weights.rounding import fingerprint, requantize
+from safeq.weights.rounding import fingerprint
 
 
 class Original(NamedTuple):
@@ -99,7 +99,7 @@ class MergeTarget(GuardedLayer):
             after = _with_steps(before, steps)
             visible = weight
             if weight is not None and steps:
-                visible = requantize(weight, partial(self.add_terms, steps))
+                visible = self.sum_of(weight, steps).quantized()
 
             restored = {name: before[name] for name in before if self._has_changed(name)}
             self._forget_merge()
@@ -116,9 +116,9 @@ class MergeTarget(GuardedLayer):
                 self._mark_checked(shown)
                 self.merged_terms = steps
 
-    def add_terms(self, steps: Sequence[Merged], rows: slice, values: Tensor) -> None:
-        """Add `steps` in place to `values`, which are those rows of the weight in float32."""
-        _add(steps, values, rows)
+    def sum_of(self, weight: QuantizedWeight | Tensor, steps: tuple[Merged, ...]) -> Sum:
+        """`steps` on a weight that is laid out as this layer's."""
+        return Sum(weight, steps)
 
     def _has_changed(self, name: str) -> bool:
         return self._original is not None and name in self._original.floats
@@ -196,17 +196,11 @@ def map_weight(weight: QuantizedWeight, fn: Callable[[Tensor], Tensor]) -> Quant
     return replace(weight, data=fn(weight.data), scales=fn(weight.scales), tables=tables)
 
 
-def _add(steps: Sequence[Merged], values: Tensor, rows: slice = slice(None)) -> Tensor:
-    for step in steps:
-        step.add_to(values, rows)
-    return values
-
-
 def _with_steps(floats: dict[str, Tensor], steps: Sequence[Merged]) -> dict[str, Tensor]:
     """Those of a layer's float parameters that `steps` change, with the change."""
     changed: dict[str, Any] = {}
     if steps and "weight" in floats:
-        changed["weight"] = _add(steps, floats["weight"].to(torch.float32, copy=True))
+        changed["weight"] = Sum(floats["weight"], tuple(steps)).dense(floats["weight"].dtype)
     if "bias" in floats and any(step.bias is not None for step in steps):
         changed["bias"] = merged_bias(floats["bias"], steps)
     changed = {name: value.to(floats[name]) for name, value in changed.items()}

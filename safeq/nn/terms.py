@@ -26,13 +26,6 @@ class Merged(NamedTuple):
         bias, gain = None if bias is None else fn(bias), None if gain is None else fn(gain)
         return Merged(name, fn(A), fn(B), scaling, bias, gain)
 
-    def add_to(self, weight: torch.Tensor, rows: slice = slice(None)) -> None:
-        """Apply the adapter to `rows` of a dense float32 weight, which `weight` holds, in place."""
-        # The in-place product is exempt from autocast.
-        weight.addmm_(self.B[rows].to(weight), self.A.to(weight), alpha=self.scaling)
-        if self.gain is not None:
-            weight.mul_(self.gain[rows, None].to(weight))
-
 
 def merged_bias(bias: torch.Tensor | None, steps: Sequence[Merged]) -> torch.Tensor | None:
     """The layer's bias plus the adapters'. As in peft, a DoRA scales those before it."""

@@ -20,7 +20,8 @@ from safeq.weights.quantized import QuantizedWeight
 
 Edit = Callable[[slice, Tensor], object]  # changes some rows' float32 values in place
 
-_CHUNK = 1 << 22  # values that are in float32 at once
+# Values that are in float32 at once. On a CPU they then stay in the cache.
+_CHUNK, _CPU_CHUNK = 1 << 22, 1 << 18
 # Draws are this coarse so that float32's own error never moves a value that is on the grid.
 _DRAWS = 1 << 14
 
@@ -45,17 +46,17 @@ def requantize(weight: QuantizedWeight, edit: Edit) -> QuantizedWeight:
 
 
 def _int8(weight: QuantizedWeight, edit: Edit, generator: torch.Generator) -> QuantizedWeight:
-    old = untile(weight.data, weight.format.layout, *weight.shape)
+    form = weight.format
+    old = untile(weight.data, form.layout, *weight.shape)
     data, scales = torch.empty_like(old), torch.empty_like(weight.scales)
-    for rows in _chunks(weight, 1):
+    for rows in row_chunks(form.out_features, form.in_features, 1, chunk_values(data.device)):
         values = old[rows] * (weight.scales[rows, None] / 127)
         _apply(edit, rows, values)
         scales[rows] = values.abs().amax(1)  # as in bitsandbytes, every row reaches ±127
         steps = _ratio(values, scales[rows, None] / 127)
         below = steps.floor()
         data[rows] = (below + _happens(steps - below, generator)).clamp(-127, 127)
-    form = weight.format._replace(layout="row")
-    return replace(weight, format=form, data=data.view(-1), scales=scales)
+    return replace(weight, format=form._replace(layout="row"), data=data.view(-1), scales=scales)
 
 
 def _four_bit(weight: QuantizedWeight, edit: Edit, generator: torch.Generator) -> QuantizedWeight:
@@ -72,7 +73,9 @@ def _four_bit(weight: QuantizedWeight, edit: Edit, generator: torch.Generator) -
     if reach <= 0:
         raise ValueError("Cannot round into a 4-bit codebook whose values all have one sign.")
     size, group = form.blocksize, form.nested_blocksize
-    for rows in _chunks(weight, size * (group or 1)):
+    for rows in row_chunks(
+        form.out_features, form.in_features, size * (group or 1), chunk_values(data.device)
+    ):
         start, stop = rows.start * form.in_features, rows.stop * form.in_features
         pairs, blocks = slice(start // 2, -(-stop // 2)), slice(start // size, -(-stop // size))
         old = scales[blocks]
@@ -144,13 +147,25 @@ def _rows_of(flat: Tensor, width: int) -> Tensor:
 
 def _apply(edit: Edit, rows: slice, values: Tensor) -> None:
     edit(rows, values)
-    if not values.isfinite().all():
-        raise ValueError("NaNs detected in the merged weights: the sum is not finite.")
+    require_finite_sum(values)
 
 
-def _chunks(weight: QuantizedWeight, alignment: int) -> list[slice]:
-    """Ranges of rows, each of which starts at a multiple of `alignment` values."""
-    rows, columns = weight.shape
+def require_finite_sum(values: Tensor, dtype: torch.dtype = torch.float32) -> None:
+    extremes = torch.stack(values.aminmax())
+    if extremes.to(dtype).isfinite().all():
+        return
+    problem = "the sum is not finite"
+    if extremes.isfinite().all():
+        problem = f"the sum overflows {dtype}. Merge to torch.bfloat16"
+    raise ValueError(f"NaNs detected in the merged weights: {problem}.")
+
+
+def chunk_values(device: torch.device) -> int:
+    return _CPU_CHUNK if device.type == "cpu" else _CHUNK
+
+
+def row_chunks(rows: int, columns: int, alignment: int, values: int) -> list[slice]:
+    """Ranges of rows of about so many values. Each starts at a multiple of `alignment` values."""
     unit = alignment // math.gcd(alignment, columns)
-    step = unit * max(1, _CHUNK // (unit * columns))
+    step = unit * max(1, values // (unit * columns))
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]

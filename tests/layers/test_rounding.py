@@ -57,6 +57,7 @@ def test_no_change_moves_no_value(device, kind, shape):
 @pytest.mark.parametrize("kind", ["nf4", "fp4_nested", "int8"])
 def test_chunks_reach_every_row_and_the_result_repeats(device, kind, monkeypatch):
     monkeypatch.setattr(rounding, "_CHUNK", 1000)
+    monkeypatch.setattr(rounding, "_CPU_CHUNK", 1000)
     first, second = (quantized_layer(kind, device, shape=(1101, 96)) for _ in range(2))
     before = exact_weight(first)
     target, state = before.flip(0), torch.get_rng_state()
