@@ -11,20 +11,24 @@ from safeq.diagnosis.routes import PatchReport, layers_of
 from safeq.diagnosis.skip_list import record_dense_layers
 from safeq.installed_graphs import remove_graphs
 from safeq.nn import LoraLinear, QuantizedLinear, adoption
+from safeq.nn.matmul import check_matmul, set_matmul
+from safeq.ops import Matmul
 from safeq.private import NO_PATCH, require
 from safeq.report import Finding, Report
 from safeq.weights import plan_repairs, release
 from safeq.weights.watch import settle
 
 
-def patch(model: nn.Module, *, graphs: bool = False) -> Report:
+def patch(model: nn.Module, *, graphs: bool = False, matmul: Matmul | None = None) -> Report:
     """Validate every bitsandbytes layer of `model`, then move them all onto safeq's kernels.
 
     Works in place, before or after `get_peft_model`, and may be called again. On a
     `QuantStateError` nothing has changed. With `graphs`, checkpointed blocks and decoding steps are
-    replayed as CUDA graphs. Print the report to see what runs where, and why.
+    replayed as CUDA graphs. `matmul` lets the frozen products of long inputs run in int8, going
+    back ("int8-backward") or both ways ("int8"). Print the report to see what runs where, and why.
     """
     _check_model(model, "patch")
+    check_matmul(matmul)
     require(NO_PATCH)
     plan, stacks = plan_repairs(model), experts.plan_adoption(model)
     if not (plan.formats or stacks.layers or stacks.findings):
@@ -36,6 +40,7 @@ def patch(model: nn.Module, *, graphs: bool = False) -> Report:
 
     for module in model.modules():
         adoption.swap(module)
+    set_matmul(model, matmul)
     plan.apply()
     stacks.apply()
     for _, stack in experts.stacks(model):
@@ -79,6 +84,7 @@ def unpatch(model: nn.Module) -> None:
     remove_graphs(model)
     for _, outer, _ in merged:
         outer.unmerge()
+    set_matmul(model, None)
     for module in model.modules():
         if isinstance(module, QuantizedLinear):
             release(module)

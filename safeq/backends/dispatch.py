@@ -51,6 +51,7 @@ class Dispatcher:
             "bitsandbytes": bitsandbytes_ops,
         }
         self.plans: dict[Hashable, Any] = {}  # by request, for as long as their kernels hold
+        self.races: dict[Any, Any] = {}  # where int8 won; kept, or a recomputation might differ
         self._requests: list[list[str]] = []  # a name for each open `use_backend` block
         self._default = os.environ.get("SAFEQ_BACKEND") or None
         self._kernels: dict[Spec, Kernel[Any]] = {}

@@ -33,7 +33,10 @@ class Multiply(Protocol):
         self, out: Tensor, x: Tensor, weight: QuantizedWeight, bias: Tensor | None,
         adapter: Adapter | None, xa: Tensor | None, groups: Groups | None,
     ) -> None:  # fmt: skip
-        """out = x W^T + xa B^T + bias, or transposed, x W + xa A + bias."""
+        """out = x W^T + xa B^T + bias, or transposed, x W + xa A + bias.
+
+        As "multiply_int8", it rounds x and W as `rotation.py` says, and must be given `xa`.
+        """
 
 
 class Project(Protocol):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from safeq.adapter import Adapter
+from safeq.backends import rotation
 from safeq.backends.specs import AdapterSpec, RowsSpec, WeightSpec
 from safeq.groups import Groups
 from safeq.weights import QuantizedWeight
@@ -52,6 +53,11 @@ def _masked(spec: AdapterSpec, t: Tensor, adapter: Adapter) -> Tensor:
     return t * adapter.mask.factors(t) if spec.mask and adapter.mask else t
 
 
+def _in_int8(rows: Tensor, spec: WeightSpec) -> Tensor:
+    integers, scales = rotation.rounded(rows.to(spec.math.product), torch.float64)
+    return integers * scales[:, None]
+
+
 def dequantize(spec: WeightSpec, weight: QuantizedWeight) -> Tensor:
     return decode(weight).to(spec.math.decoded)
 
@@ -66,7 +72,10 @@ def multiply(
 ) -> Tensor:  # fmt: skip
     inputs, dense = _rows(x, groups), decode(weight)
     dense = dense if groups is None else dense.unflatten(0, (groups.size, -1))
-    result = _times(inputs, dense if spec.transposed else dense.mT, groups)
+    dense = dense if spec.transposed else dense.mT
+    if spec.kernel == "multiply_int8":
+        inputs, dense = _in_int8(inputs, spec), _in_int8(dense.T, spec).T
+    result = _times(inputs, dense, groups)
     if adapter is not None:
         xa = project(spec.projection(), x, adapter, groups) if xa is None else xa.double()
         result += _times(xa, adapter.A if spec.transposed else adapter.B.mT, groups)
@@ -111,7 +120,11 @@ def combine(spec: RowsSpec, y: Tensor, weights: Tensor) -> Tensor:
     return (y.double().view(*weights.shape, -1) * weights.double()[..., None]).sum(1)
 
 
-KERNELS: dict[str, Callable[..., Any]] = {"gather": move, "scatter": move} | {
+KERNELS: dict[str, Callable[..., Any]] = {
+    "gather": move,
+    "scatter": move,
+    "multiply_int8": multiply,
+} | {
     kernel.__name__: kernel
     for kernel in (dequantize, fold, multiply, project, outer, expand, combine)
 }

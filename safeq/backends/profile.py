@@ -88,6 +88,11 @@ def selected(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 def needs_selecting(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.device_count() > 1
 

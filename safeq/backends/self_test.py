@@ -35,7 +35,8 @@ def miniature(spec: Spec) -> Spec:
     )
     # Launchers pick other instances of a kernel past 8 and 64 rows.
     rows = 8 if spec.rows <= 8 else 19 if spec.rows <= 64 else 67
-    return spec._replace(format=form, rows=rows if spec.kernel == "multiply" else 0, groups=groups)
+    multiplies = spec.kernel in ("multiply", "multiply_int8")
+    return spec._replace(format=form, rows=rows if multiplies else 0, groups=groups)
 
 
 def _tensors(result: Any) -> list[Tensor]:

@@ -48,7 +48,7 @@ class Grouping(NamedTuple):
 class WeightSpec(NamedTuple):
     """For the kernels that read a quantized weight."""
 
-    kernel: Literal["dequantize", "fold", "multiply"]
+    kernel: Literal["dequantize", "fold", "multiply", "multiply_int8"]
     profile: DeviceProfile
     format: Format  # with groups, of one expert
     math: Math
@@ -60,6 +60,7 @@ class WeightSpec(NamedTuple):
     transposed: bool = False
     given_xa: bool = False
     groups: Grouping | None = None
+    tile: int = 0  # for "multiply_int8", whose tiles are timed against each other
 
     @property
     def x_width(self) -> int:

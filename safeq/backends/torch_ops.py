@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from safeq.adapter import Adapter
-from safeq.backends import decoding
+from safeq.backends import decoding, rotation
 from safeq.backends.alignment import ready, ready_weight
 from safeq.backends.interface import Launcher
 from safeq.backends.specs import AdapterSpec, RowsSpec, Spec, WeightSpec
@@ -114,6 +114,10 @@ def multiply(
         target.add_(bias)
 
 
+def multiply_int8(spec: WeightSpec, *operands: Any, **named: Any) -> None:
+    multiply(spec, *operands, **named, base_product=partial(rotation.product, _decoder(spec)))  # type: ignore[misc]
+
+
 def _matrix(spec: AdapterSpec, t: Tensor, adapter: Adapter) -> Tensor:
     """Under the mask, if the spec has one."""
     t = t.view(-1, spec.width).to(spec.math.adapter)
@@ -195,7 +199,7 @@ def combine(spec: RowsSpec, y: Tensor, weights: Tensor) -> Tensor:
 
 _KERNELS: dict[str, Callable[..., Any]] = {"gather": move, "scatter": move} | {
     kernel.__name__: kernel
-    for kernel in (dequantize, fold, project, outer, expand, combine, multiply)
+    for kernel in (dequantize, fold, project, outer, expand, combine, multiply, multiply_int8)
 }
 
 

@@ -10,6 +10,7 @@ from safeq import backends, experts, ops
 from safeq.diagnosis.structure import find_structural_faults
 from safeq.nn import LoraLinear, QuantizedLinear, adoption
 from safeq.nn.hooks import forward_replaced
+from safeq.nn.matmul import describe_matmul
 from safeq.nn.merge_steps import base_of
 from safeq.report import Finding, Report
 from safeq.weights import last_weight, quantized_layers
@@ -39,8 +40,9 @@ class PatchReport(Report):
 
     @property
     def notes(self) -> list[str]:
-        gone = ["The model no longer exists; this is how it last ran."] * (self._model() is None)
-        return [*gone, *super().notes]
+        if (model := self._model()) is None:
+            return ["The model no longer exists; this is how it last ran.", *super().notes]
+        return [*describe_matmul(model), *super().notes]
 
     def add_notes(self, method: Any) -> None:
         """Show the lines that a bound method returns, for as long as its object lives."""

@@ -37,6 +37,8 @@ def parameter(module: torch.nn.Module, name: str) -> Any:
 class QuantizedLinear(MergeTarget, torch.nn.Linear):
     """What safeq's 4-bit and int8 layers share."""
 
+    matmul: ops.Matmul | None = None  # which of its products may run in int8
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         weight = self.traced() if torch.compiler.is_compiling() else current_weight(self)
         if weight is None:
@@ -58,7 +60,7 @@ class QuantizedLinear(MergeTarget, torch.nn.Linear):
             weight, bias = original, self.unmerged_float("bias")
             adapters = [step.term() for step in self._merged_on(x.device)]
         adapter = join(adapters) if len(adapters) > 1 else adapters[0] if adapters else None
-        return ops.linear(x, weight, bias, adapter, compute_dtype(self, x))
+        return ops.linear(x, weight, bias, adapter, compute_dtype(self, x), self.matmul)
 
     def traced(self) -> QuantizedWeight | None:
         """`current_weight`, in a form that torch.compile can follow."""
@@ -81,7 +83,7 @@ class QuantizedLinear(MergeTarget, torch.nn.Linear):
             # The parameter's own `to` makes a new leaf, which would keep the gradient.
             y = F.linear(x, torch.Tensor.to(self.unmerged_float("weight"), x.dtype))
         else:
-            y = ops.linear(x, weight, None, None, compute_dtype(self, x))
+            y = ops.linear(x, weight, None, None, compute_dtype(self, x), self.matmul)
         merged = self._merged_on(x.device)
         for step in merged:
             y = y + F.linear(F.linear(x.to(step.A.dtype), step.A), step.B) * step.scaling

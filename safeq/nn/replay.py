@@ -26,7 +26,7 @@ def replay_key(layer: LoraLinear | QuantizedLinear) -> tuple[Hashable, ...] | st
     if weight is None:
         return "its weight is a trainable float (has_fp16_weights)"
     # The view is compared by identity, and keeps the addresses in it from being reused.
-    key: list[Hashable] = [weight, getattr(base, "compute_dtype", None)]
+    key: list[Hashable] = [weight, getattr(base, "compute_dtype", None), base.matmul]
     if base.merged_terms:
         key.append(base.unmerged_weight(weight))
     for values in ((parameter(base, "bias"),), *adapters, *base.merged_terms):

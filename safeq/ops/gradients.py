@@ -119,6 +119,7 @@ def gradients(
     dy: Tensor, x: Tensor | None, x_shape: tuple[int, ...], x_dtype: torch.dtype,
     weight: QuantizedWeight, adapter: Adapter | None, math: Math, wanted: Wanted,
     groups: Groups | None = None, transposed: bool = False, xa: Tensor | None = None,
+    in_int8: bool = False,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
     """dX, dA and dB, each None unless wanted. x is needed only for the last two.
 
@@ -145,7 +146,7 @@ def gradients(
             back = project(dy, transposed, adapter, math, groups)
     if wanted.x:
         dx = dy.new_empty(*dy.shape[:-1], x_shape[-1], dtype=x_dtype)
-        multiply(dx, dy, weight, None, adapter, back, groups, math, not transposed)
+        multiply(dx, dy, weight, None, adapter, back, groups, math, not transposed, in_int8)
         if groups is not None and len(dx) != x_shape[0]:  # a token's row fed all of its choices
             dx = dx.view(x_shape[0], -1, x_shape[1]).sum(1, dtype=x_dtype)
     return dx, found["A"] if wanted.A else None, found["B"] if wanted.B else None

@@ -14,6 +14,7 @@ from safeq.ops.checks import refuse, refuse_compute_dtype
 from safeq.ops.gradients import Wanted, bias_gradient, gradients, project, ready_adapter
 from safeq.ops.planning import multiply
 from safeq.ops.precision import FLOATS, dtypes_of
+from safeq.ops.racing import Matmul
 from safeq.private import torch as private
 from safeq.weights import QuantizedWeight
 
@@ -26,9 +27,9 @@ class _SaveAndAllocate(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, bias: Tensor | None, A: Tensor | None, B: Tensor | None,
-        rest: tuple[QuantizedWeight, Adapter | None, Tensor | None, Math, torch.dtype],
+        rest: tuple[QuantizedWeight, Adapter | None, Tensor | None, Math, torch.dtype, bool],
     ) -> Tensor:  # fmt: skip
-        weight, adapter, xa, math, dtype = rest
+        weight, adapter, xa, math, dtype, ctx.in_int8 = rest
         _, _, wants_a, wants_b, _ = ctx.needs_input_grad
         drawn = adapter.mask.drawn if adapter and adapter.mask else None
         ctx.save_for_backward(
@@ -51,7 +52,7 @@ class _SaveAndAllocate(torch.autograd.Function):
         if torch.is_grad_enabled() or private.is_batched_gradient(dy):
             dx, dA, dB = plain.gradients(*operands)
         else:
-            dx, dA, dB = gradients(*operands, xa=xa)
+            dx, dA, dB = gradients(*operands, xa=xa, in_int8=ctx.in_int8)
         return dx, bias_gradient(dy) if wants_bias else None, dA, dB, None
 
 
@@ -87,6 +88,7 @@ def linear(
     bias: Tensor | None,
     adapter: Adapter | None,
     compute_dtype: torch.dtype | None,
+    matmul: Matmul | None = None,
 ) -> Tensor:
     """`x @ W.T + bias` plus the adapter's term, under peft's dtype and autocast rules."""
     # The checks are spelled out, since each Python call here costs a short batch a few percent.
@@ -126,15 +128,19 @@ def linear(
         return plain.output(x, weight, bias, adapter, math).to(dtype)
     # Whatever watches operators would not see a kernel fill the output.
     if compiling or private.dispatch_modes() or private.jit_tracing() or not unwrapped:
-        return registered.linear(x, bias, dtype, *registered.flatten(weight, adapter, math))
+        return registered.linear(
+            x, bias, dtype, *registered.flatten(weight, adapter, math, matmul=matmul)
+        )
     xa = None
     if needs_grad and torch.is_grad_enabled():
         # Under a mask it takes a kernel of its own anyway, which the backward pass is then spared.
         if adapter is not None and adapter.mask and x.numel():
             xa = project(x, True, ready_adapter(adapter), math, None)
-        y = _save_and_allocate(x, bias, A, B, (weight, adapter, xa, math, dtype))
+        y = _save_and_allocate(
+            x, bias, A, B, (weight, adapter, xa, math, dtype, matmul is not None)
+        )
     else:
         y = torch.empty(*shape[:-1], n, dtype=dtype, device=device)
     if y.numel():
-        multiply(y, x, weight, bias, adapter, xa, None, math)
+        multiply(y, x, weight, bias, adapter, xa, None, math, False, matmul == "int8")
     return y

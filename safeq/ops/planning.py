@@ -12,12 +12,15 @@ from safeq.backends.alignment import ALIGNMENT, ready, ready_weight
 from safeq.backends.dispatch import LIBRARIES, NAMES, Kernel, dispatcher
 from safeq.backends.interface import Dequantize
 from safeq.backends.profile import DeviceProfile
+from safeq.backends.rotation import LONGEST_SUM
 from safeq.backends.sizes import ceil_div, row_bucket
 from safeq.backends.specs import AdapterSpec, Grouping, Math, RowsSpec, Spec, WeightSpec
+from safeq.backends.triton.rotated_tuning import PRODUCT_TILES
 from safeq.dropout import MaskKind
 from safeq.groups import Groups
 from safeq.ops.expert_plans import DequantizedExperts, ExpertByExpert
 from safeq.ops.plans import DenseProduct, Dequantized, Folded, Fused, Plan, Widened
+from safeq.ops.racing import Race, Raced, Verdict
 from safeq.weights import Format, QuantizedWeight
 
 # Kernels change at powers of two, and a few of them serve only a little way past one.
@@ -67,6 +70,7 @@ class Product(NamedTuple):
     mask: MaskKind | None = None
     given_xa: bool = False
     groups: Grouping | None = None
+    in_int8: bool = False  # asked for
 
     def fused_spec(self) -> WeightSpec:
         profile, form = dispatcher.profile(self.device), self.format
@@ -86,6 +90,8 @@ class Product(NamedTuple):
         if self.out_dtype not in (self.math.input, torch.float32):
             return Widened(self._replace(out_dtype=torch.float32).build(kernels))
         spec = self.fused_spec()
+        if self.in_int8:
+            return self._int8_or_usual(spec, kernels)
         if self.groups:
             fused = kernels(spec)
             in_torch = fused.backend == "torch"
@@ -114,6 +120,35 @@ class Product(NamedTuple):
                 return Folded(fold, product)
         terms = (self._term(spec, kernels, accumulates) for accumulates in (True, False))
         return Dequantized(dequantize, product, self._project(spec, kernels), *terms)
+
+    def _int8_or_usual(self, spec: WeightSpec, kernels: Kernels) -> Plan:
+        usual = partial(self._replace(in_int8=False).build, kernels)
+        race = Race(self.device, self.format, self.math.input, self.transposed, 0)
+        if spec.x_width > LONGEST_SUM:
+            dispatcher.races[race] = Verdict(None, "so long a sum could overflow int32")
+            return usual()
+        if spec.profile.is_cpu:
+            return self._int8(spec, kernels, 0)
+        plan = usual()
+        if isinstance(plan, Fused) and plan.multiply.backend not in LIBRARIES:
+            return plan
+        tiles = tuple(self._int8(spec, kernels, tile) for tile in range(len(PRODUCT_TILES)))
+        if any(tile.multiply.backend == "torch" for tile in tiles):
+            dispatcher.races[race] = Verdict(None, "Triton's int8 kernels do not run there")
+            return plan
+        return Raced(race._replace(most_rows=1 << (self.rows - 1).bit_length()), plan, tiles)
+
+    def _int8(self, spec: WeightSpec, kernels: Kernels, tile: int) -> Fused:
+        # The rotation runs on 16-bit tensor cores, and reads x in the dtype that it has.
+        narrow = torch.float16 if spec.math.input == torch.float16 else torch.bfloat16
+        math = Math(self.x_dtype, narrow, narrow, spec.math.adapter)
+        product = spec._replace(
+            kernel="multiply_int8", math=math, tile=tile, given_xa=spec.rank > 0
+        )
+        if math.adapter == torch.float32:  # its term would not fit the registers beside the sums
+            product = product._replace(rank=0, factor_dtype=None, given_xa=False)
+        add_term = None if product.rank else self._term(spec, kernels, accumulates=True)
+        return Fused(kernels(product), self.x_dtype, self._project(spec, kernels), add_term)
 
     def _unfused_experts(self, spec: WeightSpec, kernels: Kernels) -> Plan:
         profile, dtype, groups = spec.profile, spec.math.product, self.groups
@@ -172,7 +207,7 @@ def decode(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
 def multiply(
     out: Tensor, x: Tensor, weight: QuantizedWeight, bias: Tensor | None,
     adapter: Adapter | None, xa: Tensor | None, groups: Groups | None,
-    math: Math, transposed: bool = False,
+    math: Math, transposed: bool = False, in_int8: bool = False,
 ) -> None:  # fmt: skip
     """Fills `out`, which is not empty, and leaves its version counter alone.
 
@@ -197,7 +232,7 @@ def multiply(
     request = Product(
         x.device, row_bucket(out.numel() // out.shape[-1]), weight.format, math, x.dtype, out.dtype,
         None if bias is None else bias.dtype, transposed, rank, factor_dtype, mask, xa is not None,
-        groups and Grouping.of(groups),
+        groups and Grouping.of(groups), in_int8,
     )  # fmt: skip
     plan: Plan = dispatcher.plans.get(request) or plan_for(request)
     plan.run(out, x, weight, bias, adapter, xa, groups)

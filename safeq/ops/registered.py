@@ -13,13 +13,14 @@ from safeq.backends.specs import Math
 from safeq.groups import Groups
 from safeq.ops.gradients import Wanted, bias_gradient, gradients, project, ready_adapter
 from safeq.ops.planning import multiply
+from safeq.ops.racing import Matmul
 from safeq.weights import Format, QuantizedWeight
 
 # What both operators end with: `Operands`, flat, the tensors first.
 _SHARED = (
     "Tensor? A, Tensor? B, Tensor? drawn, Tensor data, Tensor scales, Tensor? tables, "
     "Tensor? experts, Tensor? order, Tensor? offsets, SymInt size, bool transposed, "
-    "float scaling, float dropout, "
+    "float scaling, float dropout, str? matmul, "
     "ScalarType input, ScalarType decoded, ScalarType product, ScalarType adapter, "
     "str kind, SymInt out_features, SymInt in_features, ScalarType state_dtype, SymInt blocksize, "
     "SymInt nested_blocksize, str layout"
@@ -33,6 +34,7 @@ class Operands(NamedTuple):
     math: Math
     groups: Groups | None
     transposed: bool
+    matmul: Matmul | None = None
 
     def output_shape(self, x: Tensor) -> tuple[int, ...]:
         form, groups = self.weight.format, self.groups
@@ -44,7 +46,7 @@ class Operands(NamedTuple):
 
 def flatten(
     weight: QuantizedWeight, adapter: Adapter | None, math: Math,
-    groups: Groups | None = None, transposed: bool = False,
+    groups: Groups | None = None, transposed: bool = False, matmul: Matmul | None = None,
 ) -> tuple[Any, ...]:  # fmt: skip
     factors: tuple[Tensor | None, ...] = (None, None, None)
     routing: tuple[Tensor | int | None, ...] = (None, None, None, 0)
@@ -55,12 +57,12 @@ def flatten(
     if groups is not None:
         routing = groups.experts, groups.order, groups.offsets, groups.size
     tensors = weight.data, weight.scales, weight.tables
-    return *factors, *tensors, *routing, transposed, scaling, dropout, *math, *weight.format
+    return *factors, *tensors, *routing, transposed, scaling, dropout, matmul, *math, *weight.format
 
 
 def _unflatten(shared: tuple[Any, ...]) -> Operands:
     A, B, drawn, data, scales, tables, experts, order, offsets = shared[:_TENSORS]
-    size, transposed, scaling, dropout, *dtypes_and_format = shared[_TENSORS:]
+    size, transposed, scaling, dropout, matmul, *dtypes_and_format = shared[_TENSORS:]
     math, form = dtypes_and_format[: len(Math._fields)], dtypes_and_format[len(Math._fields) :]
     return Operands(
         QuantizedWeight.trusted(Format(*form), data, scales, tables),
@@ -68,18 +70,19 @@ def _unflatten(shared: tuple[Any, ...]) -> Operands:
         Math(*math),
         None if experts is None else Groups(size, experts, order, offsets),
         transposed,
+        matmul,
     )
 
 
 def output(x: Tensor, bias: Tensor | None, dtype: torch.dtype, operands: Operands) -> Tensor:
     """What the operator computes, outside autograd."""
-    weight, adapter, math, groups, transposed = operands
+    weight, adapter, math, groups, transposed, matmul = operands
     y, xa = x.new_empty(operands.output_shape(x), dtype=dtype), None
     if y.numel():
         if transposed and adapter is not None:
             adapter = ready_adapter(adapter)
             xa = project(x, False, adapter, math, groups)
-        multiply(y, x, weight, bias, adapter, xa, groups, math, transposed)
+        multiply(y, x, weight, bias, adapter, xa, groups, math, transposed, matmul == "int8")
     return y
 
 
@@ -103,7 +106,7 @@ def linear_backward(
     *shared: Any,
 ) -> list[Tensor]:  # fmt: skip
     """The wanted ones of dX, dA and dB."""
-    weight, adapter, math, groups, transposed = _unflatten(shared)
+    weight, adapter, math, groups, transposed, matmul = _unflatten(shared)
     with torch.no_grad():
         results = gradients(
             dy,
@@ -116,6 +119,7 @@ def linear_backward(
             Wanted(*wanted),
             groups,
             transposed,
+            in_int8=matmul is not None,
         )
     return [result for result in results if result is not None]
 

@@ -1,6 +1,6 @@
 """Compiles the Triton kernels that a card's dispatch chooses, on a machine without that card.
 
-Run as `python -m tests.kernels.offline CARD`, outside Triton's interpreter.
+Run as `python -m tests.kernels.offline CARD [int8]`, outside Triton's interpreter.
 """
 
 import re
@@ -16,9 +16,10 @@ from safeq.backends import triton as backend
 from safeq.backends.samples import Samples
 from safeq.backends.triton.compiled import Compiled
 from tests.kernels.cards import profile
-from tests.kernels.workloads import chosen_variants
+from tests.kernels.workloads import chosen_variants, plan_layers_in_int8
 
 MOST_SPILLED_BYTES = 256  # a thread; a tile that is too large spills thousands
+INT8_MMA = re.compile(r"mma\S*\.s32\.s8\.s8")
 
 
 def compile_only(capability):
@@ -47,15 +48,22 @@ def spilled_bytes(binary):
 
 
 def main():
-    card, faults = profile(sys.argv[1]), []
-    binaries = compile_only(card.capability)
-    for spec, variant in chosen_variants(card, "triton"):
+    card, faults, in_int8 = profile(sys.argv[1]), [], sys.argv[2:] == ["int8"]
+    binaries, most_spilled = compile_only(card.capability), 0 if in_int8 else MOST_SPILLED_BYTES
+    if in_int8:
+        chosen = chosen_variants(card, "triton", [(plan_layers_in_int8, None)])
+        chosen = [(spec, variant) for spec, variant in chosen if spec.kernel == "multiply_int8"]
+    else:
+        chosen = chosen_variants(card, "triton")
+    for spec, variant in chosen:
         known = len(binaries)
         backend.bind(spec, variant)(**Samples(card.device).operands(spec))
         for binary in list(binaries.values())[known:]:
             spilled, shared = spilled_bytes(binary), binary.metadata.shared
-            if spilled > MOST_SPILLED_BYTES or shared > card.shared_bytes:
+            if spilled > most_spilled or shared > card.shared_bytes:
                 faults.append(f"{binary.name}: {spilled=}, {shared=}, {variant}, {spec}")
+            if binary.name == "int8_product_kernel" and not INT8_MMA.search(binary.asm["ptx"]):
+                faults.append(f"no int8 tensor-core instruction: {variant}, {spec}")
     print(*sorted({binary.name for binary in binaries.values()}))
     sys.exit("\n".join(faults) or None)
 

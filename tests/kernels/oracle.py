@@ -40,10 +40,9 @@ class Case:
             .requires_grad_()
         )
 
-    def ours(self, x, dropout=0.0):
-        return ops.linear(
-            x, self.weight, self.bias, Adapter(self.A, self.B, SCALING, dropout), self.compute_dtype
-        )
+    def ours(self, x, dropout=0.0, matmul=None):
+        adapter = Adapter(self.A, self.B, SCALING, dropout)
+        return ops.linear(x, self.weight, self.bias, adapter, self.compute_dtype, matmul)
 
     def results(self, function, x, dy=None):
         y = function(x)

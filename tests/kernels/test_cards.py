@@ -51,7 +51,7 @@ JOBS = {
 }
 
 
-def exact_linear(x, weight, bias, adapter, compute_dtype):
+def exact_linear(x, weight, bias, adapter, compute_dtype, matmul):
     """`ops.linear` in float64, drawing the same mask."""
     wide = x.double()
     y = wide @ oracle.decode(weight).double().T

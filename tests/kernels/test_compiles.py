@@ -15,18 +15,27 @@ from tests.kernels.workloads import chosen_variants
 WITH_OWN_KERNELS = [card for card in NVIDIA if profile(card).unsupported_gpu is None]
 
 
-@pytest.mark.parametrize("card", WITH_OWN_KERNELS)
-def test_the_chosen_triton_kernels_compile_and_fit(card):
+def compiled_kernels(*arguments):
     run = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.offline", card],
+        [sys.executable, "-m", "tests.kernels.offline", *arguments],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )
     assert run.returncode == 0, run.stderr
+    return " ".join(name.removesuffix("_kernel") for name in run.stdout.split())
+
+
+@pytest.mark.parametrize("card", WITH_OWN_KERNELS)
+def test_the_chosen_triton_kernels_compile_and_fit(card):
     kernels = "combine dequantize expand move multiply outer project sum_splits"
-    assert run.stdout.split() == [f"{name}_kernel" for name in kernels.split()]
+    assert compiled_kernels(card) == kernels
+
+
+@pytest.mark.parametrize("card", ["A100", "RTX 4090", "H100"])
+def test_the_int8_product_compiles_to_int8_tensor_cores_without_spills(card):
+    assert compiled_kernels(card, "int8") == "int8_product rotate_rows rotate_weight"
 
 
 @pytest.mark.parametrize("card", WITH_OWN_KERNELS)

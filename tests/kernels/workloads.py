@@ -16,10 +16,10 @@ NESTED = Format("nf4", 14336, 4096, BF16, 64, 256)
 EXPERTS = NESTED._replace(out_features=128 * 1536, in_features=2048)
 
 
-def plan_layer(device, form, math, dtype, rank, mask=None, groups=None, transposed=False):
+def plan_layer(device, form, math, dtype, rank, mask=None, groups=None, transposed=False, **more):
     """Plans a training step with float32 adapters; on a card, that readies every length."""
     n, bias = form.out_features // (groups.size if groups else 1), dtype if transposed else None
-    product = Product(device, 8, form, math, dtype, dtype, None, False, rank, FP32, mask)
+    product = Product(device, 8, form, math, dtype, dtype, None, False, rank, FP32, mask, **more)
     plan_for(
         product._replace(groups=groups, bias_dtype=bias, transposed=transposed, given_xa=transposed)
     )
@@ -50,7 +50,16 @@ def plan_layers_without_nvcc(device):
     plan_layer(device, EXPERTS, Math.uniform(BF16), BF16, 32, groups=Grouping(128, False))
 
 
-def chosen_variants(card, name):
+def plan_layers_in_int8(device):
+    plan_layer(device, NESTED, Math.uniform(BF16), BF16, 16, in_int8=True)
+    tiled = Format("int8", 28672, 101, FP32, layout="col_ampere")
+    plan_layer(device, tiled, Math.uniform(FP16), FP32, 128, "hashed", in_int8=True)
+
+
+COMMON = (plan_common_layers, None), (plan_layers_without_nvcc, "no nvcc")
+
+
+def chosen_variants(card, name, workloads=COMMON):
     """(the self-test's spec, variant) for all that the card would ask of that backend."""
     chosen = []
 
@@ -58,7 +67,7 @@ def chosen_variants(card, name):
         if bound[0] == name:
             chosen.append((spec, bound[1]))
 
-    for plan, reason in ((plan_common_layers, None), (plan_layers_without_nvcc, "no nvcc")):
+    for plan, reason in workloads:
         state = vars(Dispatcher(lambda device: card))
         state["_bind"] = lambda name, spec, variant: (name, variant)
         with (

@@ -11,7 +11,7 @@ from safeq.backends.triton.tuning import choose, code_of
 __all__ = ["KERNELS", "bind", "choose", "code_of", "unavailable"]
 
 KERNELS: tuple[str, ...] = (
-    *("dequantize", "fold", "multiply"),
+    *("dequantize", "fold", "multiply", "multiply_int8"),
     *("project", "outer", "expand"),
     *("gather", "scatter", "combine"),
 )
@@ -31,7 +31,12 @@ def unavailable(profile: DeviceProfile, forced: bool) -> str | None:
 
 
 def bind(spec: Spec, variant: Any) -> Launcher:
-    from safeq.backends.triton import adapter_launchers, group_launchers, weight_launchers
+    from safeq.backends.triton import (
+        adapter_launchers,
+        group_launchers,
+        rotated_launchers,
+        weight_launchers,
+    )
 
     launchers = weight_launchers.LAUNCHERS | adapter_launchers.LAUNCHERS | group_launchers.LAUNCHERS
-    return launchers[spec.kernel](spec, variant)
+    return (launchers | rotated_launchers.LAUNCHERS)[spec.kernel](spec, variant)

@@ -19,7 +19,8 @@ from safeq.backends.triton.arguments import (
     summer,
 )
 from safeq.backends.triton.compiled import Compiled
-from safeq.backends.triton.tuning import OuterTiles, Tile
+from safeq.backends.triton.tiles import Tile
+from safeq.backends.triton.tuning import OuterTiles
 from safeq.groups import Groups
 from safeq.triton_kernels.adapter import expand_kernel, outer_kernel, project_kernel
 

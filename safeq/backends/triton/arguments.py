@@ -1,24 +1,38 @@
 """Arguments and scratch memory that several Triton kernels take in the same way."""
 
 from collections.abc import Callable
+from math import gcd
 from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from safeq.backends.sizes import ceil_div
+from safeq.backends.sizes import ceil_div, log2_or_minus_one
 from safeq.backends.specs import Math
 from safeq.backends.triton.compiled import Compiled
 from safeq.groups import Groups
 from safeq.triton_kernels.adapter import sum_splits_kernel
+from safeq.weights import Format
 
-_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+
+
+def format_constants(form: Format) -> tuple[Any, ...]:
+    """What `decode_tile` takes, from N to RUN."""
+    return (
+        form.out_features,
+        form.in_features,
+        log2_or_minus_one(form.blocksize),
+        log2_or_minus_one(form.nested_blocksize),
+        form.layout,
+        gcd(form.in_features, form.blocksize, 64),
+    )
 
 
 def math_constants(math: Math) -> tuple[Any, str]:
     """Float32 compute stays exact; float32 adapters beside a 16-bit base take three TF32 passes."""
-    return _DTYPES[math.adapter], "ieee" if math.input == torch.float32 else "tf32x3"
+    return DTYPES[math.adapter], "ieee" if math.input == torch.float32 else "tf32x3"
 
 
 def floats(device: torch.device, *shape: int) -> Tensor:

@@ -9,7 +9,7 @@ from safeq.backends.interface import Combine, Launcher, Move
 from safeq.backends.sizes import ceil_div
 from safeq.backends.specs import RowsSpec
 from safeq.backends.triton.compiled import Compiled
-from safeq.backends.triton.tuning import Tile
+from safeq.backends.triton.tiles import Tile
 from safeq.groups import Groups
 from safeq.triton_kernels.groups import combine_kernel, move_kernel
 

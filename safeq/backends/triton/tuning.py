@@ -11,15 +11,8 @@ import torch
 
 from safeq.backends.sizes import ceil_div
 from safeq.backends.specs import AdapterSpec, RowsSpec, Spec, WeightSpec
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    ranks: int
-    warps: int = 4
-    stages: int = 1
-    splits: int = 1  # split-K: programs that share one tile's sum
+from safeq.backends.triton import rotated_tuning
+from safeq.backends.triton.tiles import Tile, power_of_two, splits_to_fill
 
 
 class OuterTiles(NamedTuple):
@@ -33,15 +26,6 @@ class MultiplyTiles(NamedTuple):
     projection: Tile | None
 
 
-def _power_of_two(size: int, most: int) -> int:
-    return min(max(1 << (size - 1).bit_length(), 16), most)
-
-
-def _splits(spec: Spec, programs: int, most: int, per_processor: int) -> int:
-    """Splits a sum until the device is full."""
-    return max(min(per_processor * spec.profile.processors // programs, most), 1)
-
-
 def _row_tiles(spec: WeightSpec | AdapterSpec, tile: int) -> int:
     """Those that have work, if routing is even."""
     each = spec.groups.rows_each(spec.rows) if spec.groups else spec.rows
@@ -49,7 +33,7 @@ def _row_tiles(spec: WeightSpec | AdapterSpec, tile: int) -> int:
 
 
 def _rank_tile(spec: AdapterSpec) -> int:
-    return _power_of_two(spec.rank, 32 if spec.math.adapter == torch.float32 else 128)
+    return power_of_two(spec.rank, 32 if spec.math.adapter == torch.float32 else 128)
 
 
 def _is_wide(spec: AdapterSpec) -> bool:
@@ -62,7 +46,9 @@ def _project(spec: AdapterSpec) -> Tile:
     columns = 64 if _is_wide(spec) or ranks > 32 else 128
     rows = 16 if spec.groups and spec.groups.rows_each(spec.rows) <= 16 else 64
     programs = _row_tiles(spec, rows) * ceil_div(spec.rank, ranks)
-    return Tile(rows, columns, ranks, 4, 3, _splits(spec, programs, min(spec.width // 128, 16), 2))
+    return Tile(
+        rows, columns, ranks, 4, 3, splits_to_fill(spec, programs, min(spec.width // 128, 16), 2)
+    )
 
 
 def _outer(spec: AdapterSpec) -> OuterTiles:
@@ -75,7 +61,7 @@ def _outer(spec: AdapterSpec) -> OuterTiles:
         (32, 256) if at_once else (64, 128) if ranks > 32 and not _is_wide(spec) else (64, 64)
     )
     programs = ceil_div(spec.width, columns) * ceil_div(spec.rank, ranks)
-    splits = _splits(
+    splits = splits_to_fill(
         spec, programs, spec.rows // (256 if ranks > 32 else 512), 1 if ranks > 32 else 2
     )
     # Each expert's gradient is a sum of its own, and they fill the device.
@@ -88,7 +74,7 @@ def _multiply(spec: WeightSpec) -> MultiplyTiles | str:
     rows = spec.groups.rows_each(spec.rows) if spec.groups else spec.rows
     if rows > (8 if exact else 64):
         return "dequantizing for cuBLAS is faster"
-    ranks = _power_of_two(spec.rank, 32)
+    ranks = power_of_two(spec.rank, 32)
     if spec.transposed and exact:
         tokens, features, step, stages, per_processor = 16, 64, 32, 2, 8
     elif not spec.transposed and (
@@ -109,7 +95,7 @@ def _multiply(spec: WeightSpec) -> MultiplyTiles | str:
         ranks,
         4,
         stages,
-        _splits(spec, programs, min(spec.x_width // step, 8), per_processor),
+        splits_to_fill(spec, programs, min(spec.x_width // step, 8), per_processor),
     )
     projection = _project(spec.projection()) if spec.projects else None
     return MultiplyTiles(tile, step, projection)
@@ -128,7 +114,7 @@ def code_of(variant: Hashable) -> Hashable:
     return tuple(map(code_of, variant)) if isinstance(variant, tuple) else variant
 
 
-def choose(spec: Spec) -> Tile | OuterTiles | MultiplyTiles | str:
+def choose(spec: Spec) -> Tile | OuterTiles | MultiplyTiles | rotated_tuning.RotatedTiles | str:
     dtypes = (spec.dtype, spec.other_dtype) if isinstance(spec, RowsSpec) else spec.math
     if spec.profile.is_cpu and torch.bfloat16 in dtypes:
         return "Triton's interpreter has no bfloat16 arithmetic"
@@ -137,6 +123,8 @@ def choose(spec: Spec) -> Tile | OuterTiles | MultiplyTiles | str:
     if isinstance(spec, WeightSpec):
         if spec.kernel == "dequantize":
             return Tile(16, 256, 16)
+        if spec.kernel == "multiply_int8":
+            return rotated_tuning.choose(spec)
         return _fold(spec) if spec.kernel == "fold" else _multiply(spec)
     if spec.mask == "stored":
         return "it takes only hashed masks"

@@ -1,6 +1,5 @@
 """The grid, scratch memory and arguments of each Triton kernel that reads a weight."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +8,12 @@ from torch import Tensor
 
 from safeq.adapter import Adapter
 from safeq.backends.interface import Dequantize, Fold, Launcher, Multiply
-from safeq.backends.sizes import ceil_div, log2_or_minus_one
+from safeq.backends.sizes import ceil_div
 from safeq.backends.specs import WeightSpec
 from safeq.backends.triton.adapter_launchers import project_in_splits
 from safeq.backends.triton.arguments import (
     floats,
+    format_constants,
     group_arguments,
     math_constants,
     row_tiles,
@@ -21,7 +21,8 @@ from safeq.backends.triton.arguments import (
     summer,
 )
 from safeq.backends.triton.compiled import Compiled
-from safeq.backends.triton.tuning import MultiplyTiles, Tile
+from safeq.backends.triton.tiles import Tile
+from safeq.backends.triton.tuning import MultiplyTiles
 from safeq.groups import Groups
 from safeq.triton_kernels.dequantize import dequantize_kernel
 from safeq.triton_kernels.multiply import multiply_kernel
@@ -29,17 +30,7 @@ from safeq.weights import QuantizedWeight
 
 
 def _compile(kernel: Any, spec: WeightSpec, tile: Tile, *more: Any) -> Compiled:
-    form = spec.format
-    constants = (
-        form.out_features,
-        form.in_features,
-        log2_or_minus_one(form.blocksize),
-        log2_or_minus_one(form.nested_blocksize),
-        form.layout,
-        math.gcd(form.in_features, form.blocksize, 64),
-        spec.rank,
-        *math_constants(spec.math),
-    )
+    constants = *format_constants(spec.format), spec.rank, *math_constants(spec.math)
     return Compiled(
         kernel, spec.profile.device, *constants, *more, warps=tile.warps, stages=tile.stages
     )

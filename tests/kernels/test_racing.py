@@ -1,0 +1,109 @@
+"""On a GPU, int8 serves only where the first call finds it faster. Here the clock is made up."""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+import safeq
+from safeq import backends, ops
+from safeq.backends import cuda, dispatcher, rotation
+from safeq.ops import planning, racing
+from tests.builders import relative_error
+from tests.kernels import simulation
+from tests.kernels.oracle import Case
+
+LONG = 100
+IN_INT8 = ("multiply_int8", "triton")
+
+
+@pytest.fixture
+def case(device, fresh_dispatcher, monkeypatch):
+    monkeypatch.setattr(cuda.tuning, "MOST_ROWS", 64)  # so that fewer rows are many
+    case = Case("nf4", device, shape=(64, 128), adapter_dtype=torch.float16)
+    case.int8 = partial(case.ours, matmul="int8")
+    if device.type == "cuda":
+        yield case
+    else:
+        with simulation.simulated("A100"):
+            yield case
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Takes the seconds of the 16-bit plan and of each tile."""
+
+    def set_to(*seconds):
+        clock = mock.Mock(side_effect=list(seconds) * 100)
+        monkeypatch.setattr(racing, "seconds", clock)
+        return clock
+
+    return set_to
+
+
+def verdicts(case):
+    return [line.partition(", ")[2] for line in ops.verdicts({case.weight.format})]
+
+
+def test_the_fastest_tile_serves_both_ways_and_is_timed_once(case, clock):
+    timer, x = clock(3, 9, 2, 4), case.input(LONG)
+    with backends.record() as launched:
+        *found, dy = case.results(case.int8, x)
+    assert launched.count(IN_INT8) == 2 and backends.set_aside() == []
+    assert max(map(relative_error, found, case.exact(x, dy))) < 0.015
+    assert [verdict.tile for verdict in dispatcher.races.values()] == [1, 1]
+    assert verdicts(case) == ["65 to 128 rows: runs in int8 (int8 was 1.50 times as fast)"] * 2
+
+    timer.reset_mock()
+    with safeq.use_backend("cuda"):  # which makes the dispatcher forget its plans
+        ops.linear(case.input(70), case.weight, None, None, None, "int8")
+    timer.assert_not_called()
+
+
+def test_where_int8_is_not_faster_nothing_changes(case, clock):
+    clock(1, 2, 0.97, 2)
+    x = case.input(LONG)
+    for got, want in zip(case.results(case.int8, x), case.results(case.ours, x), strict=True):
+        assert torch.equal(got, want)
+    assert verdicts(case) == ["65 to 128 rows: stays in float16 (int8 was 1.03 times as fast)"] * 2
+
+
+def test_timing_leaves_the_result_and_the_random_state_alone(case, monkeypatch):
+    monkeypatch.setattr(racing, "_ROUNDS", 1)
+    monkeypatch.setattr(racing, "_CALLS", 1)
+    x, results = case.input(LONG), []
+    for _ in range(2):
+        torch.manual_seed(1)
+        results.append([*case.results(partial(case.int8, dropout=0.2), x), torch.rand(1).to(x)])
+    assert len(dispatcher.races) == 2 and all(map(torch.equal, *results))
+
+
+def test_short_inputs_keep_the_fused_kernel(case, clock):
+    timer, x = clock(9, 1, 1, 1), case.input(8)
+    assert torch.equal(case.int8(x), case.ours(x)) and not timer.called
+
+
+def test_a_capture_cannot_time_and_decides_nothing(case, clock):
+    timer, x = clock(9, 1, 1, 1), case.input(LONG)
+    with mock.patch.object(racing, "capturing", return_value=True):
+        assert torch.equal(case.int8(x), case.ours(x))
+    assert not timer.called and not dispatcher.races
+
+
+def test_a_sum_that_could_overflow_stays_in_16_bits(case, monkeypatch):
+    assert rotation.LONGEST_SUM * 127**2 < 2**31
+    monkeypatch.setattr(planning, "LONGEST_SUM", 127)
+    x = case.input(LONG)
+    assert torch.equal(case.int8(x), case.ours(x))
+    assert "could overflow int32" in next(ops.verdicts({case.weight.format}))
+
+
+def test_a_card_without_tritons_kernels_stays_in_16_bits():
+    case = Case("nf4", "cpu")
+    x = case.input(LONG)
+    with simulation.simulated("T4"):
+        assert torch.equal(case.ours(x, matmul="int8"), case.ours(x))
+        assert list(ops.verdicts({case.weight.format})) == [
+            "192>128 forward on cpu: stays in float16 (Triton's int8 kernels do not run there)"
+        ]
