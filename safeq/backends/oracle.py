@@ -120,11 +120,8 @@ def combine(spec: RowsSpec, y: Tensor, weights: Tensor) -> Tensor:
     return (y.double().view(*weights.shape, -1) * weights.double()[..., None]).sum(1)
 
 
-KERNELS: dict[str, Callable[..., Any]] = {
-    "gather": move,
-    "scatter": move,
-    "multiply_int8": multiply,
-} | {
+KERNELS: dict[str, Callable[..., Any]] = {"gather": move, "scatter": move} | {
     kernel.__name__: kernel
     for kernel in (dequantize, fold, multiply, project, outer, expand, combine)
 }
+KERNELS["multiply_int8"] = multiply
