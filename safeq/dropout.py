@@ -35,15 +35,15 @@ class Mask:
             return self.drawn.view(matrix.shape)
         if self._factors is None:
             row_keys, column_keys = (
-                _scramble(
-                    _scramble(torch.arange(count, dtype=torch.int32, device=seed.device)) ^ seed
+                scramble(
+                    scramble(torch.arange(count, dtype=torch.int32, device=seed.device)) ^ seed
                 )
                 for count, seed in zip(matrix.shape, self.drawn, strict=True)
             )
             height = max(_CPU_CHUNK // len(column_keys), 1) if matrix.is_cpu else len(row_keys)
             # Comparing in place and then casting is several times faster than a boolean mask.
             parts = [
-                _scramble(keys[:, None] ^ column_keys).ge_(self.threshold).to(matrix.dtype)
+                scramble(keys[:, None] ^ column_keys).ge_(self.threshold).to(matrix.dtype)
                 for keys in row_keys.split(height)
             ]
             self._factors = parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -57,6 +57,6 @@ def draw(x: torch.Tensor, probability: float, kind: MaskKind) -> torch.Tensor:
     return torch.randint(_INT32_MIN, _INT32_MAX, (2,), dtype=torch.int32, device=x.device)
 
 
-def _scramble(value: torch.Tensor) -> torch.Tensor:
+def scramble(value: torch.Tensor) -> torch.Tensor:
     value.mul_(MULTIPLIERS[0])
     return value.bitwise_xor_((value >> 16).bitwise_and_(0xFFFF)).mul_(MULTIPLIERS[1])

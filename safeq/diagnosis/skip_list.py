@@ -5,36 +5,64 @@ import re
 from typing import Any
 
 from torch import nn
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
+from safeq.private.transformers import kept_in_float32
 from safeq.weights.live import LAYER_TYPES, has_fp16_weights, keeps_floats
 
 _WRAPPED = (".base_layer", ".original_module")  # what peft adds to a layer's name
 
 
-def record_dense_layers(model: nn.Module) -> None:
-    """Put dense layers on the config's skip list, so that a saved model loads and runs in stock."""
+def record_dense_layers(model: nn.Module, always: bool = False) -> None:
+    """Put dense layers on the config's skip list, so that a saved model loads and runs in stock.
+
+    Unless `always`, that is done only if a layer of bitsandbytes' class is among them.
+    """
     for module in model.modules():
         config: Any = vars(module).get("config")
         settings: Any = getattr(config, "quantization_config", None)
         if "hf_quantizer" not in vars(module) or not hasattr(settings, "llm_int8_skip_modules"):
             continue
         layers = {
-            name: layer
+            saved_name(name): layer
             for name, layer in module.named_modules()
-            if isinstance(layer, nn.Linear) and not _is_adapters(name, module)
+            if _is_convertible(layer) and not _is_adapters(name, module)
         }
-        kept = [n for n, m in layers.items() if isinstance(m, LAYER_TYPES) and _stays_dense(m)]
-        if not kept:
+        ours = {name: layer for name, layer in layers.items() if isinstance(layer, LAYER_TYPES)}
+        packed = [name for name, layer in ours.items() if not _stays_dense(layer)]
+        if not always and len(packed) == len(ours):
             continue
-        plain = [name for name, layer in layers.items() if not isinstance(layer, LAYER_TYPES)]
-        packed = [saved_name(name) for name in layers.keys() - {*kept, *plain}]
-        skipped = settings.llm_int8_skip_modules
-        if skipped is None:  # a list replaces transformers' own choice, so it must repeat it
-            skipped, kept = [], plain + kept
-        added = [skipping_only(saved_name(name), packed) for name in kept]
+        dense, listed = sorted(layers.keys() - {*packed}), settings.llm_int8_skip_modules
+        if listed is None and always and _skips_only(usual_skips(module), dense, packed):
+            continue
         config.quantization_config = settings = copy.copy(settings)  # it may be the user's object
-        settings.llm_int8_skip_modules = list(dict.fromkeys([*skipped, *added]))
+        settings.llm_int8_skip_modules = skips_for(dense, packed, listed)
+
+
+def skips_for(dense: list[str], packed: list[str], listed: list[str] | None = None) -> list[str]:
+    """A skip list for these layers, with the entries of an earlier one that are still true.
+
+    A list replaces transformers' own choice, so it names the head too.
+    """
+    kept = [entry for entry in listed or () if _skips_only([entry], [], packed)]
+    return kept + [skipping_only(n, packed) for n in dense if should_convert_module(n, kept)]
+
+
+def usual_skips(model: Any) -> list[str]:
+    """What transformers leaves dense if the config has no list."""
+    return HfQuantizer.get_modules_to_not_convert(model, None, kept_in_float32(model))
+
+
+def _skips_only(skips: list[str], dense: list[str], packed: list[str]) -> bool:
+    return all(should_convert_module(n, skips) for n in packed) and not any(
+        should_convert_module(n, skips) for n in dense
+    )
+
+
+def _is_convertible(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear or isinstance(layer, (Conv1D, *LAYER_TYPES))
 
 
 def skipping_only(name: str, others: list[str]) -> str:

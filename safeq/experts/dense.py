@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from safeq.experts.lora import ParamWrapper
+from safeq.merging.refusals import check_on_stacks
 from safeq.nn import merge_steps
 from safeq.nn.dense import unmerged
 from safeq.nn.hooks import forward_replaced
@@ -29,10 +29,7 @@ def dense_experts(
     experts.drop_liger()
     if forward_replaced(experts):
         raise TypeError("Its forward is replaced, and may expect packed stacks. Restore it first.")
-    for layer in layers:
-        if not isinstance(layer, ParamWrapper):
-            target = getattr(layer, "parameter_name", "the whole layer")
-            raise TypeError(f"safeq.merge takes adapters on the experts' stacks, not on {target}.")
+    check_on_stacks(layers)
     dense = object.__new__(experts.stock_class)
     for key, value in vars(experts).items():
         if key not in _DROPPED:

@@ -21,7 +21,7 @@ from safeq.experts.packing import (
     as_layer_keys,
     as_stack_keys,
     packed_parameter,
-    quantize_stack,
+    quantize_dense,
     read_stack,
 )
 from safeq.experts.stack import Stack
@@ -30,6 +30,7 @@ from safeq.nn.hooks import set_class
 from safeq.private import NO_EXPERTS, require
 from safeq.private.torch import SHARDED
 from safeq.weights import is_sharded
+from safeq.weights.format import Kind
 from safeq.weights.watch import settle
 
 
@@ -192,7 +193,7 @@ def swap_in(module: Any, shapes: Mapping[str, Shape], compute_dtype: torch.dtype
 
 def quantize(
     module: nn.Module,
-    quant_type: str = "nf4",
+    quant_type: Kind = "nf4",
     double: bool = True,
     compute_dtype: torch.dtype | None = None,
 ) -> Experts:
@@ -203,7 +204,7 @@ def quantize(
     if reason is not None:
         raise ValueError(f"Cannot quantize {type(module).__name__}: {reason}.")
     for name in interface.stack_names(module):
-        weight = quantize_stack(module.get_parameter(name).data, shapes[name], quant_type, double)
+        weight = quantize_dense(module.get_parameter(name).data, shapes[name], quant_type, double)
         setattr(module, name, packed_parameter(weight))
     return swap_in(module, shapes, compute_dtype)
 

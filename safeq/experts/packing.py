@@ -7,15 +7,17 @@ from typing import Any
 
 import torch
 from bitsandbytes import functional as F
-from bitsandbytes.nn import Params4bit
+from bitsandbytes.nn import Int8Params, Params4bit
 from bitsandbytes.utils import pack_dict_to_tensor, unpack_tensor_to_dict
 from torch import Tensor
 
 from safeq.backends.decoding import CPU_CHUNK, block_scales
 from safeq.experts.interface import BLOCKSIZE, Shape
-from safeq.weights import Format, QuantizedWeight
+from safeq.weights import Format, QuantizedWeight, grids
 from safeq.weights.faults import fault, naming
-from safeq.weights.format import SCALE_CODEBOOK_AT
+from safeq.weights.format import SCALE_CODEBOOK_AT, Kind
+from safeq.weights.history import checksum
+from safeq.weights.rounding import requantize
 from safeq.weights.serialized import STATE_KEYS, read_state_dict
 from safeq.weights.stock import stock_data, stock_state
 
@@ -25,6 +27,48 @@ STATE_SUFFIXES = tuple(k.removeprefix("weight") for k in STATE_KEYS if k.startsw
 
 def flat_shape(shape: Sequence[int]) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1]
+
+
+def quantize_dense(
+    matrices: Sequence[Tensor] | Tensor,
+    shape: Sequence[int],
+    kind: Kind,
+    double: bool,
+    dtype: torch.dtype | None = None,
+) -> QuantizedWeight:
+    """A weight or a stack from its pieces, which are of one shape and are first cast to `dtype`.
+
+    The bits are bitsandbytes', unless those would erase an adapter that was merged into the values.
+    """
+    dtype = dtype or matrices[0].dtype
+    cast = (matrix.to(dtype) for matrix in matrices)
+    if kind == "int8":
+        data, scales, _ = F.int8_vectorwise_quant(torch.cat([matrix.half() for matrix in cast]))
+        weight = QuantizedWeight(
+            Format(kind, *flat_shape(shape), torch.float32), data.view(-1), scales
+        )
+    else:
+        weight = quantize_stack(cast, shape, kind, double)
+    if not would_be_erased(matrices, kind, dtype):
+        return weight
+
+    def copy_rows(rows: slice, values: Tensor) -> None:
+        height = len(matrices[0])
+        for index in range(rows.start // height, -(-rows.stop // height)):
+            first = index * height
+            part = matrices[index][max(rows.start - first, 0) : rows.stop - first]
+            values[max(first - rows.start, 0) :][: len(part)] = part.to(dtype)
+
+    # Devices break ties differently, so the bytes would give each of them other draws.
+    seed = checksum(matrices[0][0].to(dtype).float().contiguous().view(torch.uint8))
+    return requantize(weight, copy_rows, seed)
+
+
+def would_be_erased(matrices: Sequence[Tensor] | Tensor, kind: Kind, dtype: torch.dtype) -> bool:
+    if matrices[0].is_meta:
+        return False
+    blocks = grids.sample_blocks(matrices, kind).detach().to(dtype)
+    return grids.judge(blocks.cpu().float(), kind).erased  # there, many small steps need no sync
 
 
 def quantize_stack(
@@ -41,11 +85,13 @@ def quantize_stack(
             matrix.contiguous(), blocksize=BLOCKSIZE, quant_type=quant_type
         )
         if not at:
-            data, scales = packed.new_empty(count // 2), state.absmax.new_empty(count // BLOCKSIZE)
-        end = at + matrix.numel()
-        data[at // 2 : end // 2] = packed.view(-1)
-        scales[at // BLOCKSIZE : end // BLOCKSIZE] = state.absmax
-        at = end
+            data, scales = (
+                packed.new_empty(-(-count // 2)),
+                state.absmax.new_empty(-(-count // BLOCKSIZE)),
+            )
+        data[at // 2 :][: packed.numel()] = packed.view(-1)
+        scales[at // BLOCKSIZE :][: len(state.absmax)] = state.absmax
+        at += matrix.numel()
     tables, nested_blocksize = [state.code], 256 if double else 0
     if double:
         offset = scales.mean()
@@ -106,7 +152,12 @@ def as_stack_keys(tensors: Mapping[str, Tensor], key: str, shape: Shape) -> dict
     return saved
 
 
-def packed_parameter(weight: QuantizedWeight, storage: torch.dtype = torch.uint8) -> Params4bit:
+def packed_parameter(
+    weight: QuantizedWeight, storage: torch.dtype = torch.uint8
+) -> Params4bit | Int8Params:
+    if weight.format.kind == "int8":
+        data = stock_data(weight, torch.int8)
+        return Int8Params(data, requires_grad=False, CB=data, SCB=weight.scales)
     state = stock_state(weight)
     return Params4bit(
         stock_data(weight, storage),

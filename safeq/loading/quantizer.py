@@ -15,7 +15,7 @@ from transformers.quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
 from transformers.quantizers.quantizers_utils import get_module_from_name, should_convert_module
 
 from safeq.diagnosis.parents import must_stay_dense
-from safeq.diagnosis.skip_list import skipping_only
+from safeq.diagnosis.skip_list import skipping_only, usual_skips
 from safeq.experts import interface
 from safeq.experts.interface import BLOCKSIZE, Shape
 from safeq.experts.module import Experts, swap_in
@@ -24,7 +24,8 @@ from safeq.loading.contents import Contents, survey
 from safeq.loading.readers import Quantize, Step, with_readers
 from safeq.loading.settings import METHOD_4BIT, METHOD_INT8
 from safeq.merging.layers import device_of
-from safeq.private.transformers import CONVERSIONS, kept_in_float32
+from safeq.merging.saving import leave_record
+from safeq.private.transformers import CONVERSIONS
 from safeq.weights import quantized_layers
 
 _OFFLOADED = ("cpu", "disk")
@@ -52,7 +53,7 @@ class _Chooser(HfQuantizer):
         # The tensors decide. Experts that `replace_parameter_4bit` packed are saved without a
         # quantization config, and a model that was decoded may have kept its own.
         self.pre_quantized = bool(self.contents.packed)
-        usual = self.get_modules_to_not_convert(model, None, kept_in_float32(model))
+        usual = usual_skips(model)
         skips = [*usual, *_heads(model), *(settings.llm_int8_skip_modules or ())]
         if not self.pre_quantized:
             skips += settings.options["saved_skips"]
@@ -159,6 +160,8 @@ class _Chooser(HfQuantizer):
         fields = settings.to_dict() | {"llm_int8_skip_modules": self.saved_skips}
         plain = self.quantization_config = BitsAndBytesConfig(**fields)
         model.config.quantization_config, model.quantization_method = plain, plain.quant_method
+        if not self.pre_quantized:  # a dense merge has been rounded so that it survives
+            leave_record(model, None)
         del self.contents, self.layers
         return super()._process_model_after_weight_loading(model, **kwargs)
 

@@ -25,8 +25,9 @@ from safeq.experts.packing import (
     flat_shape,
     join,
     packed_parameter,
-    quantize_stack,
+    quantize_dense,
     read_stack,
+    would_be_erased,
 )
 from safeq.experts.saving import builds_stacks
 from safeq.loading.contents import rearranged
@@ -67,15 +68,26 @@ class Step(ConversionOps):
         return tensors
 
     def dense(self, model: Any, name: str, value: Tensor) -> Tensor:
-        """`value` in the dtype that it would get from a dense checkpoint."""
+        return value.to(self.dense_dtype(model, name))
+
+    def dense_dtype(self, model: Any, name: str) -> torch.dtype:
+        """The dtype that a parameter would get from a dense checkpoint."""
         plan = dtype_plan(model)
         kept = (dtype for glob, dtype in plan.items() if re.search(glob.replace("*", ".*"), name))
-        return value.to(next(kept, model.get_parameter_or_buffer(name).dtype))
+        return next(kept, model.get_parameter_or_buffer(name).dtype)
 
-    def pack(self, matrices: Any, shape: Sequence[int]) -> nn.Parameter:
+    @property
+    def kind(self) -> Any:
         settings = self.hf_quantizer.quantization_config
-        kind, double = settings.bnb_4bit_quant_type, settings.bnb_4bit_use_double_quant
-        weight = quantize_stack(matrices, shape, kind, double)
+        return "int8" if settings.load_in_8bit else settings.bnb_4bit_quant_type
+
+    def pack(
+        self, matrices: Any, shape: Sequence[int], dtype: torch.dtype | None = None
+    ) -> nn.Parameter:
+        settings = self.hf_quantizer.quantization_config
+        weight = quantize_dense(
+            matrices, shape, self.kind, settings.bnb_4bit_use_double_quant, dtype
+        )
         return packed_parameter(weight, settings.bnb_4bit_quant_storage)
 
 
@@ -89,11 +101,13 @@ class Quantize(Step):
             module, _ = get_module_from_name(context["model"], name)
             if shape is None and not isinstance(module, LAYER_TYPES):
                 result[name] = value  # split from one saved tensor along with quantized ones
-            elif _is_better_in_pieces(module, value):
-                result[name] = self.pack([value], value.shape)
-                mark_initialized(module)
             elif shape is None:
-                result |= self.run_stock({name: value}, **context)
+                matrix = value.T if issubclass(module.source_cls, Conv1D) else value
+                if _is_better_in_pieces(module, value) or self._stock_would_erase(matrix):
+                    result[name] = self.pack([matrix], matrix.shape)
+                    mark_initialized(module)
+                else:
+                    result |= self.run_stock({name: value}, **context)
             elif isinstance(value, nn.Parameter):  # `ReadStack` has packed it
                 result[name] = value
             else:
@@ -101,6 +115,12 @@ class Quantize(Step):
                     _require_shape(name, value.shape, shape)
                     result[name] = self.pack(value, shape)
         return result
+
+    def _stock_would_erase(self, matrix: Tensor) -> bool:
+        floats = (
+            self.kind == "int8" and self.hf_quantizer.quantization_config.llm_int8_has_fp16_weight
+        )
+        return not floats and would_be_erased([matrix], self.kind, matrix.dtype)
 
 
 class ReadWeight(Step):
@@ -148,7 +168,7 @@ class ReadStack(Step):
                 pieces = self._in_order(tensors, name, shape)
                 for piece in pieces:
                     _require_shape(name, piece.shape, self._piece_shape(shape))
-                return {name: self.pack((self.dense(model, name, p) for p in pieces), shape)}
+                return {name: self.pack(pieces, shape, self.dense_dtype(model, name))}
 
             saved = {s: tensors.pop(_pattern(s)) for s in self.sources if _pattern(s) in tensors}
             (value,) = self.run_stock(saved, **context | {"source_patterns": self.sources}).values()

@@ -1,4 +1,4 @@
-"""Turning a quantized model and its adapters into a dense model, all or nothing."""
+"""Turning a quantized model and its adapters into one model, dense or quantized, all or nothing."""
 
 from safeq.merging.layers import Mergeable
 from safeq.merging.model import merge

@@ -22,6 +22,7 @@ from safeq.nn.merge_steps import base_of, is_adapter_layer
 from safeq.nn.sums import Sum
 from safeq.nn.terms import merged_bias
 from safeq.private.accelerate import HOOK
+from safeq.weights import keeps_floats
 
 if TYPE_CHECKING:
     from safeq.merging.dtypes import Precision
@@ -53,7 +54,13 @@ def is_quantized(module: nn.Module) -> bool:
     return isinstance(module, BITSANDBYTES_LAYERS) or issubclass(type(module), Mergeable)
 
 
-def is_packed(parameter: torch.Tensor) -> bool:
+def stays_quantized(module: nn.Module) -> bool:
+    """In a quantized merge. A bitsandbytes layer that keeps floats becomes a dense one."""
+    floats = isinstance(module, BITSANDBYTES_LAYERS) and keeps_floats(module)
+    return is_quantized(module) and not floats
+
+
+def is_packed(parameter: object) -> bool:
     return isinstance(parameter, bnb.nn.Params4bit | bnb.nn.Int8Params)
 
 

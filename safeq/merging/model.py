@@ -1,5 +1,6 @@
-"""The walk that replaces every wrapped or quantized module by a stock dense one."""
+"""The walk that replaces every wrapped or quantized module by a stock one."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,18 +16,23 @@ from tqdm import tqdm
 from safeq.installed_graphs import remove_graphs
 from safeq.merging import dtypes, layers, placement, refusals, saving
 from safeq.merging.record import Record
+from safeq.merging.requantizing import adapters_rounded_in
 from safeq.nn.hooks import share_hooks
-from safeq.nn.merge_steps import is_adapter_layer, naming_layer
+from safeq.nn.merge_steps import base_of, is_adapter_layer, naming_layer
 from safeq.nn.rollback import undone_on_error
 
 
 def merge(
     model: nn.Module,
     *,
+    quantized: bool = False,
     dtype: torch.dtype | None = None,
     device: torch.device | str | int | None = None,
 ) -> nn.Module:
     """Return the dense model, its active adapters summed in float32 and rounded once.
+
+    With `quantized`, the layers keep their format instead, and each weight goes to one of the two
+    codes around it, with the odds that keep its mean. `dtype` is then that of the other parameters.
 
     Like peft's `merge_and_unload`, this consumes `model`: use the result. `dtype` defaults to the
     one that the model was loaded in, and `device` to where each layer is. If it raises, as it does
@@ -34,39 +40,46 @@ def merge(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"safeq.merge takes a torch.nn.Module, not {type(model).__name__}.")
+    if not isinstance(quantized, bool):
+        raise TypeError(f"quantized must be True or False, not {quantized!r}.")
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}.")
     model = extract_model_from_parallel(model, keep_torch_compile=False)
     # A tensor resolves "cuda" to an index, and fails early on a device that is not there.
     place = None if device is None else torch.empty(0, device=device).device
-    return merge_model(model, dtype=dtype, device=place)
+    return merge_model(model, quantized=quantized, dtype=dtype, device=place)
 
 
 def merge_model(
     model: nn.Module,
     *,
     names: list[str] | None = None,
+    quantized: bool = False,
     dtype: torch.dtype | None = None,
     device: torch.device | None = None,
     progressbar: bool = False,
 ) -> nn.Module:
-    refusals.check_model(model, names)
+    refusals.check_model(model, names, quantized)
     precision = dtypes.Precision(model, dtype)
-    placement.check_fit(model, precision.dtype, device)
+    placement.check_fit(model, precision.dtype, device, quantized)
+    saves = bool(saving.pretrained_parts(model))
     with (
+        adapters_rounded_in(model, names, saves) if quantized else nullcontext(),
         undone_on_error(model),
         tqdm(desc="Merging", unit=" layers", disable=not progressbar) as progress,
     ):
-        saves = bool(saving.pretrained_parts(model))
-        walk = _Walk(names, precision, device, saves, progress)
+        walk = _Walk(names, quantized, precision, device, saves, progress)
         merged = walk.visit(model, "")
         if saves:
-            refusals.check_all_dense(merged)
+            refusals.check_loadable(merged, quantized)
         if device is not None:
             placement.gather(merged, device)
         precision.cast(merged, "")
         saving.settle_ties(merged)
-        saving.forget_quantization_and_adapters(merged, precision.dtype)
+        if quantized:
+            saving.forget_adapters(merged, precision.dtype)
+        else:
+            saving.forget_quantization_and_adapters(merged, precision.dtype)
         saving.leave_record(merged, walk.record.entry())
     remove_graphs(model)
     return merged
@@ -75,6 +88,7 @@ def merge_model(
 @dataclass
 class _Walk:
     names: list[str] | None  # None stands for each layer's active adapters
+    quantized: bool  # whether the quantized weights stay, their adapters being in them by now
     precision: dtypes.Precision
     device: torch.device | None
     saves: bool  # whether a config describes the model, so that its layers must stay as described
@@ -95,6 +109,11 @@ class _Walk:
             return self.visit(module.model, path)
         if isinstance(module, AuxiliaryTrainingWrapper):
             inner = self.visit(self._trained_copy(module, path), path)
+        elif self.quantized and layers.stays_quantized(base_of(module)):
+            inner = base_of(module)
+            for layer in layers.adapter_layers(module)[::-1]:
+                share_hooks(layer, inner)
+            return inner
         elif is_adapter_layer(module) or layers.is_quantized(module):
             inner = self.visit(self._merged_layer(module, path), path)
         else:

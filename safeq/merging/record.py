@@ -5,14 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from safeq.nn.sums import Sum
 from safeq.weights import QuantizedWeight, grids
 from safeq.weights.format import Kind
 
 RECORD = "safeq_dense_merge"  # the config's key
-_CODES = 64
 
 
 @dataclass
@@ -40,13 +38,10 @@ class Record:
         before, after = (
             grids.blocks_of(torch.cat(p), kind).to(dtype).float() for p in (sampled, sums)
         )
-        change = after - before
-        moved = grids.nearest(after, kind)[1] - grids.nearest(before, kind)[1]
-        weight = base.shape.numel() / change.numel()
-        if wanted := weight * float(change.square().sum()):
-            self.found.append(weight * float((moved * change).sum()))
+        if wanted := float((after - before).square().mean()) * base.shape.numel():
+            self.found.append(wanted * grids.share_kept(before, after, kind))
             self.wanted.append(wanted)
-            codes = leading_codes(after, kind)
+            codes = grids.leading_codes(after, kind)
             self.marks.append((len(set(codes)), codes.hex(), kind))
 
     def entry(self) -> dict[str, Any] | None:
@@ -58,7 +53,10 @@ class Record:
         return {"base": kind, "kept_by_nearest": round(min(max(0.0, kept), 1), 2), "codes": codes}
 
 
-def leading_codes(values: Tensor, kind: Kind) -> bytes:
-    """The codes that a weight's first values round to. They identify it under any name."""
-    indices, _ = grids.nearest(grids.blocks_of(values, kind)[:1].float(), kind)
-    return bytes(indices.flatten()[:_CODES].tolist())
+def read_record(config: Any) -> tuple[str, float, bytes] | None:
+    """The base's format, the share kept and the codes; None if there is no readable record."""
+    entry: Any = getattr(config, RECORD, None)
+    try:
+        return entry["base"], float(entry["kept_by_nearest"]), bytes.fromhex(entry["codes"])
+    except (KeyError, TypeError, ValueError):
+        return None

@@ -1,9 +1,11 @@
-"""What cannot be merged into a dense model that computes the same, and why."""
+"""What cannot be merged into a model that computes the same, and why."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from accelerate.utils import has_offloaded_params
 from peft import PeftModel
 from peft.tuners import lora
 from peft.tuners.lora import bnb as stock
@@ -18,6 +20,7 @@ from safeq.merging import layers
 from safeq.nn import adoption, merge_steps
 from safeq.nn.hooks import forward_replaced, loaded
 from safeq.nn.merge_steps import base_of, is_adapter_layer
+from safeq.nn.merging_layer import MergingLayer
 from safeq.private import NO_MERGE, require
 from safeq.weights import is_sharded
 
@@ -26,17 +29,17 @@ _SPLIT_EXPERTS = [entry["module_name"] for entry in MODULES_TO_PATCH_FOR_QUANTIZ
 _LIBRARIES = ("transformers.", "peft.", "accelerate.", "safeq.")  # whose hooks change no output
 
 
-def check_model(model: nn.Module, names: list[str] | None) -> None:
+def check_model(model: nn.Module, names: list[str] | None, quantized: bool = False) -> None:
     require(NO_MERGE)
     if isinstance(names, str):
         raise TypeError(f"adapter_names must be a list of names, not the string {names!r}.")
     uses = Counter(module for _, module in model.named_modules(remove_duplicate=False))
     for path, module in model.named_modules():
         state, base = vars(module), base_of(module)
-        dense_lora = isinstance(module, lora.LoraLayer) and not layers.is_quantized(base)
-        if dense_lora and uses[base] > uses[module]:
+        in_place = quantized or not layers.is_quantized(base)
+        if isinstance(module, lora.LoraLayer) and in_place and uses[base] > uses[module]:
             raise ValueError(f"Cannot merge {path}: the model also calls it without its adapter.")
-        if type(module) in _SPLIT_EXPERTS:
+        if type(module) in _SPLIT_EXPERTS and not quantized:
             raise TypeError(
                 f"Cannot merge {path}: transformers splits these experts for quantized checkpoints "
                 "only, and would load the saved model without them. Load the adapter onto the "
@@ -103,7 +106,7 @@ def check_layer(layer: Any, names: list[str] | None, saves: bool) -> None:
     if not (pending := merge_steps.pending(layer, names)):
         return
     if not layers.is_quantized(base):
-        _check_dense(base)
+        _check_dense(base, vars(layer).get("parameter_name", "weight"))
     if isinstance(layer, TrainableTokensLayer) and getattr(base, "bias", None) is not None:
         _check_bias_is_used(layer, base)
     if saves:
@@ -118,22 +121,54 @@ def check_layer(layer: Any, names: list[str] | None, saves: bool) -> None:
         )
 
 
-def check_all_dense(model: nn.Module) -> None:
+def check_stays_quantized(layer: Any, names: list[str] | None) -> None:
+    """What a quantized merge asks of a layer, beyond `check_layer`."""
+    base, around = base_of(layer), layers.adapter_layers(layer)
+    if has_offloaded_params(base):
+        raise RuntimeError(
+            "accelerate has offloaded it, and would keep the old weight. Load the model without "
+            "offloading, or save the adapter and run `safeq merge --quantized`."
+        )
+    if isinstance(base, layers.BITSANDBYTES_LAYERS):
+        return
+    if not hasattr(base, "stacks"):
+        raise TypeError(f"A {type(base).__name__} can be merged only into a dense model.")
+    check_on_stacks(around)
+    if around and forward_replaced(base):
+        raise _own_code("It")
+
+
+def check_on_stacks(around: Sequence[Any]) -> None:
+    for layer in around:
+        if not isinstance(layer, MergingLayer):
+            target = getattr(layer, "parameter_name", "the whole layer")
+            raise TypeError(f"safeq.merge takes adapters on the experts' stacks, not on {target}.")
+
+
+def check_loadable(model: nn.Module, quantized: bool) -> None:
+    """That no packed parameter is left which a load would take for floats."""
     for name, parameter in model.named_parameters():
-        parametrized = ".parametrizations." in name and not parameter.is_floating_point()
-        if layers.is_packed(parameter) or parametrized:
+        if ".parametrizations." in name and not parameter.is_floating_point():
+            raise TypeError(
+                f"Cannot merge {name}: it is quantized, but not in a linear layer, so the saved "
+                "model could not be loaded. If these are experts, call safeq.patch(model) first."
+            )
+        if layers.is_packed(parameter) and not quantized:
             raise TypeError(
                 f"Cannot merge {name}: it is quantized, but not in a linear layer, so the saved "
                 "model could not be loaded as a dense one. Keep the adapter unmerged."
             )
 
 
-def _check_dense(base: Any) -> None:
+def _check_dense(base: Any, name: str) -> None:
     """Architectures subclass Linear and Embedding freely. Most still compute the same."""
-    if hasattr(base, "weight") and "weight" not in base._parameters:
+    if hasattr(base, name) and name not in base._parameters:
         raise TypeError(
-            "Its weight is computed on each call, as by weight_norm. Remove that first."
+            f"Its {name} is computed on each call, as by weight_norm. Remove that first, or for "
+            "4-bit experts call safeq.patch(model)."
         )
+    if layers.is_packed(getattr(base, name, None)):
+        raise TypeError("It is quantized, but not a linear layer. Keep the adapter unmerged.")
     inherited = type(base).forward.__module__.startswith("torch.nn.")
     if inherited and not forward_replaced(base):
         return

@@ -7,13 +7,14 @@ from peft import PeftMixedModel, PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 
+from safeq.merging.layers import is_packed
 from safeq.merging.record import RECORD
 from safeq.nn.hooks import loaded
 from safeq.nn.rollback import configs_within
 from safeq.private.diffusers import LOADED_DTYPE, drop_from_config
 from safeq.private.transformers import CONVERSIONS, HAS_ADAPTER, IS_QUANTIZED, declare_ties
 
-# What the loaders of transformers and diffusers, and peft, leave on a model.
+# What the loaders of transformers and diffusers leave on a quantized model.
 _LEFTOVERS = (
     "hf_quantizer",
     "quantization_method",
@@ -22,8 +23,6 @@ _LEFTOVERS = (
     "is_loaded_in_8bit",
     "is_4bit_serializable",
     "is_8bit_serializable",
-    "peft_config",
-    HAS_ADAPTER,
 )
 _CONFIG_LEFTOVERS = ("quantization_config", LOADED_DTYPE, IS_QUANTIZED)
 
@@ -36,21 +35,43 @@ def pretrained_parts(model: nn.Module) -> list[Any]:
 
 def forget_quantization_and_adapters(model: nn.Module, dtype: torch.dtype) -> None:
     """Or saving would write an adapter, or a config that quantizes the weights again."""
+    _forget(model, dtype, _LEFTOVERS)
+    for part in pretrained_parts(model):
+        if isinstance(part, PreTrainedModel):
+            for config in part.config, *configs_within(part.config):
+                for name in _CONFIG_LEFTOVERS:
+                    vars(config).pop(name, None)
+        else:
+            drop_from_config(part, _CONFIG_LEFTOVERS)
+
+
+def forget_adapters(model: nn.Module, dtype: torch.dtype) -> None:
+    """Make a model that stays quantized save as itself, with a true list of its dense layers."""
+    from safeq.diagnosis.skip_list import record_dense_layers  # these build on this package
+    from safeq.experts.saving import save_as_they_are
+
+    _forget(model, dtype, ())
+    record_dense_layers(model, always=True)
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and (packed := _packed_names(part)):
+            save_as_they_are(part, packed)
+
+
+def _packed_names(model: nn.Module) -> list[str]:
+    return [name for name, parameter in model.named_parameters() if is_packed(parameter)]
+
+
+def _forget(model: nn.Module, dtype: torch.dtype, leftovers: tuple[str, ...]) -> None:
     for module in model.modules():
         state = vars(module)
         if "hf_quantizer" in state or "peft_config" in state:
             # Saving would undo the renamings of the last load, which may have been an adapter's.
             state.pop(CONVERSIONS, None)
-        for name in _LEFTOVERS:
+        for name in ("peft_config", HAS_ADAPTER, *leftovers):
             state.pop(name, None)
-    for part in pretrained_parts(model):
-        if isinstance(part, PreTrainedModel):
-            for config in part.config, *configs_within(part.config):
+        if isinstance(module, PreTrainedModel):
+            for config in module.config, *configs_within(module.config):
                 config.dtype = dtype
-                for name in _CONFIG_LEFTOVERS:
-                    vars(config).pop(name, None)
-        else:
-            drop_from_config(part, _CONFIG_LEFTOVERS)
 
 
 def leave_record(model: nn.Module, entry: dict[str, Any] | None) -> None:

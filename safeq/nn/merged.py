@@ -120,6 +120,17 @@ class MergeTarget(GuardedLayer):
         """`steps` on a weight that is laid out as this layer's."""
         return Sum(weight, steps)
 
+    def merge_state(self) -> dict[str, Any]:
+        return {
+            name: vars(self)[name] for name in ("merged_terms", "_original") if name in vars(self)
+        }
+
+    def restore_merge(self, state: dict[str, Any]) -> None:
+        """Go back to a `merge_state`. With an empty one, the parameters are all that there is."""
+        self._forget_merge()
+        vars(self).update(state)
+        self._check_now()
+
     def _has_changed(self, name: str) -> bool:
         return self._original is not None and name in self._original.floats
 

@@ -53,9 +53,11 @@ class Sum:
             require_finite_sum(values, dtype)
             yield rows, values
 
-    def dense(self, dtype: torch.dtype) -> Tensor:
-        """The sum in the shape of `base`, rounded once."""
-        result = torch.empty(self.base.shape, dtype=dtype, device=self.device)
+    def dense(self, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+        """The sum in the shape of `base`, rounded once, in `out` if that is given."""
+        result = (
+            torch.empty(self.base.shape, dtype=dtype, device=self.device) if out is None else out
+        )
         for rows, values in self.chunks(dtype):
             result.flatten(0, -2)[rows] = values
         return result

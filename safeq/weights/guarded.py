@@ -144,7 +144,9 @@ def replace_weight(layer: Any, weight: WeightView) -> None:
 
 def _start_afresh(layer: Any) -> None:
     """Validate the layer without comparing it with its former weight."""
-    layer.__dict__[WATCH] = Watch(watch_of(layer).name)
+    former = watch_of(layer)
+    former.parameter = None  # its callback is a cycle, which would keep the old bytes for a while
+    layer.__dict__[WATCH] = Watch(former.name)
     settle(layer)
 
 

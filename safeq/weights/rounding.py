@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from safeq.dropout import scramble
 from safeq.weights.format import SCALE_CODEBOOK_AT
 from safeq.weights.history import checksum
 from safeq.weights.layouts import untile
@@ -23,7 +24,8 @@ Edit = Callable[[slice, Tensor], object]  # changes some rows' float32 values in
 # Values that are in float32 at once. On a CPU they then stay in the cache.
 _CHUNK, _CPU_CHUNK = 1 << 22, 1 << 18
 # Draws are this coarse so that float32's own error never moves a value that is on the grid.
-_DRAWS = 1 << 14
+_DRAW_BITS = 14
+_DRAWS = 1 << _DRAW_BITS
 
 
 def fingerprint(weight: QuantizedWeight) -> int:
@@ -35,17 +37,17 @@ def fingerprint(weight: QuantizedWeight) -> int:
 
 
 @torch.no_grad()
-def requantize(weight: QuantizedWeight, edit: Edit) -> QuantizedWeight:
+def requantize(weight: QuantizedWeight, edit: Edit, seed: int | None = None) -> QuantizedWeight:
     """A new weight in the same format that equals the edited one on average.
 
-    The draws depend on `weight` alone: the result repeats, and torch's random state is untouched.
+    Each draw is a hash of its position and of `seed`, by default the weight's bytes. So the result
+    repeats, every device draws alike, and torch's random state is untouched.
     """
-    generator = torch.Generator(weight.data.device).manual_seed(fingerprint(weight))
     convert = _int8 if weight.format.kind == "int8" else _four_bit
-    return convert(weight, edit, generator)
+    return convert(weight, edit, fingerprint(weight) if seed is None else seed)
 
 
-def _int8(weight: QuantizedWeight, edit: Edit, generator: torch.Generator) -> QuantizedWeight:
+def _int8(weight: QuantizedWeight, edit: Edit, seed: int) -> QuantizedWeight:
     form = weight.format
     old = untile(weight.data, form.layout, *weight.shape)
     data, scales = torch.empty_like(old), torch.empty_like(weight.scales)
@@ -53,13 +55,13 @@ def _int8(weight: QuantizedWeight, edit: Edit, generator: torch.Generator) -> Qu
         values = old[rows] * (weight.scales[rows, None] / 127)
         _apply(edit, rows, values)
         scales[rows] = values.abs().amax(1)  # as in bitsandbytes, every row reaches ±127
-        steps = _ratio(values, scales[rows, None] / 127)
+        steps = values.mul_(_inverse(scales[rows, None] / 127))
         below = steps.floor()
-        data[rows] = (below + _happens(steps - below, generator)).clamp(-127, 127)
+        data[rows] = (below + _happens(steps - below, rows.start, seed)).clamp(-127, 127)
     return replace(weight, format=form._replace(layout="row"), data=data.view(-1), scales=scales)
 
 
-def _four_bit(weight: QuantizedWeight, edit: Edit, generator: torch.Generator) -> QuantizedWeight:
+def _four_bit(weight: QuantizedWeight, edit: Edit, seed: int) -> QuantizedWeight:
     form = weight.format
     assert weight.tables is not None
     data, scales, tables = (
@@ -69,6 +71,7 @@ def _four_bit(weight: QuantizedWeight, edit: Edit, generator: torch.Generator) -
     )
     code = tables[:SCALE_CODEBOOK_AT]
     levels, codes = code.sort(stable=True)  # FP4's codebook is not in order
+    by_byte = torch.cartesian_prod(code, code)  # the even element is in the high nibble
     reach = float(torch.minimum(-levels[0], levels[-1]))  # 1, but for a codebook of the user's
     if reach <= 0:
         raise ValueError("Cannot round into a 4-bit codebook whose values all have one sign.")
@@ -82,29 +85,30 @@ def _four_bit(weight: QuantizedWeight, edit: Edit, generator: torch.Generator) -
         if group:
             old = nested_scales(old, tables, group, blocks.start)
         packed = weight.data[pairs]
-        nibbles = torch.stack([packed >> 4, packed & 15], dim=1).view(-1)
-        values = _rows_of(code[nibbles[: stop - start].int()], size) * old[:, None]
+        values = by_byte.index_select(0, packed.int()).view(-1)[: stop - start]
+        values = _rows_of(values, size).mul_(old[:, None])
         _apply(edit, rows, values.view(-1)[: stop - start].view(-1, form.in_features))
 
         # A block keeps its scale while that covers it: another scale moves all of its values.
         needed = torch.maximum(values.abs().amax(1) / reach, old.abs())
         if group:
-            scales[blocks], low, odds = _draw_scales(needed, tables, group, blocks.start, generator)
+            scales[blocks], low, odds = _draw_scales(needed, tables, group, blocks.start, ~seed)
             new = nested_scales(scales[blocks], tables, group, blocks.start)
             # What exceeds the lower scale is cut off, or else magnified to make up for the cuts.
             limit = low[:, None] * reach
             within = values.clamp(-limit, limit)
-            values = within + _ratio(values - within, odds[:, None])
+            values = within.addcmul_(values.sub_(within), _inverse(odds)[:, None])
         else:
             new = scales[blocks] = needed
-        below, odds = _neighbours(_ratio(values, new[:, None]).view(-1), levels)
-        nibbles = codes.to(torch.uint8)[below + _happens(odds, generator)]
+        below, odds = neighbours(values.mul_(_inverse(new)[:, None]).view(-1), levels)
+        below += _happens(odds.view(-1, size), blocks.start, seed).view(-1)
+        nibbles = codes.to(torch.uint8).index_select(0, below)
         data[pairs] = (nibbles[0::2] << 4 | nibbles[1::2])[: len(packed)]
     return replace(weight, data=data, scales=scales, tables=tables)
 
 
 def _draw_scales(
-    needed: Tensor, tables: Tensor, group: int, first: int, generator: torch.Generator
+    needed: Tensor, tables: Tensor, group: int, first: int, seed: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Choose between the two storable scales around each needed one, widening `tables` in place.
 
@@ -117,28 +121,48 @@ def _draw_scales(
     widest = _rows_of(centred, group).amax(1) / levels[-1]
     outer = outer[first // group :][: len(widest)]
     outer.copy_(torch.where(widest > outer * (1 + 1 / _DRAWS), widest, outer))
-    below, odds = _neighbours(
-        _ratio(centred, outer.repeat_interleave(group)[: len(needed)]), levels
+    below, odds = neighbours(
+        centred * _inverse(outer).repeat_interleave(group)[: len(needed)], levels
     )
     low = nested_scales(indices[below], tables, group, first)
     odds = torch.where(low > 0, odds, 1)  # a scale of zero could hold nothing
-    higher = _happens(odds, generator)
+    higher = _happens(odds[:, None], first, seed)[:, 0]
     return indices[below + higher].to(torch.uint8), low.clamp(min=0), odds * higher
 
 
-def _neighbours(values: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
+def neighbours(values: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
     """The index of the sorted level below each value, and how far it lies towards the next."""
-    below = torch.bucketize(values, levels[1:-1], out_int32=True)
-    return below, _ratio(values - levels[below], levels.diff()[below]).clamp(0, 1)
+    below = rank_among(values, levels[1:-1])
+    offsets = values - levels.index_select(0, below)
+    return below, offsets.mul_(_inverse(levels.diff()).index_select(0, below)).clamp_(0, 1)
 
 
-def _happens(odds: Tensor, generator: torch.Generator) -> Tensor:
-    draws = torch.empty_like(odds).random_(_DRAWS, generator=generator)
-    return draws + 0.5 < odds * _DRAWS
+def rank_among(values: Tensor, bounds: Tensor) -> Tensor:
+    """How many of the sorted bounds lie below each value, as int32."""
+    if not values.is_cpu or len(bounds) > 16:
+        return torch.bucketize(values, bounds, out_int32=True)
+    # torch's search is not vectorized, and takes ten times as long as these passes.
+    count, above = torch.zeros_like(values), torch.empty_like(values)
+    for bound in bounds.tolist():
+        count += torch.gt(values, bound, out=above)
+    return count.int()
 
 
-def _ratio(values: Tensor, divisors: Tensor) -> Tensor:
-    return torch.where(divisors == 0, 0, values / divisors)
+def _happens(odds: Tensor, first: int, seed: int) -> Tensor:
+    """1 or 0 for each of the odds, whose rows are numbered from `first` on."""
+    rows, columns = (
+        scramble(
+            scramble(torch.arange(start, start + count, dtype=torch.int32, device=odds.device))
+            ^ key % 2**31
+        )
+        for start, count, key in zip((first, 0), odds.shape, (seed, seed >> 31), strict=True)
+    )
+    draws = scramble(rows[:, None] ^ columns) >> 32 - _DRAW_BITS  # signed
+    return draws.float().add_(_DRAWS / 2 + 0.5).lt_(odds * _DRAWS).int()
+
+
+def _inverse(divisors: Tensor) -> Tensor:
+    return torch.where(divisors.abs() < torch.finfo(divisors.dtype).tiny, 0, 1 / divisors)
 
 
 def _rows_of(flat: Tensor, width: int) -> Tensor:

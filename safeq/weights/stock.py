@@ -84,14 +84,20 @@ def set_data(layer: Any, data: torch.Tensor) -> Any:
     """Give the layer's frozen parameter new data. It stays the same object where torch allows."""
     parameter = layer.weight
     if parameter.is_meta != data.is_meta or parameter.is_inference() != data.is_inference():
-        fresh = nn.Parameter(data, requires_grad=False)
-        fresh.__class__ = type(parameter)
-        vars(fresh).update(vars(parameter))
-        layer._parameters["weight"] = fresh
-        return fresh
+        return copy_parameter(layer, data)
     parameter.requires_grad = False
     parameter.data = data
     return parameter
+
+
+def copy_parameter(layer: Any, data: torch.Tensor | None = None) -> Any:
+    """Give the layer another parameter with the same state, and by default the same data."""
+    parameter = layer.weight
+    fresh = nn.Parameter(parameter.data if data is None else data, requires_grad=False)
+    fresh.__class__ = type(parameter)
+    vars(fresh).update(vars(parameter))
+    layer._parameters["weight"] = fresh
+    return fresh
 
 
 def relink(layer: Any) -> None:

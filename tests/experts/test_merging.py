@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 import safeq
 from safeq.weights import current_weight
-from tests.builders import relative_error
+from tests.builders import quantization_config, relative_error
 from tests.experts.models import decoded, first_experts, load, logits, packed_names, with_adapter
 
 
@@ -114,3 +114,64 @@ def test_a_merge_that_fails_halfway_is_undone(folder):
         model.merge_adapter()
     assert torch.equal(visible(model), before)
     assert not any(stack.merged_terms for _, stack in safeq.experts.stacks(model))
+
+
+def small_adapter(folder):
+    """An adapter of about a hundredth of the weights, and the first stack without and with it."""
+    model, before, _ = adapted(folder)
+    for name, parameter in model.named_parameters():
+        parameter.data *= 0.05 if "lora_B" in name else 1
+    exact = safeq.merge(copy.deepcopy(model)).model.layers[0].mlp.experts.down_proj
+    return model, before, exact.flatten(0, 1) - before
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral", "gpt_oss"])
+def test_a_quantized_merge_keeps_the_adapter_through_saving(kind, checkpoints, tmp_path):
+    model, before, delta = small_adapter(checkpoints(kind)[1])
+    merged = safeq.merge(model, quantized=True)
+    assert packed_names(merged) == packed_names(load(checkpoints(kind)[1]))
+    assert share_kept(merged, before, delta) == pytest.approx(1, abs=0.1)
+    merged.save_pretrained(tmp_path)
+    assert torch.equal(logits(safeq.load(tmp_path, device_map="cpu")), logits(merged))
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_load_keeps_the_adapter_of_densely_merged_experts(kind, checkpoints, tmp_path):
+    model, before, delta = small_adapter(checkpoints(kind)[1])
+    dense = safeq.merge(model)
+    dense.save_pretrained(tmp_path)
+    again = load(tmp_path)
+    assert share_kept(again, before, delta) == pytest.approx(1, abs=0.1)
+    # Saved by expert or held as one stack, the same values give the same bits.
+    safeq.experts.quantize(dense.model.layers[0].mlp.experts)
+    for ours, theirs in zip(
+        first_experts(dense).stacks(), first_experts(again).stacks(), strict=True
+    ):
+        assert torch.equal(ours.weight.data, theirs.weight.data)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_experts_that_stock_left_dense_stay_dense(kind, checkpoints, tmp_path):
+    config = quantization_config("nf4", torch.float32)
+    base = AutoModelForCausalLM.from_pretrained(checkpoints(kind)[1], quantization_config=config)
+    with pytest.warns(UserWarning, match="dense-experts"):
+        safeq.patch(base)
+    model = with_adapter(base, target_modules=[])
+    expected = logits(model)
+    safeq.merge(model, quantized=True).save_pretrained(tmp_path)
+    again = AutoModelForCausalLM.from_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="dense-experts"):
+        safeq.patch(again)
+    assert relative_error(logits(again), expected) < 1e-5
+
+
+def test_a_quantized_merge_that_fails_halfway_is_undone(folder):
+    model, before, _ = adapted(folder)
+    last = model.base_model.model.model.layers[1].mlp.experts
+    for factors in (last.lora_A, last.lora_B):
+        factors.default.weight.data *= 1e25
+    tensors = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match=r"model\.layers\.1\.mlp\.experts.*NaNs detected"):
+        safeq.merge(model, quantized=True)
+    torch.testing.assert_close(model.state_dict(), tensors, rtol=0, atol=0)
+    assert torch.equal(visible(model), before)
