@@ -17,6 +17,29 @@ def _dithered(values: tl.tensor, positions: tl.tensor, DTYPE: tl.constexpr) -> t
 
 
 @triton.jit
+def update_tile(
+    A: tl.tensor,
+    B: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    RANK: tl.constexpr,
+    MATH: tl.constexpr,
+    PRECISION: tl.constexpr,
+    RANKS: tl.constexpr,
+) -> tl.tensor:
+    """Those rows and columns of B A, in float32."""
+    update = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    for first_rank in range(0, RANK, RANKS):
+        ranks = first_rank + tl.arange(0, RANKS)
+        b = load_tile(B, rows, ranks, N, RANK).to(MATH)
+        a = load_tile(A, ranks, columns, RANK, K).to(MATH)
+        update = tl.dot(b, a, update, input_precision=PRECISION)
+    return update
+
+
+@triton.jit
 def dequantize_kernel(
     data: tl.tensor,
     scales: tl.tensor,
@@ -50,12 +73,7 @@ def dequantize_kernel(
         BLOCK_SHIFT, NESTED_SHIFT, LAYOUT, RUN, ROWS, COLUMNS,
     )  # fmt: skip
     if RANK > 0:
-        update = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for first_rank in range(0, RANK, RANKS):
-            ranks = first_rank + tl.arange(0, RANKS)
-            b = load_tile(B, rows, ranks, N, RANK).to(MATH)
-            a = load_tile(A, ranks, columns, RANK, K).to(MATH)
-            update = tl.dot(b, a, update, input_precision=PRECISION)
+        update = update_tile(A, B, rows, columns, N, K, RANK, MATH, PRECISION, RANKS)
         dtype: tl.constexpr = out.dtype.element_ty
         if DITHER:
             tile = tl.fma(update, scaling, tile.to(dtype).to(tl.float32))

@@ -69,6 +69,9 @@ inline Floats add_products(Floats sums, Vector a, Vector b) {
   return _mm256_fmadd_ps(Floats(a), Floats(b), sums);
 }
 
+// The 64-bit products of the low halves of 64-bit lanes.
+inline Vector multiply_halves(Vector a, Vector b) { return _mm256_mul_epu32(a, b); }
+
 // Each vector's sum.
 inline __m128 add_lanes(const Floats (&v)[kFeatures]) {
   const Floats ab = _mm256_unpacklo_ps(v[0], v[1]) + _mm256_unpackhi_ps(v[0], v[1]);

@@ -6,7 +6,12 @@
 #include "avx512.h"
 // These build on it.
 #include "dequantize.h"
+#include "fingerprint.h"
+#include "mix.h"
 #include "multiply.h"
+#include "norms.h"
+#include "scale.h"
 #pragma GCC pop_options
 
-const safeq::Kernels safeq::kAvx512 = {dequantize_rows, multiply_rows};
+const safeq::Kernels safeq::kAvx512 = {
+    dequantize_rows, multiply_rows, row_norms, scale_rows, scale_rows_back, mix_rows, fingerprint};

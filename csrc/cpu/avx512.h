@@ -67,6 +67,9 @@ inline Floats add_products(Floats sums, Vector a, Vector b) {
   else return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
 }
 
+// The 64-bit products of the low halves of 64-bit lanes.
+inline Vector multiply_halves(Vector a, Vector b) { return _mm512_mul_epu32(a, b); }
+
 // Each vector's sum.
 inline __m128 add_lanes(const Floats (&v)[kFeatures]) {
   const Floats ab = _mm512_unpacklo_ps(v[0], v[1]) + _mm512_unpackhi_ps(v[0], v[1]);

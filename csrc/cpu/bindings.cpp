@@ -3,6 +3,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <tuple>
 
 #include "../plans.h"
 #include "kernels.h"
@@ -34,6 +35,49 @@ const Kernels& kernels() {
   return *selected;
 }
 
+// Python passes each tensor as its address and its dtype's number.
+using Tensor = std::pair<Address, int>;
+using Adapter = std::tuple<Address, Address, int, int, float>;
+
+Values values_of(Tensor tensor) { return {at(tensor.first), Dtype(tensor.second)}; }
+
+Factors factors_of(const Adapter& adapter) {
+  const auto [A, B, dtype, rank, scaling] = adapter;
+  return {at(A), at(B), Dtype(dtype), rank, scaling};
+}
+
+void norms(const Weight& format, Address data, Address scales, Address tables, int decoded,
+           int math, const Adapter& adapter, Address out) {
+  kernels().norms(located(format, data, scales, tables), Dtype(decoded), Dtype(math),
+                  factors_of(adapter), at<float>(out));
+}
+
+void scale(Tensor out, Tensor z, Address gains, Tensor bias, int64_t rows, int width) {
+  kernels().scale(values_of(out), values_of(z), at<float>(gains), values_of(bias), rows, width);
+}
+
+void scale_back(Tensor dz, Address sums, Tensor dy, Tensor z, Address gains, int64_t rows,
+                int width) {
+  kernels().scale_back(values_of(dz), at<float>(sums), values_of(dy), values_of(z),
+                       at<float>(gains), rows, width);
+}
+
+void mix(Tensor out, Tensor x, const std::vector<Adapter>& adapters, std::vector<int> owners,
+         int length, int in_features, int out_features) {
+  Mixture mixture{{}, std::move(owners), length, in_features, out_features};
+  for (const Adapter& adapter : adapters) mixture.adapters.push_back(factors_of(adapter));
+  kernels().mix(values_of(out), values_of(x), mixture);
+}
+
+// Of memory, given as each part's address and then its size.
+pybind11::bytes fingerprint(const pybind11::args& numbers) {
+  std::vector<Bytes> parts;
+  for (size_t i = 0; i + 1 < numbers.size(); i += 2)
+    parts.push_back({at<uint8_t>(numbers[i].cast<Address>()), numbers[i + 1].cast<int64_t>()});
+  const Fingerprint words = kernels().fingerprint(parts);
+  return {reinterpret_cast<const char*>(words.data()), sizeof(words)};
+}
+
 }  // namespace
 
 void dequantize(const Weight& weight, void* out, Dtype dtype, Stream) {
@@ -50,6 +94,12 @@ void multiply(const Product& product, Stream) {
 
 PYBIND11_MODULE(_cpu, module) {
   safeq::bind_plans<pybind11::gil_scoped_release>(module);  // a call does the work itself
+  const pybind11::call_guard<pybind11::gil_scoped_release> unlocked;
+  module.def("norms", &safeq::norms, unlocked);
+  module.def("scale", &safeq::scale, unlocked);
+  module.def("scale_back", &safeq::scale_back, unlocked);
+  module.def("mix", &safeq::mix, unlocked);
+  module.def("fingerprint", &safeq::fingerprint);
   module.def("instruction_sets", &safeq::instruction_sets);
   module.def("select", &safeq::select);
   module.def("has_matrix_tiles", [] { return bool(__builtin_cpu_supports("amx-bf16")); });

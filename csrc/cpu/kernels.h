@@ -12,6 +12,8 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <cstring>
 #include <memory>
 #include <type_traits>
@@ -21,9 +23,44 @@
 
 namespace safeq {
 
+struct Values {
+  void* data;  // null for a bias that is not there
+  Dtype dtype;
+};
+
+// An adapter: A is [rank, in_features], and B [out_features, rank].
+struct Factors {
+  const void *A, *B;
+  Dtype dtype;
+  int rank;
+  float scaling;
+};
+
+// Sequences of `length` rows, each of which has the adapter that its owner names, or none at -1.
+struct Mixture {
+  std::vector<Factors> adapters;
+  std::vector<int> owners;
+  int length, in_features, out_features;
+};
+
+struct Bytes {
+  const uint8_t* data;
+  int64_t size;
+};
+
+using Fingerprint = std::array<uint64_t, 8>;
+
+// safeq/backends/interface.py says what they compute.
 struct Kernels {
   void (*dequantize)(const Weight& weight, void* out, Dtype dtype);
   void (*multiply)(const Product& product);
+  void (*norms)(const Weight& weight, Dtype decoded, Dtype math, const Factors& adapter,
+                float* out);
+  void (*scale)(Values out, Values z, const float* gains, Values bias, int64_t rows, int width);
+  void (*scale_back)(Values dz, float* sums, Values dy, Values z, const float* gains, int64_t rows,
+                     int width);
+  void (*mix)(Values out, Values x, const Mixture& mixture);
+  Fingerprint (*fingerprint)(const std::vector<Bytes>& parts);
 };
 
 extern const Kernels kAvx2, kAvx512;

@@ -20,6 +20,14 @@ inline void with_type(Void* base, Dtype dtype, Body body) {
   else body(static_cast<half*>(address));
 }
 
+// Calls `body(i, count)` for each vector of a range. Only the last one's count is not a constant.
+template <class Body>
+[[gnu::always_inline]] inline void for_vectors(int begin, int end, Body body) {
+  int i = begin;
+  for (; i + kFloats <= end; i += kFloats) body(i, kFloats);
+  if (i < end) body(i, end - i);
+}
+
 // `count` values, then zeros up to `length`, which is whole vectors.
 template <class T, class From>
 inline void copy_padded(const From* from, int count, T* out, int length) {

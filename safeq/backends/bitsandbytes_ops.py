@@ -9,14 +9,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from safeq.backends import torch_ops
+from safeq.backends import torch_adapters, torch_ops
 from safeq.backends.interface import Launcher
 from safeq.backends.profile import DeviceProfile
 from safeq.backends.specs import WeightSpec
 from safeq.weights import QuantizedWeight
 from safeq.weights.nested import second_level
 
-KERNELS: tuple[str, ...] = ("dequantize", "multiply")
+KERNELS: tuple[str, ...] = ("dequantize", "multiply", "norms")
 _OPERATORS = torch.ops.bitsandbytes
 _MOST_FUSED_ROWS = 1536  # past these, `gemm_4bit` itself dequantizes on every card
 _MOST_INT8_ROWS = 64  # four digits of each still take less time than reading the weight twice
@@ -42,7 +42,7 @@ def choose(spec: WeightSpec) -> bool | str:
     if spec.profile.is_cpu:
         native = form.blocksize < 2048 and form.out_features * form.in_features % 2 == 0
         return native or "on a CPU it would compile a kernel for this weight"
-    if spec.kernel == "dequantize":
+    if spec.kernel != "multiply":
         return True
     fits = form.in_features % form.blocksize == 0 and form.nested_blocksize in (0, 256)
     fused = fits and not spec.transposed and spec.rows <= _MOST_FUSED_ROWS
@@ -103,6 +103,8 @@ def _fused_int8(spec: WeightSpec, x: Tensor, weight: QuantizedWeight, out: Tenso
 def bind(spec: WeightSpec, variant: bool) -> Launcher:
     if spec.kernel == "dequantize":
         return torch_ops.outside_autograd(_dequantize, spec)
+    if spec.kernel == "norms":
+        return torch_ops.outside_autograd(partial(torch_adapters.norms, decode=_decode), spec)
     product: torch_ops.BaseProduct = _fused_int8 if spec.format.kind == "int8" else _fused_4bit
     if spec.profile.is_cpu:
         product = partial(torch_ops.decoded_product, _decode)

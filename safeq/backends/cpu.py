@@ -3,16 +3,17 @@
 import functools
 import importlib
 import math
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
 
-from safeq.backends import native
+from safeq.backends import cpu_adapters, native
 from safeq.backends.interface import Launcher
 from safeq.backends.profile import DeviceProfile
-from safeq.backends.specs import WeightSpec
+from safeq.backends.specs import RowsSpec, WeightSpec
 
-KERNELS: tuple[str, ...] = ("dequantize", "multiply")
+KERNELS: tuple[str, ...] = ("dequantize", "multiply", *cpu_adapters.KERNELS)
 _FRESH_PAGES = 2**24  # from so many weights on, the system pages a dense copy in on every call
 
 
@@ -43,6 +44,12 @@ def unavailable(profile: DeviceProfile, forced: bool) -> str | None:
         return f"safeq._cpu does not load: {error}"
 
 
+@functools.cache
+def fingerprint() -> Callable[..., bytes]:
+    """Hashes memory, given each part's address and then its size."""
+    return _extension().fingerprint
+
+
 def _most_rows(spec: WeightSpec) -> float:
     """Beyond these for each weight, torch's product gains more than dequantizing for it costs."""
     dtype, large = (
@@ -61,7 +68,9 @@ def _most_rows(spec: WeightSpec) -> float:
     return 1024 if large or dtype != torch.bfloat16 or spec.groups else 128
 
 
-def choose(spec: WeightSpec) -> native.Variant | str:
+def choose(spec: WeightSpec | RowsSpec) -> native.Variant | str:
+    if isinstance(spec, RowsSpec):
+        return native.Variant()
     step = 32 if spec.kernel == "dequantize" else 64
     form = spec.format
     if form.layout != "row" or form.in_features % step or form.blocksize % step:
@@ -76,5 +85,7 @@ def code_of(variant: native.Variant) -> native.Variant:
     return variant
 
 
-def bind(spec: WeightSpec, variant: native.Variant) -> Launcher:
+def bind(spec: WeightSpec | RowsSpec, variant: native.Variant) -> Launcher:
+    if isinstance(spec, RowsSpec) or spec.kernel == "norms":
+        return cpu_adapters.bind(_extension(), spec)
     return native.bind(_extension(), spec, variant)

@@ -7,7 +7,7 @@ With `groups`, the weight is a stack of experts, one below the other, and A, B a
 expert as a first axis. A forward `Multiply` takes such a B with any strides.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -67,10 +67,41 @@ class Move(Protocol):
 
 class Combine(Protocol):
     def __call__(self, y: Tensor, weights: Tensor) -> Tensor:
-        """Each token's rows of y times its weights [tokens, choices], summed in float32."""
+        """Each token's rows of y times its weights [tokens, choices], summed in float32.
+
+        The spec's other dtype is that of the weights.
+        """
 
 
-Launcher = Dequantize | Fold | Multiply | Project | Outer | Expand | Move | Combine
+class Norms(Protocol):
+    def __call__(self, weight: QuantizedWeight, adapter: Adapter) -> Tensor:
+        """The float32 norm of each row of W + scaling B A, with W rounded to `math.decoded`."""
+
+
+class Scale(Protocol):
+    def __call__(self, out: Tensor, z: Tensor, gains: Tensor, bias: Tensor | None) -> None:
+        """out = z * gains + bias, for a float32 gain in each column, rounded once."""
+
+
+class ScaleBack(Protocol):
+    def __call__(self, dy: Tensor, z: Tensor, gains: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of `Scale`'s z, in its dtype, and of its gains."""
+
+
+class Mix(Protocol):
+    def __call__(
+        self, out: Tensor, x: Tensor, adapters: Sequence[Adapter], owners: Sequence[int]
+    ) -> None:
+        """Adds to out[i] the term of `adapters[owners[i]]` for x[i], or nothing at -1.
+
+        The spec has the dtype of `out`, and the narrowest that the products may be in.
+        """
+
+
+Launcher = (
+    Dequantize | Fold | Multiply | Project | Outer | Expand | Move | Combine
+    | Norms | Scale | ScaleBack | Mix
+)  # fmt: skip
 
 
 class Backend(Protocol):

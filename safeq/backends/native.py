@@ -16,7 +16,7 @@ from safeq.weights import QuantizedWeight
 from safeq.weights.format import Layout
 
 # In the order of the enums in csrc/api.h.
-_DTYPES = {None: 0, torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+DTYPES = {None: 0, torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _LAYOUTS = get_args(Layout)
 
 
@@ -32,7 +32,7 @@ class Variant(NamedTuple):
     xa_splits: int = 1  # likewise for x A^T; 0 if it needs no memory
 
 
-def _format(extension: ModuleType, spec: WeightSpec) -> Any:
+def format_of(extension: ModuleType, spec: WeightSpec) -> Any:
     form = spec.format
     return extension.Format(
         8 if form.kind == "int8" else 4,
@@ -47,7 +47,7 @@ def _format(extension: ModuleType, spec: WeightSpec) -> Any:
 def _product(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Any:
     dtypes = spec.math.input, spec.bias_dtype, spec.out_dtype, spec.factor_dtype
     return extension.Product(
-        _format(extension, spec), spec.transposed, *(_DTYPES[dtype] for dtype in dtypes),
+        format_of(extension, spec), spec.transposed, *(DTYPES[dtype] for dtype in dtypes),
         spec.rank, variant.xa_splits, spec.projects, *variant.tile, variant.splits,
     )  # fmt: skip
 
@@ -56,17 +56,17 @@ def _address(t: Tensor | None) -> int:
     return 0 if t is None else t.data_ptr()
 
 
-def _addresses(weight: QuantizedWeight) -> tuple[int, int, int]:
+def addresses(weight: QuantizedWeight) -> tuple[int, int, int]:
     return weight.data.data_ptr(), weight.scales.data_ptr(), _address(weight.tables)
 
 
 def _dequantize(extension: ModuleType, spec: WeightSpec, _: Variant) -> Dequantize:
     device, dtype = spec.profile.device, spec.math.decoded
-    run, stream = _format(extension, spec).dequantize, stream_of(device)
+    run, stream = format_of(extension, spec).dequantize, stream_of(device)
 
     def launch(weight: QuantizedWeight) -> Tensor:
         out = torch.empty(weight.shape, dtype=dtype, device=device)
-        run(*_addresses(weight), out.data_ptr(), _DTYPES[dtype], stream())
+        run(*addresses(weight), out.data_ptr(), DTYPES[dtype], stream())
         return out
 
     return launch
@@ -80,7 +80,7 @@ def _fold(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Fold:
     def launch(weight: QuantizedWeight, adapter: Adapter) -> Tensor:
         out = torch.empty(weight.shape, dtype=dtype, device=device)
         factors = adapter.A.data_ptr(), adapter.B.data_ptr()
-        run(*_addresses(weight), out.data_ptr(), *factors, adapter.scaling, dithers, stream())
+        run(*addresses(weight), out.data_ptr(), *factors, adapter.scaling, dithers, stream())
         return out
 
     return launch

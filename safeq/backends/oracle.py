@@ -4,7 +4,7 @@ Each function takes a spec and then its kernel's operands (see `interface.py`), 
 returns what the kernel returns or writes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -120,8 +120,33 @@ def combine(spec: RowsSpec, y: Tensor, weights: Tensor) -> Tensor:
     return (y.double().view(*weights.shape, -1) * weights.double()[..., None]).sum(1)
 
 
+def norms(spec: WeightSpec, weight: QuantizedWeight, adapter: Adapter) -> Tensor:
+    delta = adapter.scaling * adapter.B.double() @ adapter.A.double()
+    return (dequantize(spec, weight) + delta).norm(dim=1)
+
+
+def scale(spec: RowsSpec, out: Tensor, z: Tensor, gains: Tensor, bias: Tensor | None) -> Tensor:
+    return z.double() * gains + (0 if bias is None else bias)
+
+
+def scale_back(spec: RowsSpec, dy: Tensor, z: Tensor, gains: Tensor) -> tuple[Tensor, Tensor]:
+    return dy.double() * gains, (_rows(dy, None) * _rows(z, None)).sum(0)
+
+
+def mix(
+    spec: RowsSpec, out: Tensor, x: Tensor, adapters: Sequence[Adapter], owners: Sequence[int]
+) -> Tensor:
+    result = out.to(torch.float64, copy=True)
+    for index, owner in enumerate(owners):
+        if owner >= 0:
+            A, B = adapters[owner].A.double(), adapters[owner].B.double()
+            result[index] += adapters[owner].scaling * x[index].double() @ A.T @ B.T
+    return result
+
+
 KERNELS: dict[str, Callable[..., Any]] = {"gather": move, "scatter": move} | {
     kernel.__name__: kernel
     for kernel in (dequantize, fold, multiply, project, outer, expand, combine)
 }
+KERNELS |= {kernel.__name__: kernel for kernel in (norms, scale, scale_back, mix)}
 KERNELS["multiply_int8"] = multiply

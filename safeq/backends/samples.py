@@ -97,7 +97,7 @@ class Samples:
         if spec.kernel == "dequantize":
             return {"weight": weight}
         adapter = self.adapter(spec, n, k, None) if spec.rank else None
-        if spec.kernel == "fold":
+        if spec.kernel in ("fold", "norms"):
             return {"weight": weight, "adapter": adapter}
         groups, bias = self.groups(spec.groups, spec.rows), None
         if spec.bias_dtype:
@@ -127,7 +127,32 @@ class Samples:
         t = self.inputs(spec.rows, spec.width, spec.dtype, groups)
         return ({"t": t} if spec.kernel == "project" else {"t": t, "xa": xa}) | shared
 
+    def _of_scaling_kernel(self, spec: RowsSpec) -> dict[str, Any]:
+        read = self.floats(spec.rows, spec.width, dtype=spec.dtype)
+        other = self.floats(spec.rows, spec.width, dtype=spec.other_dtype)
+        gains = self.floats(spec.width)
+        if spec.kernel == "scale_back":
+            return {"dy": read, "z": other, "gains": gains}
+        bias = self.floats(spec.width, dtype=spec.other_dtype)
+        return {"out": other, "z": read, "gains": gains, "bias": bias}
+
+    def _of_mixing_kernel(self, spec: RowsSpec, k: int = 75) -> dict[str, Any]:
+        adapters = [
+            Adapter(self.floats(rank, k), self.floats(spec.width, rank, most=0.02), _SCALING / rank)
+            for rank in (3, 16, 1)
+        ]
+        return {
+            "out": self.floats(spec.rows, 3, spec.width, dtype=spec.dtype, most=0.1),
+            "x": self.floats(spec.rows, 3, k, dtype=spec.dtype),
+            "adapters": adapters,
+            "owners": [(row + 2) % 4 - 1 for row in range(spec.rows)],
+        }
+
     def _of_rows_kernel(self, spec: RowsSpec) -> dict[str, Any]:
+        if spec.kernel in ("scale", "scale_back"):
+            return self._of_scaling_kernel(spec)
+        if spec.kernel == "mix":
+            return self._of_mixing_kernel(spec)
         if spec.kernel == "combine":
             y = self.floats(spec.rows * _CHOICES, spec.width, dtype=spec.dtype)
             return {"y": y, "weights": self.floats(spec.rows, _CHOICES, dtype=spec.other_dtype)}

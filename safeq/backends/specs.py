@@ -48,7 +48,7 @@ class Grouping(NamedTuple):
 class WeightSpec(NamedTuple):
     """For the kernels that read a quantized weight."""
 
-    kernel: Literal["dequantize", "fold", "multiply", "multiply_int8"]
+    kernel: Literal["dequantize", "fold", "multiply", "multiply_int8", "norms"]
     profile: DeviceProfile
     format: Format  # with groups, of one expert
     math: Math
@@ -114,13 +114,13 @@ class AdapterSpec(NamedTuple):
 
 
 class RowsSpec(NamedTuple):
-    """For the kernels that move and add up the rows of groups."""
+    """For the kernels that move, scale and add up rows."""
 
-    kernel: Literal["gather", "scatter", "combine"]
+    kernel: Literal["gather", "scatter", "combine", "scale", "scale_back", "mix"]
     profile: DeviceProfile
     width: int
     dtype: torch.dtype  # of what is read
-    other_dtype: torch.dtype  # of what is written; for "combine", of the weights
+    other_dtype: torch.dtype  # of what is written, but see `Combine` and `Mix`
     rows: int = 0  # for the self-test; these kernels are the same for all lengths
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from safeq.adapter import Adapter
-from safeq.backends import decoding, rotation
+from safeq.backends import decoding, rotation, torch_adapters
 from safeq.backends.alignment import ready, ready_weight
 from safeq.backends.interface import Launcher
 from safeq.backends.specs import AdapterSpec, RowsSpec, Spec, WeightSpec
@@ -201,6 +201,7 @@ _KERNELS: dict[str, Callable[..., Any]] = {"gather": move, "scatter": move} | {
     kernel.__name__: kernel
     for kernel in (dequantize, fold, project, outer, expand, combine, multiply, multiply_int8)
 }
+_KERNELS |= torch_adapters.KERNELS
 
 
 def outside_autograd(kernel: Callable[..., Any], spec: Spec) -> Launcher:

@@ -197,6 +197,8 @@ class _Run(StoppingCriteria):
         guessed = ahead and graph is latest and graph.has_loaded(inputs)
         recorder.follow()
         if not guessed:
+            if self.has_callbacks or graph is not latest:
+                graph.gains.refresh()
             graph.load(inputs, self._position)
             graph.replay()
         self._position += 1
@@ -224,6 +226,8 @@ class _Run(StoppingCriteria):
         ):
             graph.advance(input_ids[:, -1:])
             with self._recorder.aside():
+                if self.has_callbacks:
+                    graph.gains.refresh()
                 graph.replay()
             self._ahead = True
         return False

@@ -9,6 +9,7 @@ from transformers.cache_utils import Cache
 
 from safeq.graphs import attention, validation
 from safeq.graphs.capture import Recorder
+from safeq.graphs.gains import HeldGains
 from safeq.graphs.host_access import refusing_host_access
 from safeq.graphs.key_values import KeyValueStore, disposable
 from safeq.graphs.ledger import NotReplayable
@@ -66,6 +67,7 @@ class StepGraph:
     """Building it captures the step, and checks a replay against transformers' own eager step.
 
     A replay writes one position of the cache and nothing else, so repeating it does no harm.
+    It reads DoRA's gains from `gains`, which whoever replays it must keep fresh.
     """
 
     def __init__(
@@ -77,7 +79,7 @@ class StepGraph:
         recorder: Recorder,
         guarded: bool,
     ) -> None:
-        self.length = length
+        self.length, self.gains = length, HeldGains()
         model, generator = reader.root, recorder.generator
         reader.require_device(inputs.device)
         recorder.follow()
@@ -97,7 +99,7 @@ class StepGraph:
             cache = {inputs.cache_name: store.bucket(length, self._position)}
 
             def step() -> None:
-                with attention.for_one_token():
+                with attention.for_one_token(), self.gains.in_use():
                     self._logits.copy_(model(**inputs.keywords | self._inputs | cache).logits)
 
             self.load(inputs, inputs.cache.get_seq_length())
@@ -105,8 +107,10 @@ class StepGraph:
                 step()  # cuDNN plans its attention for each new shape, which a capture cannot
             with validation.capture_of(reader):
                 self.replay = recorder.capture(step).replay
+                self.gains.capture(recorder)
             self._logits.zero_()
             generator.set_state(start)
+            self.gains.refresh()
             self.replay()
             validation.require_agreement(
                 {"logits": self._logits}, {"logits": eager.logits}, TOLERANCE

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from safeq import ops
 from safeq.adapter import Adapter, join
 from safeq.nn import adoption
+from safeq.nn.dora import are_few, dora_output, scaled_output
 from safeq.nn.merged import MergeTarget
 from safeq.nn.terms import Merged, merged_bias
 from safeq.weights import (
@@ -42,7 +43,8 @@ class QuantizedLinear(MergeTarget, torch.nn.Linear):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         weight = self.traced() if torch.compiler.is_compiling() else current_weight(self)
         if weight is None:
-            return self._stepwise(x, self.unmerged_weight(None))
+            self.unmerged_weight(None)  # forgets a merge into a weight that has been replaced
+            return self._dense(x)
         return self.adapted(x, weight, ())
 
     def adapted(
@@ -55,10 +57,16 @@ class QuantizedLinear(MergeTarget, torch.nn.Linear):
             bias = self.bias
         if self.merged_terms:
             original = self.unmerged_weight(weight)
-            if original is None or any(step.gain is not None for step in self.merged_terms):
-                return self._stepwise(x, original)
-            weight, bias = original, self.unmerged_float("bias")
-            adapters = [step.term() for step in self._merged_on(x.device)]
+            if original is None:
+                return self._dense(x)
+            weight, bias, steps = original, self.unmerged_float("bias"), self._merged_on(x.device)
+            adapters, gains = [step.term() for step in steps], [step.gain for step in steps]
+            if any(gain is not None for gain in gains):
+                options = compute_dtype(self, x), self.matmul, x.dtype, are_few(x)
+                return scaled_output(x, weight, bias, adapters, gains, *options)
+        for each in adapters:
+            if each.magnitude is not None:
+                return dora_output(x, weight, bias, adapters, compute_dtype(self, x), self.matmul)
         adapter = join(adapters) if len(adapters) > 1 else adapters[0] if adapters else None
         return ops.linear(x, weight, bias, adapter, compute_dtype(self, x), self.matmul)
 
@@ -77,13 +85,10 @@ class QuantizedLinear(MergeTarget, torch.nn.Linear):
             for step in self.merged_terms
         ]
 
-    def _stepwise(self, x: torch.Tensor, weight: QuantizedWeight | None) -> torch.Tensor:
-        """What one operation cannot express: a float weight, or merged DoRA."""
-        if weight is None:
-            # The parameter's own `to` makes a new leaf, which would keep the gradient.
-            y = F.linear(x, torch.Tensor.to(self.unmerged_float("weight"), x.dtype))
-        else:
-            y = ops.linear(x, weight, None, None, compute_dtype(self, x), self.matmul)
+    def _dense(self, x: torch.Tensor) -> torch.Tensor:
+        """The output of a float weight, with the merged adapters."""
+        # The parameter's own `to` makes a new leaf, which would keep the gradient.
+        y = F.linear(x, torch.Tensor.to(self.unmerged_float("weight"), x.dtype))
         merged = self._merged_on(x.device)
         for step in merged:
             y = y + F.linear(F.linear(x.to(step.A.dtype), step.A), step.B) * step.scaling

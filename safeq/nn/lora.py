@@ -1,21 +1,25 @@
 """The swap-in classes for peft's LoRA layers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from peft.tuners.lora import bnb as stock
+from peft.tuners.lora.dora import DoraLinearLayer
+from peft.tuners.lora.variants import DoraLinearVariant
 from torch import nn
 
+from safeq import ops
 from safeq.adapter import Adapter
 from safeq.nn import adoption
-from safeq.nn.base import QuantizedLinear
+from safeq.nn.base import QuantizedLinear, parameter
 from safeq.nn.hooks import intercepted
 from safeq.nn.merging_layer import MergingLayer
 from safeq.private import NO_FUSION, obstacle
 from safeq.private.accelerate import HOOK
 from safeq.private.peft import SHOWS_ADAPTERS
 from safeq.private.torch import SHOWS_HOOKS
-from safeq.weights import current_weight
+from safeq.weights import compute_dtype, current_weight
 
 
 class LoraLinear(MergingLayer):
@@ -30,19 +34,47 @@ class LoraLinear(MergingLayer):
     _disable_adapters: bool
 
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        adapters: list[Adapter] | str = "the call has arguments for peft"
+        owners = None
         if not (args or kwargs):
             adapters = self.fused_adapters()
-            if type(adapters) is list:
-                base: Any = self._modules["base_layer"]
-                weight = base.traced() if torch.compiler.is_compiling() else current_weight(base)
-                if weight is not None:
-                    if HOOK in base.__dict__:  # the move that the skipped hook would make
-                        x = x.to(weight.data.device)
+        elif not args and len(kwargs) == 1 and kwargs.get("adapter_names") is not None:
+            adapters, owners = self._mixed_adapters(x, kwargs["adapter_names"])
+        if type(adapters) is list:
+            base: Any = self._modules["base_layer"]
+            weight = base.traced() if torch.compiler.is_compiling() else current_weight(base)
+            if weight is not None:
+                if HOOK in base.__dict__:  # the move that the skipped hook would make
+                    x = x.to(weight.data.device)
+                if owners is None or not adapters:
                     return base.adapted(x, weight, adapters)
+                y = base.adapted(x, weight, ())
+                return ops.mix(y, x, adapters, owners, compute_dtype(base, x))
         return super().forward(x, *args, **kwargs)
 
-    def fused_adapters(self) -> list[Adapter] | str:
-        """The adapters in effect, or the reason why they need peft's forward."""
+    def _mixed_adapters(
+        self, x: torch.Tensor, names: Sequence[str]
+    ) -> tuple[list[Adapter] | str, list[int] | None]:
+        """The adapters that a batch names, and each sequence's place among them, or -1."""
+        if self.merged_adapters or x.ndim < 2 or x.shape[0] != len(names):
+            return "peft refuses the batch", None
+        children: Any = self._modules
+        present, owners = children["lora_A"]._modules, []
+        places: dict[str, int] = {}
+        for name in names:
+            if name not in present or name == "__base__":
+                owners.append(-1)
+            elif name in self.lora_variant:
+                return "peft refuses DoRA there, and runs other variants itself", None
+            else:
+                owners.append(places.setdefault(name, len(places)))
+        adapters = self.fused_adapters([*places])
+        if adapters and type(adapters) is list and adapters[0].dropout:  # then it is the only one
+            return "the adapter has dropout in effect", None
+        return adapters, owners
+
+    def fused_adapters(self, names: list[str] | None = None) -> list[Adapter] | str:
+        """The adapters in effect, or the named ones, or why they need peft's forward."""
         if not (SHOWS_ADAPTERS and SHOWS_HOOKS):
             return str(obstacle(NO_FUSION))
         children: Any = self._modules
@@ -51,7 +83,8 @@ class LoraLinear(MergingLayer):
             return "its base layer is wrapped"
         if self.merged_adapters and self._disable_adapters:
             return "peft unmerges it on the next call"
-        active, downs = self._active_adapter, children["lora_A"]._modules
+        active = self._active_adapter if names is None else names
+        downs = children["lora_A"]._modules
         if self.merged_adapters or self._disable_adapters:
             active = []
         adapters: list[Adapter] = []
@@ -59,8 +92,9 @@ class LoraLinear(MergingLayer):
         for name in (active,) if type(active) is str else active:
             if name not in downs:
                 continue
-            if name in self.lora_variant:
-                return f"the adapter is a {type(self.lora_variant[name]).__name__}"
+            variant = self.lora_variant.get(name)
+            if variant is not None and type(variant) is not DoraLinearVariant:
+                return f"the adapter is a {type(variant).__name__}"
             down, up = downs[name], children["lora_B"]._modules[name]
             drop = children["lora_dropout"]._modules[name]
             if type(down) is not nn.Linear or type(up) is not nn.Linear:
@@ -80,7 +114,19 @@ class LoraLinear(MergingLayer):
                 A, B, bias = lower["weight"], upper["weight"], upper["bias"]
             except KeyError:
                 A, B, bias = down.weight, up.weight, up.bias
-            adapters.append(Adapter(A, B, self.scaling[name], dropout, bias))
+            magnitude = None
+            if variant is not None:
+                holder = children["lora_magnitude_vector"]._modules[name]
+                if type(holder) is not DoraLinearLayer or bias is not None:
+                    return "DoRA's magnitude is wrapped, or its lora_B has a bias"
+                # Here peft follows the layer's mode. In training it scales the base product alone.
+                if not self.training:
+                    dropout = 0.0
+                elif adapters and type(drop) is not nn.Identity:
+                    return "a DoRA with a dropout follows another adapter"
+                skipped.append(holder)
+                magnitude = parameter(holder, "weight")
+            adapters.append(Adapter(A, B, self.scaling[name], dropout, bias, None, magnitude))
         if intercepted(*skipped):
             return (
                 f"{'its base layer' if intercepted(base) else 'the adapter'} is hooked or offloaded"

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from safeq.adapter import Adapter
 from safeq.ops.precision import FLOATS
 
 _TAKEN = "safeq takes bfloat16, float16 or float32"
@@ -25,3 +26,12 @@ def refuse_compute_dtype(dtype: torch.dtype) -> Exception:
 def require(name: str, t: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
     if t.shape != shape or t.dtype not in FLOATS or t.device != device:
         raise refuse(name, t, str(list(shape)), device)
+
+
+def require_factors(adapter: Adapter, n: int, k: int, device: torch.device) -> None:
+    A, B, shape = adapter.A, adapter.B, adapter.A.shape
+    fits = len(shape) == 2 and shape[1] == k and shape[0]
+    if not fits or A.dtype not in FLOATS or A.device != device:
+        raise refuse("A", A, f"[rank, {k}]", device)
+    if B.shape != (n, shape[0]) or B.dtype not in FLOATS or B.device != device:
+        raise refuse("B", B, f"[{n}, {shape[0]}]", device)

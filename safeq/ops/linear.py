@@ -65,7 +65,7 @@ def _mask_kind(device: torch.device) -> dropout.MaskKind:
     return dispatcher.mask_kind(device)
 
 
-def _resolve(adapter: Adapter, x: Tensor) -> Adapter:
+def resolve(adapter: Adapter, x: Tensor) -> Adapter:
     """The adapter as kernels take it, but for its bias."""
     A, B, scaling, probability = adapter.A, adapter.B, adapter.scaling, adapter.dropout
     if isinstance(scaling, Tensor):  # reading it would synchronize and cut off its gradient
@@ -77,9 +77,9 @@ def _resolve(adapter: Adapter, x: Tensor) -> Adapter:
     if not 0 < probability <= 1:
         raise ValueError(f"dropout is {probability}, but must be between 0 and 1")
     scaling = scaling / (1 - probability) if probability < 1 else 0.0
-    return Adapter.saved(
-        A, B, dropout.draw(x, probability, _mask_kind(x.device)), scaling, probability
-    )
+    mask = adapter.mask
+    drawn = dropout.draw(x, probability, _mask_kind(x.device)) if mask is None else mask.drawn
+    return Adapter.saved(A, B, drawn, scaling, probability)
 
 
 def linear(
@@ -89,6 +89,7 @@ def linear(
     adapter: Adapter | None,
     compute_dtype: torch.dtype | None,
     matmul: Matmul | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`x @ W.T + bias` plus the adapter's term, under peft's dtype and autocast rules."""
     # The checks are spelled out, since each Python call here costs a short batch a few percent.
@@ -111,7 +112,7 @@ def linear(
         if adapter.bias is not None:
             bias = with_biases(bias, [adapter])
         if adapter.dropout or type(adapter.scaling) is not float or A.dtype != B.dtype:
-            adapter = _resolve(adapter, x)
+            adapter = resolve(adapter, x)
             A, B = adapter.A, adapter.B
         factor_dtype = A.dtype
         needs_grad = needs_grad or A.requires_grad or B.requires_grad
@@ -123,7 +124,7 @@ def linear(
 
     device_type = "cuda" if x.is_cuda else device.type  # the former is quicker to ask
     math, dtype = dtypes_of(x_dtype, compute_dtype, factor_dtype, device_type)
-    compiling = torch.compiler.is_compiling()
+    dtype, compiling = out_dtype or dtype, torch.compiler.is_compiling()
     if not compiling and (private.transforms_active() or private.forward_ad_level() >= 0):
         return plain.output(x, weight, bias, adapter, math).to(dtype)
     # Whatever watches operators would not see a kernel fill the output.

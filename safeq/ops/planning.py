@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -191,6 +191,21 @@ class Product(NamedTuple):
             return None
         term = self._adapter_spec(spec, spec.out_width, self.out_dtype, is_a=self.transposed)
         return kernels(term._replace(kernel="expand", accumulates=accumulates))
+
+
+class Rows(NamedTuple):
+    """Asks for one kernel of a `RowsSpec`, which is the same for any number of rows."""
+
+    kernel: Literal["scale", "scale_back", "mix"]
+    device: torch.device
+    width: int
+    dtype: torch.dtype
+    other_dtype: torch.dtype
+    rows: int = 1
+
+    def build(self, kernels: Kernels) -> Kernel[Any]:
+        profile = dispatcher.profile(self.device)
+        return kernels(RowsSpec(self.kernel, profile, self.width, self.dtype, self.other_dtype))
 
 
 def _dequantize_spec(profile: DeviceProfile, form: Format, dtype: torch.dtype) -> WeightSpec:

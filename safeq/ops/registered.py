@@ -17,7 +17,7 @@ from safeq.ops.racing import Matmul
 from safeq.weights import Format, QuantizedWeight
 
 # What both operators end with: `Operands`, flat, the tensors first.
-_SHARED = (
+SHARED = (
     "Tensor? A, Tensor? B, Tensor? drawn, Tensor data, Tensor scales, Tensor? tables, "
     "Tensor? experts, Tensor? order, Tensor? offsets, SymInt size, bool transposed, "
     "float scaling, float dropout, str? matmul, "
@@ -60,7 +60,7 @@ def flatten(
     return *factors, *tensors, *routing, transposed, scaling, dropout, matmul, *math, *weight.format
 
 
-def _unflatten(shared: tuple[Any, ...]) -> Operands:
+def unflatten(shared: tuple[Any, ...]) -> Operands:
     A, B, drawn, data, scales, tables, experts, order, offsets = shared[:_TENSORS]
     size, transposed, scaling, dropout, matmul, *dtypes_and_format = shared[_TENSORS:]
     math, form = dtypes_and_format[: len(Math._fields)], dtypes_and_format[len(Math._fields) :]
@@ -89,24 +89,24 @@ def output(x: Tensor, bias: Tensor | None, dtype: torch.dtype, operands: Operand
 @torch.library.custom_op(
     "safeq::linear",
     mutates_args=(),
-    schema=f"(Tensor x, Tensor? bias, ScalarType dtype, {_SHARED}) -> Tensor",
+    schema=f"(Tensor x, Tensor? bias, ScalarType dtype, {SHARED}) -> Tensor",
 )
 def linear(x: Tensor, bias: Tensor | None, dtype: torch.dtype, *shared: Any) -> Tensor:
-    return output(x, bias, dtype, _unflatten(shared))
+    return output(x, bias, dtype, unflatten(shared))
 
 
 @torch.library.custom_op(
     "safeq::linear_backward",
     mutates_args=(),
     schema="(Tensor dy, Tensor? x, SymInt[] x_shape, ScalarType x_dtype, bool[] wanted, "
-    f"{_SHARED}) -> Tensor[]",
+    f"{SHARED}) -> Tensor[]",
 )
 def linear_backward(
     dy: Tensor, x: Tensor | None, x_shape: list[int], x_dtype: torch.dtype, wanted: list[bool],
     *shared: Any,
 ) -> list[Tensor]:  # fmt: skip
     """The wanted ones of dX, dA and dB."""
-    weight, adapter, math, groups, transposed, matmul = _unflatten(shared)
+    weight, adapter, math, groups, transposed, matmul = unflatten(shared)
     with torch.no_grad():
         results = gradients(
             dy,
@@ -125,7 +125,7 @@ def linear_backward(
 
 
 def _allocate(x: Tensor, bias: Tensor | None, dtype: torch.dtype, *shared: Any) -> Tensor:
-    return x.new_empty(_unflatten(shared).output_shape(x), dtype=dtype)
+    return x.new_empty(unflatten(shared).output_shape(x), dtype=dtype)
 
 
 def _allocate_gradients(
@@ -155,7 +155,7 @@ def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     dx, dA, dB = (next(results) if want else None for want in ctx.wanted)
     dbias = None
     if ctx.bias_dtype:
-        dbias = bias_gradient(dy, _unflatten(shared).groups).to(ctx.bias_dtype)
+        dbias = bias_gradient(dy, unflatten(shared).groups).to(ctx.bias_dtype)
     return dx, dbias, None, dA, dB, *(None for _ in shared[2:])
 
 

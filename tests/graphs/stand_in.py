@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from safeq.backends import cpu, dispatcher
+from safeq.backends import cpu, cpu_adapters, dispatcher
 
 # Their results are undefined, or constants that Python made.
 NOT_KERNELS = ("aten::empty", "aten::new_empty", "aten::lift_fresh")
@@ -31,6 +31,10 @@ def frozen(tensor):
 
 def tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _unlike_any(*memory):
+    return object()
 
 
 def refuse(operation):
@@ -151,10 +155,13 @@ class Tape(TorchDispatchMode):
         with contextlib.ExitStack() as patches:
             if dispatcher.availability(self.device)["cpu"] is None:
                 extension = cpu._extension()
-                for plan, name in (extension.Format, "dequantize"), (extension.Product, "multiply"):
+                launches = [(extension.Format, "dequantize"), (extension.Product, "multiply")]
+                for plan, name in launches + [(extension, name) for name in cpu_adapters.KERNELS]:
                     patches.enter_context(
                         mock.patch.object(plan, name, recorded(getattr(plan, name)))
                     )
+                # A GPU keeps no norms, so here none may be found again.
+                patches.enter_context(mock.patch.object(cpu, "fingerprint", lambda: _unlike_any))
                 patches.enter_context(mock.patch.multiple(dispatcher, plans={}, _kernels={}))
             yield
 

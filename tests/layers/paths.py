@@ -14,9 +14,9 @@ def operations():
     """Collect "fused" or "base" for each product of a patched layer, and require real kernels."""
     seen, linear = [], ops.linear
 
-    def spy(x, weight, bias, adapter, compute_dtype):
+    def spy(x, weight, bias, adapter, *options):
         seen.append("base" if adapter is None else "fused")
-        return linear(x, weight, bias, adapter, compute_dtype)
+        return linear(x, weight, bias, adapter, *options)
 
     with mock.patch.object(ops, "linear", spy), backends.record() as kernels:
         yield seen

@@ -10,7 +10,6 @@ import safeq
 from safeq.nn import replay_key
 from tests.builders import (
     exact_output,
-    exact_weight,
     lora_model,
     relative_error,
     tiny_llama,
@@ -137,29 +136,6 @@ def test_patterns_and_modules_to_save(device):
         results.append([p.grad for p in candidate.parameters() if p.requires_grad])
     assert len(results[0]) == 9
     torch.testing.assert_close(*results)
-
-
-def test_adapter_names_batches_go_through_peft(device, kind):
-    model, x = patched(kind, device), inputs(device, shape=(3, 12, 128))
-    add(model, "other")
-    y = run(model.eval(), x, ["base"], adapter_names=["other", "__base__", "default"])
-    layer = projection(model)
-    assert_exact(y[2], exact_output(layer, x[2]))
-    assert_exact(y[1], exact_output(layer.base_layer, x[1]))
-    model.set_adapter("other")
-    assert_exact(y[0], exact_output(layer, x[0]))
-
-
-def test_dora_goes_through_peft(device, kind):
-    model, x = lora_model(kind, device, lora=dict(use_dora=True)), inputs(device)
-    assert "through peft (the adapter is a DoraLinearVariant)" in str(safeq.patch(model))
-    layer = projection(model)
-    delta = 2 * layer.lora_B["default"].weight @ layer.lora_A["default"].weight
-    direction = exact_weight(layer.base_layer) + delta
-    magnitude = layer.lora_magnitude_vector["default"].weight
-    weight = direction * (magnitude / direction.norm(dim=1))[:, None]
-    for _ in range(2):  # peft's own dequantization touches the layer's state
-        assert_exact(run(model, x, ["base"]), x.double() @ weight.T)
 
 
 def test_other_peft_methods_run_over_the_patched_base(device):

@@ -11,7 +11,7 @@ from safeq.backends.triton.tuning import choose, code_of
 __all__ = ["KERNELS", "bind", "choose", "code_of", "unavailable"]
 
 KERNELS: tuple[str, ...] = (
-    *("dequantize", "fold", "multiply", "multiply_int8"),
+    *("dequantize", "fold", "multiply", "multiply_int8", "norms"),
     *("project", "outer", "expand"),
     *("gather", "scatter", "combine"),
 )

@@ -123,6 +123,9 @@ def choose(spec: Spec) -> Tile | OuterTiles | MultiplyTiles | rotated_tuning.Rot
     if isinstance(spec, WeightSpec):
         if spec.kernel == "dequantize":
             return Tile(16, 256, 16)
+        if spec.kernel == "norms":  # each program reads all of A, and a whole row of tiles
+            tall = spec.format.out_features >= 32 * spec.profile.processors
+            return Tile(32 if tall else 16, 64 if torch.float32 == spec.math.adapter else 128, 16)
         if spec.kernel == "multiply_int8":
             return rotated_tuning.choose(spec)
         return _fold(spec) if spec.kernel == "fold" else _multiply(spec)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from safeq.adapter import Adapter
-from safeq.backends.interface import Dequantize, Fold, Launcher, Multiply
+from safeq.backends.interface import Dequantize, Fold, Launcher, Multiply, Norms
 from safeq.backends.sizes import ceil_div
 from safeq.backends.specs import WeightSpec
 from safeq.backends.triton.adapter_launchers import project_in_splits
 from safeq.backends.triton.arguments import (
+    DTYPES,
     floats,
     format_constants,
     group_arguments,
@@ -26,6 +27,7 @@ from safeq.backends.triton.tuning import MultiplyTiles
 from safeq.groups import Groups
 from safeq.triton_kernels.dequantize import dequantize_kernel
 from safeq.triton_kernels.multiply import multiply_kernel
+from safeq.triton_kernels.norms import norms_kernel
 from safeq.weights import QuantizedWeight
 
 
@@ -47,6 +49,21 @@ def dequantize_or_fold(spec: WeightSpec, tile: Tile) -> Dequantize | Fold:
         out = torch.empty(n, k, dtype=spec.math.decoded, device=spec.profile.device)
         A, B, scaling = (adapter.A, adapter.B, adapter.scaling) if adapter else (None, None, 0.0)
         kernel(grid, weight.data, weight.scales, weight.tables, A, B, out, scaling)
+        return out
+
+    return launch
+
+
+def norms(spec: WeightSpec, tile: Tile) -> Norms:
+    sizes, n = (tile.rows, tile.columns, tile.ranks), spec.format.out_features
+    kernel = _compile(norms_kernel, spec, tile, *sizes, DTYPES[spec.math.decoded])
+
+    def launch(weight: QuantizedWeight, adapter: Adapter) -> Tensor:
+        out, grid = floats(spec.profile.device, n), (ceil_div(n, tile.rows), 1, 1)
+        kernel(
+            grid, weight.data, weight.scales, weight.tables, adapter.A, adapter.B, out,
+            adapter.scaling,
+        )  # fmt: skip
         return out
 
     return launch
@@ -89,4 +106,5 @@ LAUNCHERS: dict[str, Callable[[Any, Any], Launcher]] = {
     "dequantize": dequantize_or_fold,
     "fold": dequantize_or_fold,
     "multiply": multiply,
+    "norms": norms,
 }

@@ -1,0 +1,86 @@
+"""A layer's output under DoRA: `gains * (x W^T + the adapter's term) + bias`.
+
+With several adapters, each DoRA's gains scale all that came before it, as in peft.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from safeq import dropout, ops
+from safeq.adapter import Adapter, join
+from safeq.ops.precision import dtypes_of
+from safeq.weights import QuantizedWeight
+
+_FEW_ROWS = 64
+
+
+def are_few(x: Tensor) -> bool:
+    """Whether it costs nothing to keep the rows' product in float32, and so round only once."""
+    return not torch.compiler.is_compiling() and x.shape[:-1].numel() <= _FEW_ROWS
+
+
+def dora_output(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, adapters: Sequence[Adapter],
+    compute_dtype: torch.dtype | None, matmul: ops.Matmul | None,
+) -> Tensor:  # fmt: skip
+    """Some of the adapters have a magnitude. Only one that is alone may have dropout."""
+    shape, device_type = x.shape, "cuda" if x.is_cuda else x.device.type
+    few = are_few(x)
+    next_token = few and (len(shape) < 3 or shape[-2] == 1)
+    dtype = x.dtype
+    gains: list[Tensor | None] = []
+    for adapter in adapters:
+        if adapter.magnitude is None:
+            gains.append(None)
+            continue
+        math, usual = dtypes_of(x.dtype, compute_dtype, adapter.A.dtype, device_type)
+        gains.append(ops.gains(weight, adapter, math, next_token))
+        if torch.is_autocast_enabled():  # peft then leaves the result as its arithmetic makes it
+            dtype = torch.promote_types(usual, adapter.magnitude.dtype)
+    if adapters[0].dropout and gains[0] is not None:
+        y = _under_dropout(x, weight, bias, adapters[0], gains[0], compute_dtype, matmul)
+        return y.to(dtype)
+    return scaled_output(x, weight, bias, adapters, gains, compute_dtype, matmul, dtype, few)
+
+
+def scaled_output(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, adapters: Sequence[Adapter],
+    gains: Sequence[Tensor | None], compute_dtype: torch.dtype | None, matmul: ops.Matmul | None,
+    dtype: torch.dtype, in_float32: bool,
+) -> Tensor:  # fmt: skip
+    """The same for known gains. The adapters up to the first that has some are in the product."""
+    fused = 1
+    while (gain := gains[fused - 1]) is None:
+        fused += 1
+    first = adapters[0] if fused == 1 else join(adapters[:fused])
+    wide = in_float32 or fused < len(adapters)
+    z = ops.linear(x, weight, None, first, compute_dtype, matmul, torch.float32 if wide else None)
+    if fused == len(adapters):
+        return ops.scale(z, gain, bias, dtype)
+    z = z * gain
+    for adapter, gain in zip(adapters[fused:], gains[fused:], strict=True):
+        xa = linear(x.to(adapter.A.dtype), adapter.A).to(adapter.B.dtype)
+        z = z + linear(xa, adapter.B, adapter.bias).float() * adapter.scaling
+        z = z if gain is None else z * gain
+    return (z if bias is None else z + bias).to(dtype)
+
+
+def _under_dropout(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, adapter: Adapter, gains: Tensor,
+    compute_dtype: torch.dtype | None, matmul: ops.Matmul | None,
+) -> Tensor:  # fmt: skip
+    """peft adds `(gains - 1) * x W^T` for the dropped input, which takes a second product."""
+    probability = adapter.dropout
+    # Both products need the mask. torch hashes a whole one quickly only on a CPU, outside a graph.
+    hashed = x.is_cpu and not torch.compiler.is_compiling()
+    mask = dropout.Mask(dropout.draw(x, probability, "hashed" if hashed else "stored"), probability)
+    scaled = adapter._replace(B=adapter.B * gains[:, None], mask=mask)
+    y = ops.linear(x, weight, bias, scaled, compute_dtype, matmul)
+    if not x.numel():
+        return y
+    dropped = x * mask.factors(x.reshape(-1, x.shape[-1])).view(x.shape)
+    z = ops.linear(dropped, weight, None, None, compute_dtype, matmul)
+    return y + ops.scale(z, (gains - 1) / (1 - probability), None, y.dtype)
