@@ -5,11 +5,12 @@ import warnings
 from torch import nn
 
 from safeq import experts
+from safeq import memory as budget
 from safeq.diagnosis.bypass import decode_read_layers
 from safeq.diagnosis.checkpointing import repair_checkpointing
 from safeq.diagnosis.routes import PatchReport, layers_of
 from safeq.diagnosis.skip_list import record_dense_layers
-from safeq.installed_graphs import remove_graphs
+from safeq.installed_graphs import remove_graphs, remove_stand_ins
 from safeq.nn import LoraLinear, QuantizedLinear, adoption
 from safeq.nn.matmul import check_matmul, set_matmul
 from safeq.ops import Matmul
@@ -19,16 +20,26 @@ from safeq.weights import plan_repairs, release
 from safeq.weights.watch import settle
 
 
-def patch(model: nn.Module, *, graphs: bool = False, matmul: Matmul | None = None) -> Report:
+def patch(
+    model: nn.Module,
+    *,
+    graphs: bool = False,
+    matmul: Matmul | None = None,
+    memory: float | None = None,
+) -> Report:
     """Validate every bitsandbytes layer of `model`, then move them all onto safeq's kernels.
 
     Works in place, before or after `get_peft_model`, and may be called again. On a
-    `QuantStateError` nothing has changed. With `graphs`, checkpointed blocks and decoding steps are
+    `QuantStateError` nothing has changed. With `graphs`, blocks in training and decoding steps are
     replayed as CUDA graphs. `matmul` lets the frozen products of long inputs run in int8, going
-    back ("int8-backward") or both ways ("int8"). Print the report to see what runs where, and why.
+    back ("int8-backward") or both ways ("int8"). With `memory`, a share of the device's such as
+    0.9, checkpointed blocks keep the activations that fit in it. Print the report to see what runs
+    where, and why.
     """
     _check_model(model, "patch")
     check_matmul(matmul)
+    if memory is not None:
+        budget.check_share(memory)
     require(NO_PATCH)
     plan, stacks = plan_repairs(model), experts.plan_adoption(model)
     if not (plan.formats or stacks.layers or stacks.findings):
@@ -59,6 +70,10 @@ def patch(model: nn.Module, *, graphs: bool = False, matmul: Matmul | None = Non
         report.add_notes(install(model).describe)
     else:
         remove_graphs(model)
+    if memory is not None:
+        report.add_notes(budget.install(model, float(memory)).describe)
+    else:
+        budget.remove(model)
     # Few programs print the report, and these ruin a run or its memory without another sign.
     if urgent := [f for f in report.findings if f.severity == "error" or f.code == "dense-experts"]:
         warnings.warn(str(Report(urgent)), stacklevel=2)
@@ -81,7 +96,7 @@ def unpatch(model: nn.Module) -> None:
                 "adapters are not its active ones, and quantized weights hold them only roughly. "
                 "Call safeq.merge(model) for a dense model, or unmerge_adapter() first."
             )
-    remove_graphs(model)
+    remove_stand_ins(model)
     for _, outer, _ in merged:
         outer.unmerge()
     set_matmul(model, None)

@@ -1,4 +1,4 @@
-"""Replay checkpointed blocks and generate()'s decode step as CUDA graphs."""
+"""Replay blocks in training and generate()'s decode step as CUDA graphs."""
 
 from safeq.graphs.installation import Graphs, install, remove
 

@@ -2,17 +2,23 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+import inspect
+from collections import UserDict
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from safeq.graphs.buckets import training_length
+from safeq.graphs.call import CacheLayout, Call, MappingLayout, Writes
 from safeq.graphs.ledger import NotReplayable
 from safeq.graphs.objects import PLAIN
 
 # transformers hands these to every block, but only the loss reads them.
 _FOR_THE_LOSS = ("num_items_in_batch", "shift_labels")
+_ORDINARY_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 # The dimensions that run along the sequence, by the argument's name and rank.
 _SEQUENCE_DIMS = {
     ("attention_mask", 4): (2, 3),
@@ -22,6 +28,8 @@ _SEQUENCE_DIMS = {
     ("position_ids", 2): (1,),
     ("position_ids", 3): (2,),
     ("cache_position", 1): (0,),
+    ("per_layer_input", 3): (1,),
+    ("shared_kv_states", 4): (2,),
 }
 
 
@@ -37,31 +45,56 @@ class Extra:
         return tuple(length if d in self.dims else n for d, n in enumerate(self.tensor.shape))
 
 
+class Signature(NamedTuple):
+    """What a block's calls have in common."""
+
+    names: list[str]  # of the parameters that may be given by position
+    layers: frozenset[int]  # its places in a cache
+
+    @classmethod
+    def of(cls, block: nn.Module) -> "Signature":
+        parameters = inspect.signature(block.forward).parameters.values()
+        layers = (vars(module).get("layer_idx") for module in block.modules())
+        return cls(
+            [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD],
+            frozenset(layer for layer in layers if isinstance(layer, int)),
+        )
+
+
 class Arguments:
     """One call of a block, as transformers hands it to the checkpoint function."""
 
     def __init__(
-        self, call: functools.partial[Any], args: Sequence[Any], names: Sequence[str], pad: bool
+        self, call: functools.partial[Any], args: Sequence[Any], signature: Signature, pad: bool
     ) -> None:
-        self._call = call
-        self._positional = dict(zip(names[1:], args[1:], strict=False))
-        if len(self._positional) != len(args) - 1 or not _is_hidden_states(args[0]):
+        positional = dict(zip(signature.names[1:], args[1:], strict=False))
+        if len(positional) != len(args) - 1 or not _is_hidden_states(args[0]):
             raise NotReplayable("the block does not take (batch, length, width) hidden states")
         self.x: torch.Tensor = args[0]
-        self._keywords = {k: v for k, v in call.keywords.items() if k not in _FOR_THE_LOSS}
+        keywords = {k: v for k, v in call.keywords.items() if k not in _FOR_THE_LOSS}
+        self._values = positional | keywords
         self.extras: list[Extra] = []
-        self._paddable = pad
-        layout = tuple(
-            (name, self._read(name, value))
-            for name, value in (self._positional | self._keywords).items()
-        )
+        self._paddable, self._layers = pad, signature.layers
+        layout = tuple((name, self._argument(name, value)) for name, value in self._values.items())
+        self.call = Call(call.func, call.args, len(positional), layout)
         batch, length, width = self.x.shape
         self.length = training_length(length) if self._paddable else length
         self.key: Hashable = (
             (batch, self.length, width, self.x.dtype, self.x.requires_grad),
             layout,
-            tuple((extra.shape_at(self.length), extra.tensor.dtype) for extra in self.extras),
+            tuple(
+                (extra.shape_at(self.length), extra.tensor.dtype, extra.tensor.requires_grad)
+                for extra in self.extras
+            ),
         )
+
+    def _argument(self, name: str, value: Any) -> Hashable:
+        if type(value) is DynamicCache:
+            return CacheLayout(_empty_layers(value, self._layers))
+        if type(value) is dict or (isinstance(value, UserDict) and vars(value).keys() == {"data"}):
+            items = tuple((key, self._read(name, item)) for key, item in value.items())
+            return MappingLayout(type(value), items)
+        return self._read(name, value)
 
     def _read(self, name: str, value: Any) -> Hashable:
         if isinstance(value, PLAIN):
@@ -72,8 +105,6 @@ class Arguments:
             return tuple(self._read(name, item) for item in value)
         if type(value) is not torch.Tensor:
             raise NotReplayable(f"the block's argument {name} is a {type(value).__name__}")
-        if value.requires_grad:
-            raise NotReplayable(f"the block's argument {name} needs a gradient")
         if value.device != self.x.device:
             raise NotReplayable(f"the block's argument {name} is on another device")
         dims = _SEQUENCE_DIMS.get((name, value.ndim), ())
@@ -82,18 +113,25 @@ class Arguments:
         self.extras.append(Extra((name, len(self.extras)), value, dims))
         return torch.Tensor
 
-    def bind(self, tensors: Sequence[torch.Tensor]) -> Callable[[torch.Tensor], Any]:
-        """The block as a function of its hidden states, with `tensors` in place of the extras."""
-        remaining = iter(tensors)
+    def deliver(self, writes: Writes) -> None:
+        """Leave in the caller's containers what the block would have."""
+        for (name, key), value in writes.items():
+            container: Any = self._values[name]
+            if type(container) is DynamicCache:
+                container.update(*value, key)
+            else:
+                container[key] = value
 
-        def replaced(value: Any) -> Any:
-            if type(value) is tuple:
-                return tuple(map(replaced, value))
-            return next(remaining) if isinstance(value, torch.Tensor) else value
 
-        positional = [replaced(value) for value in self._positional.values()]
-        keywords = {name: replaced(value) for name, value in self._keywords.items()}
-        return lambda x: self._call.func(*self._call.args, x, *positional, **keywords)
+def _empty_layers(cache: DynamicCache, indices: frozenset[int]) -> frozenset[int]:
+    """Those of the block's layers that a graph can fill. A cache may make them only when asked."""
+    if cache.offloading:
+        raise NotReplayable("the cache is offloaded; pass use_cache=False")
+    layers: dict[int, Any] = {i: cache.layers[i] for i in indices if i < len(cache.layers)}
+    special = {i for i, layer in layers.items() if type(layer) not in _ORDINARY_LAYERS}
+    if any(layers[index].get_seq_length() for index in layers.keys() - special):
+        raise NotReplayable("the cache already holds keys and values, as in prefix tuning")
+    return indices - special
 
 
 def _is_hidden_states(x: Any) -> bool:
@@ -106,14 +144,22 @@ def load_padded(static: torch.Tensor, tensor: torch.Tensor, dims: tuple[int, ...
         static.copy_(tensor)
         return
     length = tensor.shape[dims[0]]
-    start, rest = static.split_with_sizes([length, static.shape[dims[0]] - length], dims[0])
+    start = static.narrow(dims[0], 0, length)
+    rest = static.narrow(dims[0], length, static.shape[dims[0]] - length)
     if len(dims) == 1:
-        start.copy_(tensor)
         rest.zero_()
+        start.copy_(tensor)
         return
     # A mask. Padded queries see every key, since an empty softmax is NaN. Real queries get -inf
     # and not the dtype's minimum, which a fully masked row would still attend to.
     visible, hidden = (0, -torch.inf) if static.is_floating_point() else (1, 0)
     rest.fill_(visible)
-    start[..., :length].copy_(tensor)
     start[..., length:].fill_(hidden)
+    start[..., :length].copy_(tensor)
+
+
+def unpadded(static: torch.Tensor, length: int, dims: tuple[int, ...]) -> torch.Tensor:
+    """A copy of the real positions."""
+    for dim in dims:
+        static = static.narrow(dim, 0, length)
+    return static.clone(memory_format=torch.contiguous_format)

@@ -1,18 +1,21 @@
-"""One block at one shape: a forward graph, and a graph that recomputes and differentiates."""
+"""One block at one shape: a forward graph, and a graph that differentiates."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from safeq.graphs import validation
-from safeq.graphs.arguments import Arguments, Extra, load_padded
+from safeq.graphs.arguments import Arguments, Extra, load_padded, unpadded
+from safeq.graphs.call import Writes
 from safeq.graphs.host_access import refusing_host_access
+from safeq.graphs.leaves import reached_from, stand_ins
 from safeq.graphs.ledger import NotReplayable
 from safeq.graphs.state import StateReader
+from safeq.graphs.tape import Tape
 from safeq.graphs.workspace import Workspace
 from safeq.private.torch import split_like, tree_flatten, tree_unflatten
 
@@ -20,212 +23,252 @@ from safeq.private.torch import split_like, tree_flatten, tree_unflatten
 TOLERANCE = 2e-2
 
 
+class Result(NamedTuple):
+    """The hidden states, or a tensor that the block leaves in a container."""
+
+    value: Tensor
+    gradient: Tensor | None  # None if it needs none
+    dims: tuple[int, ...]
+
+
 class BlockGraphs:
-    """Building it runs the call eagerly, captures it, and checks the replay against that run."""
+    """Building it runs the call eagerly, captures it, and checks the replay against that run.
+
+    If it `keeps`, its backward graph reads the activations from a tape. If not, it recomputes them.
+    """
 
     def __init__(
-        self, reader: StateReader, arguments: Arguments, workspace: Workspace, guarded: bool
-    ) -> None:
+        self, reader: StateReader, arguments: Arguments, workspace: Workspace, keeps: bool,
+        guarded: bool,
+    ) -> None:  # fmt: skip
         self._workspace, self._recorder = workspace, workspace.recorder
-        self._needs_dx = arguments.x.requires_grad
+        self.call, self.length = arguments.call, arguments.length
         self.hides_padding: bool | None = None  # its first padded call decides
         self.is_random = True  # until the eager run has shown otherwise
-        reader.require_device(arguments.x.device)
+        x, extras = arguments.x, arguments.extras
+        kind = x.device.type
+        self.autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        reader.require_device(x.device)
         with validation.isolation(self._recorder.generator):
-            x, length = arguments.x, arguments.length
-            self._x = workspace.buffer("x", (len(x), length, x.shape[2]), x.dtype)
-            self._dx = workspace.buffer("result", self._x.shape, x.dtype)
-            self._extras = [
-                workspace.buffer(extra.role, extra.shape_at(length), extra.tensor.dtype)
-                for extra in arguments.extras
-            ]
+            self._inputs = [workspace.buffer("x", (len(x), self.length, x.shape[2]), x.dtype)]
+            self._inputs += (
+                workspace.buffer(extra.role, extra.shape_at(self.length), extra.tensor.dtype)
+                for extra in extras
+            )
+            self._needs = [x.requires_grad, *(extra.tensor.requires_grad for extra in extras)]
+            self._dims = [(1,), *(extra.dims for extra in extras)]
+            self._tape = Tape(workspace, [*self._inputs, *reader.tensors()]) if keeps else None
             self._capture_and_check(reader, arguments, guarded)
 
-    def forward(self, x: torch.Tensor, extras: Sequence[Extra]) -> torch.Tensor:
+    def forward(
+        self, x: Tensor, extras: Sequence[Extra], keep: bool = False
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """The `results`, and if asked to `keep`, the activations."""
         with self._workspace.lock:
             self._load(x, extras)
             self._run_forward()
-            return _unpadded(self._y, x)
+            outputs = [unpadded(r.value, x.shape[1], r.dims) for r in self.results]
+            return outputs, self._tape.buffer.clone() if keep and self._tape else None
 
     def backward(
-        self, x: torch.Tensor, extras: Sequence[Extra], dy: torch.Tensor, random_state: Any
-    ) -> tuple[torch.Tensor | None, list[torch.Tensor]]:
-        """The gradients of x and of the parameters in `trained`."""
+        self, x: Tensor, extras: Sequence[Extra], dys: Sequence[Tensor | None], random_state: Any,
+        activations: Tensor | None,
+    ) -> tuple[list[Tensor], list[Tensor]]:  # fmt: skip
+        """The gradients of the inputs in `differentiated`, and of the parameters in `trained`."""
         with self._workspace.lock:
             self._load(x, extras)
-            load_padded(self._dy, dy, (1,))
-            if random_state is None:
+            for result, dy in zip(self.results, dys, strict=True):
+                if result.gradient is not None and dy is None:
+                    result.gradient.zero_()
+                elif result.gradient is not None and dy is not None:
+                    load_padded(result.gradient, dy, result.dims)
+            if self._tape and activations is not None:
+                self._tape.buffer.copy_(activations)
                 self._run_backward()
-            else:  # the recomputation draws the forward pass's dropout masks again
-                generator = self._recorder.generator
-                resumed = generator.get_state()
-                generator.set_state(random_state)
-                try:
+            else:
+                with self.drawing_from(random_state):
+                    if self._tape:
+                        self._run_forward()
                     self._run_backward()
-                finally:
-                    generator.set_state(resumed)
-            gradients: list[torch.Tensor] = []
+            gradients: list[Tensor] = []
             for flat, like in self._gradients:
                 gradients += split_like(flat.clone(), like)
-            return _unpadded(self._dx, x) if self._needs_dx else None, gradients
+            dxs = [unpadded(dx, x.shape[1], self._dims[i]) for i, dx in self.differentiated.items()]
+            return dxs, gradients
 
-    def run_eagerly(self, arguments: Arguments) -> Any:
-        """The block itself, on the padded inputs that its graph would see."""
-        self._load(arguments.x, arguments.extras)
-        return arguments.bind(self._extras)(self._x)
+    @contextlib.contextmanager
+    def drawing_from(self, random_state: Tensor | None) -> Iterator[None]:
+        """A recomputation draws the forward pass's dropout masks again."""
+        if random_state is None:
+            yield
+            return
+        generator = self._recorder.generator
+        resumed = generator.get_state()
+        generator.set_state(random_state)
+        try:
+            yield
+        finally:
+            generator.set_state(resumed)
 
-    def random_state(self) -> torch.Tensor | None:
+    def run_eagerly(self, x: Tensor, extras: Sequence[Extra]) -> list[Tensor]:
+        """The `results` of the block itself, on the padded inputs that its graph would see."""
+        inputs = [torch.empty_like(static) for static in self._inputs]
+        tensors = [x, *(extra.tensor for extra in extras)]
+        for padded, tensor, dims in zip(inputs, tensors, self._dims, strict=True):
+            load_padded(padded, tensor, dims)
+        outputs = zip(results_in(self.call.run(*inputs)), self.results, strict=True)
+        return [unpadded(output, x.shape[1], result.dims) for output, result in outputs]
+
+    def random_state(self) -> Tensor | None:
         return self._recorder.generator.get_state() if self.is_random else None
 
-    def output(self, y: torch.Tensor) -> Any:
-        """`y` in the form that the block returns it."""
-        leaves, structure = self._output
-        if structure.is_leaf():
-            return y
-        return tree_unflatten([y if is_y else None for is_y in leaves], structure)
+    def output(self, results: Sequence[Tensor]) -> tuple[Any, Writes]:
+        """`results` in the form in which the block returns them, and leaves them behind."""
+        if self._form is None:
+            return results[0], {}
+        remaining, (are_results, structure) = iter(results), self._form
+        return tree_unflatten([next(remaining) if it else None for it in are_results], structure)
 
-    def _load(self, x: torch.Tensor, extras: Sequence[Extra]) -> None:
+    def _load(self, x: Tensor, extras: Sequence[Extra]) -> None:
         self._recorder.follow()
-        load_padded(self._x, x, (1,))
-        for static, extra in zip(self._extras, extras, strict=True):
+        load_padded(self._inputs[0], x, (1,))
+        for static, extra in zip(self._inputs[1:], extras, strict=True):
             self._workspace.load(static, extra)
 
     def _capture_and_check(self, reader: StateReader, arguments: Arguments, guarded: bool) -> None:
         x, extras, generator = arguments.x, arguments.extras, self._recorder.generator
-        block, start = arguments.bind(self._extras), generator.get_state()
+        start = generator.get_state()
 
-        def differentiated() -> dict[str, torch.Tensor]:
-            dx, gradients = self.backward(x, extras, _unpadded(validation.noise(self._y), x), start)
-            results = {} if dx is None else {"gradient of the input": dx}
+        def evaluated(keep: bool) -> tuple[dict[str, Tensor], Tensor | None]:
+            generator.set_state(start)
+            outputs, activations = self.forward(x, extras, keep)
+            return _numbered("output", outputs), activations
+
+        def differentiated(activations: Tensor | None) -> dict[str, Tensor]:
+            dys = [unpadded(validation.noise(r.value), x.shape[1], r.dims) for r in self.results]
+            dxs, gradients = self.backward(x, extras, dys, start, activations)
+            results = _numbered("gradient of the input", dxs)
             if gradients:
                 flat = torch.cat([gradient.flatten() for gradient in gradients])
                 results["gradients of the parameters"] = flat
             return results
 
         # The eager run also compiles and checks the kernels, which a capture cannot.
-        with validation.steady_buffers(reader.root), _stand_ins(reader) as leaves:
-            self._run_forward, self._run_backward = self._passes(block, leaves, first=True)
-            expected = {"output": self.forward(x, extras)}
+        with validation.steady_buffers(reader.root), stand_ins(reader) as leaves:
+            self._run_forward, self._run_backward = self._passes(leaves, first=True)
+            expected, activations = evaluated(keep=True)
             self.is_random = not torch.equal(generator.get_state(), start)
-            expected |= differentiated()
+            expected |= differentiated(activations)
             if guarded:
                 with refusing_host_access(x.device):
                     self._run_forward()
                     self._run_backward()
-        with validation.capture_of(reader), _stand_ins(reader) as leaves:
+        with validation.capture_of(reader), stand_ins(reader) as leaves:
             self._run_forward, self._run_backward = (
                 self._recorder.capture(function).replay
-                for function in self._passes(block, leaves, first=False)
+                for function in self._passes(leaves, first=False)
             )
-        # Backward first: it must not rely on anything that the forward graph leaves in the pool.
-        actual = differentiated()
-        generator.set_state(start)
-        actual["output"] = self.forward(x, extras)
-        validation.require_agreement(actual, expected, TOLERANCE)
+        # The backward graph must not rely on anything that the forward graph leaves in the pool.
+        actual, activations = evaluated(keep=True)
+        self.forward(validation.noise(x), extras)
+        validation.require_agreement(actual | differentiated(activations), expected, TOLERANCE)
 
     def _passes(
-        self, block: Callable[[torch.Tensor], Any], leaves: dict[str, nn.Parameter], first: bool
+        self, leaves: dict[str, nn.Parameter], first: bool
     ) -> tuple[Callable[[], None], Callable[[], None]]:
-        """The two passes over the static buffers, under torch's own checkpointing."""
-        x = self._x.data.requires_grad_(self._needs_dx)
-        pending: list[torch.Tensor] = []
+        """The two passes over the static buffers, with the tape or torch's own checkpointing."""
+        inputs = [t.data.requires_grad_(n) for t, n in zip(self._inputs, self._needs, strict=True)]
+        pending: list[list[Tensor]] = []
 
         def forward() -> None:
-            with torch.enable_grad():
-                output = checkpoint(
-                    block,
-                    x,
-                    use_reentrant=False,
-                    preserve_rng_state=False,
-                    determinism_check="none",
-                )
-            y = self._lay_out(output, x, leaves) if first else only_tensor(output)
-            self._y.copy_(y)
-            pending.append(y)
+            if self._tape:
+                with self._tape.recording(first), torch.enable_grad():
+                    output = self.call.run(*inputs)
+            else:
+                with torch.enable_grad():
+                    output = checkpoint(
+                        self.call.run,
+                        *inputs,
+                        use_reentrant=False,
+                        preserve_rng_state=False,
+                        determinism_check="none",
+                    )
+            if first:
+                self._lay_out(output, inputs, leaves)
+            outputs = results_in(output)
+            for result, tensor in zip(self.results, outputs, strict=True):
+                result.value.copy_(tensor)
+            pending.append([tensor for tensor in outputs if tensor.requires_grad])
 
         def backward() -> None:
-            inputs = [x] * self._needs_dx + [leaves[name] for name in self.trained]
-            with torch.autocast(x.device.type, enabled=False):  # as in an ordinary backward pass
-                gradients = list(torch.autograd.grad(pending.pop(), inputs, self._dy))
-                if self._needs_dx:
-                    self._dx.copy_(gradients.pop(0))
+            wanted = [inputs[index] for index in self.differentiated]
+            wanted += (leaves[name] for name in self.trained)
+            dys = [result.gradient for result in self.results if result.gradient is not None]
+            with torch.autocast(inputs[0].device.type, enabled=False):  # as in an ordinary pass
+                gradients = list(torch.autograd.grad(pending.pop(), wanted, dys))
+                for dx in self.differentiated.values():
+                    dx.copy_(gradients.pop(0))
                 for flat, like in self._gradients:
                     torch.cat([gradients.pop(0).flatten() for _ in like], out=flat)
 
         return forward, backward
 
     def _lay_out(
-        self, output: Any, x: torch.Tensor, leaves: dict[str, nn.Parameter]
-    ) -> torch.Tensor:
+        self, output: tuple[Any, Writes], inputs: list[Tensor], leaves: dict[str, nn.Parameter]
+    ) -> None:
         """Learn from the eager output which buffers the results need."""
         parts, structure = tree_flatten(output)
-        self._output = [part is not None for part in parts], structure
-        y = only_tensor(output)
-        if y.shape != x.shape:
+        is_plain = isinstance(output[0], Tensor) and not output[1]
+        self._form = None if is_plain else ([part is not None for part in parts], structure)
+        y, *written = outputs = results_in(output)
+        if y.shape != inputs[0].shape:
             raise NotReplayable("the block changes the shape of the hidden states")
         if not y.requires_grad:
             raise NotReplayable("nothing in or before the block needs a gradient")
-        reached = _reached_leaves(y) - {id(x)}
+        handed_on = any(t.is_leaf and t.requires_grad for t in written)
+        if handed_on or any(t.ndim != 4 or t.shape[2] != self.length for t in written):
+            raise NotReplayable("the block hands on tensors that are not its own keys and values")
+        reached = reached_from(outputs)
         groups: dict[torch.dtype, list[str]] = {}
         for name, leaf in leaves.items():
             if id(leaf) in reached:
                 groups.setdefault(leaf.dtype, []).append(name)
         self.trained = [name for names in groups.values() for name in names]
-        if len(self.trained) != len(reached):
-            raise NotReplayable("the block trains a tensor that is not one of its parameters")
 
-        buffer = self._workspace.buffer
-        self._y, self._dy = buffer("result", y.shape, y.dtype), buffer("dy", y.shape, y.dtype)
-        self._gradients: list[tuple[torch.Tensor, list[torch.Tensor]]] = []
+        def buffer(role: Any, like: Tensor) -> Tensor:
+            return self._workspace.buffer(role, like.shape, like.dtype)
+
+        # An output is copied away before the backward graph runs, so a gradient shares its buffer.
+        self.differentiated = {
+            index: buffer(("result", index), tensor)
+            for index, tensor in enumerate(inputs)
+            if id(tensor) in reached
+        }
+        if len(self.trained) + len(self.differentiated) != len(reached):
+            raise NotReplayable("the block trains a tensor that is not one of its parameters")
+        self.results = [
+            Result(
+                buffer(("result", index), tensor),
+                buffer(("dy", index), tensor) if tensor.requires_grad else None,
+                (2,) if index else (1,),
+            )
+            for index, tensor in enumerate(outputs)
+        ]
+        self._gradients: list[tuple[Tensor, list[Tensor]]] = []
         for dtype, names in groups.items():
             like = [torch.empty(leaves[name].shape, device="meta") for name in names]
             size = sum(tensor.numel() for tensor in like)
-            self._gradients.append((buffer(("gradients", dtype), (size,), dtype), like))
-        return y
+            flat = self._workspace.buffer(("gradients", dtype), (size,), dtype)
+            self._gradients.append((flat, like))
 
 
-@contextlib.contextmanager
-def _stand_ins(reader: StateReader) -> Iterator[dict[str, nn.Parameter]]:
-    """Replace each trainable parameter by a new leaf on the same memory.
-
-    The real ones carry hooks (DDP's, the user's) and gradient accumulators that belong to the
-    caller's stream, which a capture must not touch.
-    """
-    trainable = {name: p for name, p in reader.parameters.items() if p.requires_grad}
-    if any(type(parameter) is not nn.Parameter for parameter in trainable.values()):
-        raise NotReplayable("the block trains a parameter of a special class")
-    leaves = {id(parameter): nn.Parameter(parameter.data) for parameter in trainable.values()}
-    places = [
-        (module._parameters, key, parameter)
-        for module in reader.root.modules()
-        for key, parameter in module._parameters.items()
-        if id(parameter) in leaves
-    ]
-    for table, key, parameter in places:
-        table[key] = leaves[id(parameter)]
-    try:
-        yield {name: leaves[id(parameter)] for name, parameter in trainable.items()}
-    finally:
-        for table, key, parameter in places:
-            table[key] = parameter
-
-
-def _reached_leaves(y: torch.Tensor) -> set[int]:
-    nodes, stack = set(), [y.grad_fn]
-    while stack:
-        node = stack.pop()
-        if node is not None and node not in nodes:
-            nodes.add(node)
-            stack += [following for following, _ in node.next_functions]
-    return {id(node.variable) for node in nodes if hasattr(node, "variable")}
-
-
-def only_tensor(output: Any) -> torch.Tensor:
-    parts = [part for part in tree_flatten(output)[0] if part is not None]
-    if len(parts) != 1 or not isinstance(parts[0], torch.Tensor):
+def results_in(output: tuple[Any, Writes]) -> list[Tensor]:
+    """The hidden states, and then the tensors that were written to containers."""
+    returned, written = ([p for p in tree_flatten(half)[0] if p is not None] for half in output)
+    if len(returned) != 1 or not all(isinstance(part, Tensor) for part in returned + written):
         raise NotReplayable("the block returns more than its hidden states")
-    return parts[0]
+    return returned + written
 
 
-def _unpadded(static: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    return static.narrow(1, 0, like.shape[1]).clone(memory_format=torch.contiguous_format)
+def _numbered(name: str, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    return {f"{name} {i + 1}" if i else name: tensor for i, tensor in enumerate(tensors)}

@@ -2,45 +2,39 @@
 
 import copyreg
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import GenerationMixin
-from transformers.modeling_layers import GradientCheckpointingLayer
 
+from safeq.blocks import Installation, stacks_of
 from safeq.graphs.generation import Generation
 from safeq.graphs.training import ReplayedCheckpoint, Training
 from safeq.private import NO_GRAPHS, obstacle
 
-_ATTRIBUTE = "_safeq_graphs"
 _PARTS = {"training": Training, "checkpoint": ReplayedCheckpoint, "generation": Generation}
 
 
-class Graphs:
+class Graphs(Installation):
     """A model's graphs, and the record of how its calls ran."""
+
+    ATTRIBUTE = "_safeq_graphs"
 
     def __init__(self, model: nn.Module) -> None:
         self.training = Training()
-        self.checkpoints: list[ReplayedCheckpoint] = []
         self.generations = [
             Generation(module) for module in model.modules() if isinstance(module, GenerationMixin)
         ]
-        stacks: dict[nn.Module, None] = {}
-        for stack, block in _blocks(model, model):
-            self.checkpoints.append(ReplayedCheckpoint(block, self.training))
-            stacks[stack] = None
-        # peft calls a bare stack's `forward` directly, past its hooks, but not its embedding's.
-        embeddings = [m for stack in stacks for m in stack.children() if type(m) is nn.Embedding]
-        self._hooks = [m.register_forward_pre_hook(self.begin_pass) for m in (*stacks, *embeddings)]
-        self._hosts = [model, *stacks, *(generation.model for generation in self.generations)]
-        for host in self._hosts:
-            vars(host)[_ATTRIBUTE] = self
+        stacks = stacks_of(model)
+        self.checkpoints = [
+            ReplayedCheckpoint(block, self.training) for each in stacks.values() for block in each
+        ]
+        self._install([model, *(generation.model for generation in self.generations)], list(stacks))
         for stack in stacks:
             vars(stack)["_apply"] = functools.partial(self.move, stack)
-        for part in self._parts:
-            part.attach()
+        for generation in self.generations:
+            generation.attach()
 
     @classmethod
     def blank_part(cls, kind: str) -> Any:
@@ -58,14 +52,9 @@ class Graphs:
         return lines
 
     def _training_outlook(self) -> str:
-        count = sum(bool(part.block.gradient_checkpointing) for part in self.checkpoints)
         if not self.checkpoints:
             return "runs eagerly: the model has no blocks that transformers can checkpoint"
-        if reason := self._obstacle():
-            return reason
-        if not count:
-            return "runs eagerly while gradient checkpointing is off"
-        return f"{count} checkpointed blocks will be replayed"
+        return self._obstacle() or f"{len(self.checkpoints)} blocks will be replayed"
 
     def _obstacle(self) -> str | None:
         if reason := obstacle(NO_GRAPHS):
@@ -74,15 +63,29 @@ class Graphs:
             return None
         return "runs eagerly while the model is not on a CUDA device"
 
-    def begin_pass(self, module: nn.Module, args: Any) -> None:
-        if torch.compiler.is_compiling() or not (module.training and torch.is_grad_enabled()):
+    def begin_pass(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:
+        if torch.compiler.is_compiling() or not self._hosts:
+            return
+        if not (module.training and torch.is_grad_enabled()):
             return
         for checkpoint in self.checkpoints:
             checkpoint.attach()
+        if plain := [part for part in self.checkpoints if not part.block.gradient_checkpointing]:
+            coming = self._blocks_after(module)
+            for part in plain:
+                if part.block in coming:
+                    part.borrow_forward()
         for workspace in self.training.workspaces.values():
             workspace.begin_pass()
         for generation in self.generations:  # training needs the key-value cache's memory
             generation.make_room()
+
+    def _blocks_after(self, module: nn.Module) -> set[nn.Module]:
+        """Those of this stack, or this embedding's. A DataParallel replica has none."""
+        for stack in self._hosts:
+            if module is stack or (isinstance(module, nn.Embedding) and module in stack.children()):
+                return set(stacks_of(stack).get(stack, ()))
+        return set()
 
     def move(self, stack: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         """Stands in for `_apply`, so that `model.cpu()` leaves nothing on the GPU."""
@@ -99,17 +102,14 @@ class Graphs:
         return [*self.checkpoints, *self.generations]
 
     def remove(self) -> None:
-        for part in self._parts:
-            part.detach()
-        for hook in self._hooks:
-            hook.remove()
+        for generation in self.generations:
+            generation.detach()
         for host in self._hosts:
-            vars(host).pop(_ATTRIBUTE, None)
             if getattr(vars(host).get("_apply"), "func", None) == self.move:
                 del vars(host)["_apply"]
         self.training.workspaces.clear()
-        # A report may outlive the model.
-        self.checkpoints, self.generations, self._hosts, self._hooks = [], [], [], []
+        self.generations = []
+        super().remove()
 
 
 def _reduce(kind: str, part: Any) -> tuple[Any, ...]:
@@ -122,8 +122,8 @@ for _kind, _class in _PARTS.items():
 
 
 def install(model: nn.Module) -> Graphs:
-    """Replay the model's checkpointed blocks and decode step from now on. Idempotent."""
-    found = _installed(model)
+    """Replay the model's blocks and decode step from now on. Idempotent."""
+    found = Graphs.found_in(model)
     if len(found) == 1:
         return found[0]
     remove(model)
@@ -132,18 +132,4 @@ def install(model: nn.Module) -> Graphs:
 
 def remove(model: nn.Module) -> None:
     """Run eagerly again and free the graphs. Harmless when nothing is installed."""
-    for graphs in _installed(model):
-        graphs.remove()
-
-
-def _installed(model: nn.Module) -> list[Graphs]:
-    return list({vars(m)[_ATTRIBUTE]: None for m in model.modules() if _ATTRIBUTE in vars(m)})
-
-
-def _blocks(module: nn.Module, stack: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
-    """Each checkpointable block, with the module whose forward pass calls it."""
-    for child in module.children():
-        if isinstance(child, GradientCheckpointingLayer):
-            yield stack, child
-        else:
-            yield from _blocks(child, stack if isinstance(child, nn.ModuleList) else child)
+    Graphs.remove_from(model)

@@ -27,6 +27,7 @@ _IMMUTABLE = (
 )
 # No result depends on what these hold.
 _INERT = (logging.Logger, type(threading.Lock()), type(threading.RLock()), torch.finfo, torch.iinfo)
+STAND_INS = ("safeq.graphs", "safeq.memory")  # their objects and hooks change no result
 _SEQUENCES = (list, set, collections.deque)
 _SEE_THROUGH = {object, dict, tuple, frozenset, types.SimpleNamespace, *_SEQUENCES}
 _SEE_THROUGH |= {collections.OrderedDict, collections.defaultdict}
@@ -105,7 +106,7 @@ class Objects:
             return tuple(map(self._value, value))
         if isinstance(value, slice):
             return slice, self._value((value.start, value.stop, value.step))
-        if isinstance(value, _INERT) or _module_of(type(value)).startswith("safeq.graphs"):
+        if isinstance(value, _INERT) or _module_of(type(value)).startswith(STAND_INS):
             return type(value).__name__
         if id(value) in self._seen:
             return Identity, self._seen[id(value)][0]

@@ -8,7 +8,7 @@ from torch import nn
 
 from safeq.graphs import validation
 from safeq.graphs.arguments import Arguments
-from safeq.graphs.block import TOLERANCE, BlockGraphs, only_tensor
+from safeq.graphs.block import TOLERANCE, BlockGraphs, results_in
 
 
 def is_invisible(
@@ -26,17 +26,21 @@ def is_invisible(
                 y = y * extra.tensor.any(3).any(1)[..., None]
         return y
 
+    def replayed(hidden_states: torch.Tensor) -> torch.Tensor:
+        (y, *_), _ = graphs.forward(hidden_states, extras)
+        return y
+
     with validation.isolation(generator):
         start = generator.get_state()
-        with_zeros = real(graphs.forward(x, extras))
+        with_zeros = real(replayed(x))
         generator.set_state(start)
         noise = validation.noise(x.new_empty(batch, arguments.length - length, width))
-        if not torch.equal(with_zeros, real(graphs.forward(torch.cat([x, noise], 1), extras))):
+        if not torch.equal(with_zeros, real(replayed(torch.cat([x, noise], 1)))):
             return False
         with _evaluating(block) if graphs.is_random else contextlib.nullcontext():
             if graphs.is_random:  # dropout's masks depend on the length
-                with_zeros = real(only_tensor(graphs.run_eagerly(arguments)))
-            eager = only_tensor(arguments.bind([extra.tensor for extra in extras])(x))
+                with_zeros = real(graphs.run_eagerly(x, extras)[0])
+            eager = results_in(arguments.call.run(x, *(extra.tensor for extra in extras)))[0]
         return validation.distance(with_zeros, real(eager)).item() <= TOLERANCE
 
 

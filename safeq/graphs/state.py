@@ -14,7 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from safeq import backends, experts
 from safeq.backends.profile import capturing
 from safeq.graphs.ledger import NotReplayable
-from safeq.graphs.objects import Identity, Objects, Opaque
+from safeq.graphs.objects import STAND_INS, Identity, Objects, Opaque
 from safeq.nn import LoraLinear, QuantizedLinear, replay_key
 from safeq.nn.hooks import intercepted
 from safeq.private.accelerate import HOOK
@@ -92,6 +92,12 @@ class StateReader:
         """By name, as of the last `state`."""
         assert self._survey is not None
         return self._survey.parameters
+
+    def tensors(self) -> list[torch.Tensor]:
+        """The weights, whole or quantized, as of the last `state`."""
+        assert self._survey is not None
+        packed = [part for view in self._views for part in (view.data, view.scales)]
+        return [*self.parameters.values(), *self._survey.tensors, *packed]
 
     def require_device(self, device: torch.device) -> None:
         """A tensor's values are not in the key, so the graph itself must read them."""
@@ -222,7 +228,7 @@ def _obstacle(module: nn.Module) -> str | None:
 def _is_inert(hook: Any) -> bool:
     """Hooks that do nothing in a call that is replayed."""
     origin, name = getattr(hook, "__module__", "") or "", getattr(hook, "__name__", "")
-    return origin.startswith("safeq.graphs") or (
+    return origin.startswith(STAND_INS) or (
         origin.startswith(("transformers.", "peft.", "trl."))
         and name.startswith(("make_inputs_require_grad", "output_capturing_hook"))
     )

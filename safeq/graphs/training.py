@@ -1,28 +1,27 @@
-"""A checkpoint function that replays its block, and falls back on the one that it replaced."""
+"""A stand-in that replays its block, checkpointed or not, and falls back on the eager call."""
 
-import functools
-import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
-from safeq.graphs import padding
-from safeq.graphs.arguments import Arguments
+from safeq.blocks import StandIn
+from safeq.graphs import function, padding
+from safeq.graphs.arguments import Arguments, Signature
 from safeq.graphs.block import BlockGraphs
 from safeq.graphs.cache import GraphCache
 from safeq.graphs.ledger import Ledger, NotReplayable
 from safeq.graphs.state import surroundings
 from safeq.graphs.workspace import Workspace
+from safeq.memory.keeping import Stash
 from safeq.private import NO_GRAPHS, obstacle
-from safeq.private.transformers import CHECKPOINT_FUNCTION
+from safeq.private.torch import saved_tensor_hooks
 
 # From this many values in the hidden states (4,096 tokens of an 8B model) the GPU is the
 # bottleneck, and a graph would only add padding and hold memory.
 GPU_BOUND = 2**24
-_ORDINARY_OPTIONS = {"use_reentrant", "preserve_rng_state", "determinism_check", "early_stop"}
 
 
 class Training:
@@ -41,117 +40,108 @@ class Training:
         return self.workspaces[device]
 
 
-class ReplayedCheckpoint:
-    """Stands in for a block's checkpoint function."""
+class ReplayedCheckpoint(StandIn):
+    """Stands in for a block's checkpoint function, or without checkpointing for its `forward`."""
+
+    DEPTH = 1
+    _own_forward: Callable[..., Any] | None = None  # such as accelerate sets on the instance
 
     def __init__(self, block: nn.Module, training: Training) -> None:
-        self.block, self.training = block, training
-        self.original: Callable[..., Any] = checkpoint
+        super().__init__(block)
+        self.training = training
         self._cache: _BlockCache | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_cache": None}
-
-    def attach(self) -> None:
-        """Take the place again after `gradient_checkpointing_enable`, which Trainer calls."""
-        attributes = vars(self.block)
-        current = attributes.get(CHECKPOINT_FUNCTION, self)
-        if current is not self:
-            self.original = current
-            attributes[CHECKPOINT_FUNCTION] = self
 
     def free(self) -> None:
         self._cache = None
 
     def detach(self) -> None:
         self.free()
-        if vars(self.block).get(CHECKPOINT_FUNCTION) is self:
-            vars(self.block)[CHECKPOINT_FUNCTION] = self.original
+        self._give_back_forward()
+        super().detach()
 
     def __call__(self, call: Any, *args: Any, **options: Any) -> Any:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return self.original(call, *args, **options)
+        eagerly = partial(self.original, call, *args, **options)
+        return self.replay(call, args, eagerly, refusal=self.unusual(call, options))
+
+    def borrow_forward(self) -> None:
+        """For one call, so that generation, compilers and DataParallel find the block as it was."""
+        attributes = vars(self.block)
+        if attributes.get("forward") != self.forward:
+            self._own_forward, attributes["forward"] = attributes.get("forward"), self.forward
+
+    def _give_back_forward(self) -> None:
+        attributes = vars(self.block)
+        if attributes.get("forward") == self.forward:
+            if self._own_forward is None:
+                del attributes["forward"]
+            else:
+                attributes["forward"] = self._own_forward
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        block = self.block
+        stock = self._own_forward or partial(type(block).forward, block)
+        if torch.compiler.is_compiling():
+            return stock(*args, **kwargs)
+        self._give_back_forward()
+        if block.gradient_checkpointing or not (block.training and torch.is_grad_enabled()):
+            return stock(*args, **kwargs)
+        # A checkpoint around the block would run it again, eagerly, and find other tensors saved.
+        refusal = saved_tensor_hooks() and "hooks on saved tensors checkpoint or offload the block"
+        call = partial(stock, **kwargs)
+        return self.replay(call, args, partial(call, *args), checkpointed=False, refusal=refusal)
+
+    def replay(
+        self, call: partial[Any], args: tuple[Any, ...], eagerly: Callable[[], Any],
+        stash: Stash | None = None, *, checkpointed: bool = True, refusal: str | None = None,
+    ) -> Any:  # fmt: skip
         ledger = self.training.ledger
         try:
-            self._require_ordinary(call, options)
+            if refusal := obstacle(NO_GRAPHS) or refusal:
+                raise NotReplayable(refusal)
             if self._cache is None:
                 self._cache = _BlockCache(self.block, self.training)
-            output = self._cache.replay(call, args)
+            output = self._cache.replay(call, args, checkpointed, stash)
         except NotReplayable as reason:
             ledger.eager[str(reason)] += 1
         else:
             ledger.replayed += 1
             return output
-        return self.original(call, *args, **options)
-
-    def _require_ordinary(self, call: Any, options: dict[str, Any]) -> None:
-        if reason := obstacle(NO_GRAPHS):
-            raise NotReplayable(reason)
-        function = getattr(self.original, "func", self.original)
-        chosen = getattr(self.original, "keywords", {}).keys() | options.keys()
-        if function is not checkpoint or not chosen <= _ORDINARY_OPTIONS:
-            raise NotReplayable("checkpointing is selective, offloaded or a custom function")
-        # transformers binds the block to `__call__`, or later passes it first to `forward`.
-        if not isinstance(call, functools.partial) or self.block is not (
-            call.args[0] if call.args else getattr(call.func, "__self__", None)
-        ):
-            raise NotReplayable("the block is a DataParallel replica, or checkpoints only a part")
+        return eagerly()
 
 
 class _BlockCache:
     def __init__(self, block: nn.Module, training: Training) -> None:
         self.training = training
         self.captured: GraphCache[BlockGraphs] = GraphCache(block, training.ledger)
-        self.names = [
-            parameter.name
-            for parameter in inspect.signature(block.forward).parameters.values()
-            if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
-        ]
+        self.signature = Signature.of(block)
         self.pads: bool | None = None  # until a padded call has been tested
 
-    def replay(self, call: functools.partial[Any], args: tuple[Any, ...]) -> Any:
-        arguments = Arguments(call, args, self.names, pad=self.pads is not False)
+    def replay(
+        self, call: partial[Any], args: tuple[Any, ...], checkpointed: bool, stash: Stash | None
+    ) -> Any:
+        arguments = Arguments(call, args, self.signature, pad=self.pads is not False)
         x, reader = arguments.x, self.captured.reader
         if x.numel() >= GPU_BOUND:
             raise NotReplayable("the batch is large enough to keep the GPU busy without graphs")
         workspace = self.training.workspace(x.device)
+        # Under a budget, one pair of graphs serves whether the activations stay or not.
+        keeps = stash is not None or not checkpointed
         with workspace.lock:
             state = reader.state()
-            key = surroundings(x.device), arguments.key
-            graphs = self.captured.fetch(
-                state, key, lambda guarded: BlockGraphs(reader, arguments, workspace, guarded)
-            )
+            key = surroundings(x.device), arguments.key, keeps
+            capture = partial(BlockGraphs, reader, arguments, workspace, keeps)
+            graphs = self.captured.fetch(state, key, capture)
             if arguments.length != x.shape[1]:
                 if graphs.hides_padding is None:
                     generator, block = workspace.recorder.generator, reader.root
                     graphs.hides_padding = padding.is_invisible(graphs, arguments, generator, block)
                 self.pads = graphs.hides_padding
                 if not self.pads:  # every length gets its own graphs from now on
-                    return self.replay(call, args)
-            parameters = map(reader.parameters.__getitem__, graphs.trained)
-            plan = graphs, arguments.extras, reader, state.weights
-            return graphs.output(_Replay.apply(plan, x, *parameters))
-
-
-class _Replay(torch.autograd.Function):
-    """Saves the block's input alone, as a checkpoint does."""
-
-    @staticmethod
-    def forward(ctx: Any, plan: tuple[Any, ...], x: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
-        graphs, extras = plan[:2]
-        ctx.plan, ctx.random_state = plan, graphs.random_state()
-        ctx.save_for_backward(x)
-        return graphs.forward(x, extras)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        graphs, extras, reader, weights = ctx.plan
-        if reader.weights() != weights:
-            raise RuntimeError(
-                f"A {type(reader.root).__name__}'s weights were moved, or its adapters or dropout "
-                "switched, between the forward and the backward pass. A checkpointed block is "
-                "computed again for its gradients, so call backward() before making the change."
-            )
-        dx, gradients = graphs.backward(*ctx.saved_tensors, extras, dy, ctx.random_state)
-        return None, dx, *gradients
+                    return self.replay(call, args, checkpointed, stash)
+            plan = function.Plan(graphs, reader, state.weights, checkpointed, stash)
+            return function.replay(plan, arguments)

@@ -22,7 +22,7 @@ class Workspace:
         self._storage: dict[Hashable, torch.Tensor] = {}
         self._views: weakref.WeakValueDictionary[Hashable, torch.Tensor]
         self._views = weakref.WeakValueDictionary()
-        self._loaded: dict[Hashable, tuple[torch.Tensor, torch.Tensor, int]] = {}
+        self._loaded: dict[Hashable, tuple[torch.Tensor, weakref.ref[torch.Tensor], int]] = {}
 
     def buffer(self, role: Hashable, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         key = role, tuple(shape), dtype
@@ -41,9 +41,9 @@ class Workspace:
         """Masks and positions are the same for every block, and are copied once in a pass."""
         tensor, last = extra.tensor, self._loaded.get(extra.role)
         version = edit_count(tensor)
-        if not (last and last[0] is static and last[1] is tensor and last[2] == version):
+        if not (last and last[0] is static and last[1]() is tensor and last[2] == version):
             load_padded(static, tensor, extra.dims)
-            self._loaded[extra.role] = static, tensor, version
+            self._loaded[extra.role] = static, weakref.ref(tensor), version
 
     def begin_pass(self) -> None:
         self._loaded.clear()

@@ -18,6 +18,7 @@ MISSING: dict[str, str] = {}  # for each name that has gone, what safeq does wit
 NO_PATCH = "safeq.patch refuses every model."
 NO_FUSION = "Adapters run through peft's own forward, which is slower."
 NO_GRAPHS = "Models run eagerly, without CUDA graphs."
+NO_BUDGET = "patch(memory=...) recomputes every checkpointed block."
 NO_MERGE = "safeq.merge and merge_and_unload refuse every model."
 NO_LOAD = "safeq.load refuses every model."
 NO_EXPERTS = "safeq does not run 4-bit experts."

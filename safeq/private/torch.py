@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from safeq.private import (
+    NO_BUDGET,
     NO_EXPERTS,
     NO_FUSION,
     NO_GRAPHS,
@@ -115,7 +116,7 @@ int8_product: Callable[[Tensor, Tensor, Tensor], Tensor] | None = look_up(
 _COUNTS_EDITS = expect(
     Tensor,
     "_version",
-    without=f"Each call validates its weight again, which is much slower. {NO_GRAPHS}",
+    without=f"Each call validates its weight again, which is much slower. {NO_GRAPHS} {NO_BUDGET}",
 )
 _never_twice = itertools.count()
 
@@ -177,6 +178,24 @@ def file_offset(tensor: Tensor) -> int | None:
     """Where its storage starts in the file, or None if its data has been loaded."""
     storage = tensor.untyped_storage()
     return storage._checkpoint_offset if _TELLS_OFFSETS and storage.device.type == "meta" else None
+
+
+# The memory budget.
+
+_top_hooks = look_up(
+    "torch._C._autograd",
+    "_top_saved_tensors_default_hooks",
+    instead=lambda ignore_tracing: (None, None),
+    without=f"{NO_BUDGET} Graphs replay only checkpointed blocks.",
+)
+after_backward: Callable[[Callable[[], None]], None] = look_up(
+    "torch.autograd", "Variable._execution_engine.queue_callback", instead=None, without=NO_BUDGET
+)
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pack and unpack hooks in force, such as a checkpoint's, or None."""
+    return _top_hooks(True)
 
 
 # CUDA graphs.

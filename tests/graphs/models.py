@@ -30,13 +30,23 @@ FAMILIES = {
     "phi3": {},
     "gpt2": dict(attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0),
 }
+# Its blocks take an embedding of their own, and hand keys and values on to later ones.
+GEMMA_4 = dict(
+    num_hidden_layers=4,
+    num_kv_shared_layers=2,
+    layer_types=2 * MIXED["layer_types"],
+    sliding_window=8,
+    global_head_dim=32,
+    hidden_size_per_layer_input=64,
+    vocab_size_per_layer_input=VOCABULARY,
+)
 # float32 results that differ only in the order of their sums.
 ROUNDING = 1e-4
 
 
 @functools.cache
 def _quantized(family, device, kind, dtype, options):
-    settings = SIZES | FAMILIES.get(family, {}) | dict(options)
+    settings = SIZES | (FAMILIES | {"gemma4_text": GEMMA_4}).get(family, {}) | dict(options)
     attention = settings.pop("attn_implementation", "sdpa")
     with torch.random.fork_rng(devices=[]), tempfile.TemporaryDirectory() as folder:
         torch.default_generator.manual_seed(0)
@@ -52,16 +62,25 @@ def _quantized(family, device, kind, dtype, options):
         )
 
 
-def pair(device, family="llama", *, kind="nf4_nested", dtype=torch.float32, lora=None, **config):
+def base_model(device, family="llama", *, kind="nf4_nested", dtype=torch.float32, **config):
+    return copy.deepcopy(_quantized(family, device, kind, dtype, tuple(config.items())))
+
+
+def adapted(base, lora=None):
+    torch.manual_seed(0)
+    return with_lora(
+        base, **dict(target_modules="all-linear", task_type="CAUSAL_LM") | (lora or {})
+    )
+
+
+def pair(device, family="llama", *, lora=None, checkpointing=True, **config):
     """Two equal patched models in training mode. The second has graphs."""
     models = []
     for replayed in (False, True):
-        base = copy.deepcopy(_quantized(family, device, kind, dtype, tuple(config.items())))
-        torch.manual_seed(0)
-        options = dict(target_modules="all-linear", task_type="CAUSAL_LM") | (lora or {})
-        model = with_lora(base, **options)
+        model = adapted(base_model(device, family, **config), lora)
         safeq.patch(model, graphs=replayed)
-        model.gradient_checkpointing_enable({"use_reentrant": False})  # afterwards, as Trainer does
+        if checkpointing:  # afterwards, as Trainer does
+            model.gradient_checkpointing_enable({"use_reentrant": False})
         models.append(model.train())
     return models
 

@@ -19,6 +19,7 @@ from tests.graphs.models import (
     training_of,
 )
 from tests.graphs.stand_in import TapeRecorder
+from tests.memory import ranks
 
 
 def accumulate_under_ddp(models, device, rank):
@@ -47,6 +48,10 @@ def run_rank(rank, rendezvous):
     first = ours.clone()
     distributed.broadcast(first, 0)
     assert torch.equal(ours, first)
+    accumulate_under_ddp(pair(device, checkpointing=False), device, rank)
+    for reentrant in (False, True):  # the memory budget's, which share these processes' start-up
+        ranks.check_ddp_where_one_rank_has_room(rank, reentrant)
+    ranks.check_fsdp_recomputes()
     distributed.destroy_process_group()
 
 
@@ -63,8 +68,9 @@ def one_rank(device, tmp_path):
     distributed.destroy_process_group()
 
 
-def test_ddp(device, one_rank):
-    accumulate_under_ddp(pair(device), device, rank=0)
+@pytest.mark.parametrize("checkpointing", [True, False])
+def test_ddp(device, one_rank, checkpointing):
+    accumulate_under_ddp(pair(device, checkpointing=checkpointing), device, rank=0)
 
 
 def test_fsdp_runs_eagerly(device, one_rank):

@@ -62,7 +62,10 @@ def routing_on_the_device(device, monkeypatch):
         monkeypatch.setattr(dispatcher, name, value)
 
 
-def test_training_replays(models, device, routing_on_the_device):
+@pytest.mark.parametrize("checkpointing", [True, False])
+def test_training_replays(models, device, routing_on_the_device, checkpointing):
+    for model in () if checkpointing else models:
+        model.gradient_checkpointing_disable()
     for seed in range(2):
         assert_same_step(*models, padded_batch(device, (20, 9), seed=seed))
     assert_replayed(training_of(models[1]), replayed=2, captured=1)

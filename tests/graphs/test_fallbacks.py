@@ -21,6 +21,7 @@ from tests.graphs.models import (
     prompt,
     training_of,
 )
+from tests.memory.jobs import tally_of
 
 
 class Routed(torch.nn.Module):
@@ -170,9 +171,10 @@ def test_selective_checkpointing(device):
 
 def test_a_compiled_model_is_left_to_the_compiler(device):
     eager, model = pair(device)
+    safeq.patch(model, graphs=True, memory=0.9)
     compiled = torch.compile(model, backend="eager")
     assert_same_step(eager, compiled, padded_batch(device, (20, 9)), use_cache=False)
-    assert not training_of(model).replayed
+    assert not training_of(model).replayed and not tally_of(model).calls
 
 
 def test_a_batch_that_keeps_the_gpu_busy(device, monkeypatch):

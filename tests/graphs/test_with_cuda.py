@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from safeq.graphs.block import TOLERANCE
 from safeq.graphs.capture import own_stream
 from tests.graphs.models import (
     assert_eager,
@@ -25,8 +26,9 @@ def test_the_capture_stream_is_not_one_of_torchs(device):
     assert len(own) == 2 and not own & pooled
 
 
-def test_the_callers_stream_may_change(device):
-    models, batch = pair(device), padded_batch(device, (20, 9))
+@pytest.mark.parametrize("checkpointing", [True, False])
+def test_the_callers_stream_may_change(device, checkpointing):
+    models, batch = pair(device, checkpointing=checkpointing), padded_batch(device, (20, 9))
     for stream in (torch.cuda.Stream(), torch.cuda.default_stream()):
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
@@ -35,14 +37,24 @@ def test_the_callers_stream_may_change(device):
     assert_replayed(training_of(models[1]), replayed=4, captured=2)
 
 
-def test_dropout_masks_survive_a_capture_while_the_gpu_lags(device, repeatable):
-    models = pair(device, lora=dict(lora_dropout=0.5))
+@pytest.mark.parametrize("checkpointing", [True, False])
+def test_dropout_masks_survive_a_capture_while_the_gpu_lags(device, repeatable, checkpointing):
+    models = pair(device, lora=dict(lora_dropout=0.5), checkpointing=checkpointing)
     for model in models:
         stack = model.base_model.model.model
         stack.rotary_emb.register_forward_hook(lambda *_: torch.cuda._sleep(10**8))
     for lengths in ((56, 9), (128, 9), (56, 30)):
         assert_same_step(*models, padded_batch(device, lengths), tolerance=0)
     assert_replayed(training_of(model), replayed=6, captured=4)
+
+
+@pytest.mark.parametrize("lengths", [(56, 56), (56, 30)], ids=["flash", "masked"])
+def test_attentions_dropout_seeds_are_kept_on_the_tape(device, lengths):
+    options = dict(dtype=torch.bfloat16, attention_dropout=0.3, checkpointing=False)
+    models = pair(device, **options)
+    for seed in range(2):  # other masks would give quite other gradients
+        assert_same_step(*models, padded_batch(device, lengths, seed=seed), TOLERANCE)
+    assert_replayed(training_of(models[1]), replayed=4, captured=2)
 
 
 def test_the_process_recovers_from_a_capture_that_cuda_refuses(device):

@@ -22,7 +22,7 @@ THEIRS = {*LIBRARIES, "bitsandbytes"}
 FILES = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "private"]
 PRIVATE = re.compile(r"_(?!\w*__$)_?[A-Za-z]\w*")
 PYTHONS = {"_replace", "_asdict", "_fields", "_abc_"}  # of named tuples and abstract classes
-OWN_IN_STRINGS = {"_safeq_watch", "_safeq_graphs", "_copied", "_hash", "_stacks"}
+OWN_IN_STRINGS = {"_safeq_watch", "_safeq_graphs", "_safeq_memory", "_copied", "_hash", "_stacks"}
 NOT_NAMES = {"_A", "_B"}  # the ends of peft's keys
 
 
@@ -68,7 +68,7 @@ def undeclared(source, own=()):
 
 
 def test_no_private_name_is_used_outside_the_fence():
-    own = {"_merged_on"}  # a method that a subclass in another module calls
+    own = {"_merged_on", "_install", "_hosts"}  # what a subclass in another module uses
     found = {str(path.relative_to(PACKAGE)): undeclared(path.read_text(), own) for path in FILES}
     assert len(found) > 100
     assert not {path: names for path, names in found.items() if names}
