@@ -2,9 +2,9 @@
 
 import contextlib
 import copy
-import os
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -42,7 +42,7 @@ def in_memory(model: Model, device: torch.device, listed: bool) -> Iterator[str]
         return load(model, _weights(config, device), *args, **kwargs)
 
     with (
-        _folder(config, {"model.norm.weight": torch.ones(config.hidden_size)}) as folder,
+        _folder(config) as folder,
         mock.patch.object(
             transformers.PreTrainedModel, "_load_pretrained_model", staticmethod(load_random)
         ),
@@ -52,29 +52,61 @@ def in_memory(model: Model, device: torch.device, listed: bool) -> Iterator[str]
         if listed:  # torch's format stores an expanded tensor's one value
             stubs = {name: torch.zeros(()).expand(shape) for name, shape in _shapes(config).items()}
             torch.save(stubs, f"{folder}/pytorch_model.bin")
-            os.remove(f"{folder}/model.safetensors")
+        else:
+            stubs = {"model.norm.weight": torch.ones(config.hidden_size)}
+            save_file(stubs, f"{folder}/model.safetensors", {"format": "pt"})
         yield folder
 
 
-def on_disk(model: Model) -> tempfile.TemporaryDirectory[str]:
-    """A real checkpoint, with three tensors an expert as on the hub."""
-    config, tensors = configure(model), {}
-    for name, weight in _weights(config, torch.device("cpu")).items():
-        parent, _, stack = name.rpartition(".")
-        if weight.dim() < 3:
-            tensors[name] = weight.clone()
-            continue
-        parts = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
-        for expert, matrix in enumerate(weight):
-            for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
-                tensors[f"{parent}.{expert}.{part}.weight"] = rows.clone()
-    return _folder(config, tensors)
+def on_disk(model: Model, packed: bool = False) -> tempfile.TemporaryDirectory[str]:
+    """A real checkpoint, with three tensors an expert as on the hub.
+
+    If `packed`, its projections are saved in NF4, and those of one shape have the same values.
+    """
+    from safeq.checkpoints.shards import Shards  # most contenders never import safeq
+
+    config = configure(model)
+    quantized: dict[torch.Size, dict[str, torch.Tensor]] = {}
+    weights = _weights(config, torch.device("cpu"))
+    if config.tie_word_embeddings:
+        del weights["lm_head.weight"]
+    if packed:
+        config.quantization_config = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+        )
+    folder = _folder(config)
+    with Shards(Path(folder.name)) as shards:
+        for name, weight in weights.items():
+            tensors = _by_expert(name, weight) if weight.dim() == 3 else {name: weight}
+            if packed and name.endswith("_proj.weight"):
+                if weight.shape not in quantized:
+                    quantized[weight.shape] = _in_nf4(weight)
+                tensors = {name + end: tensor for end, tensor in quantized[weight.shape].items()}
+            shards.add(tensors)
+        shards.finish()
+    return folder
 
 
-def _folder(config: Any, tensors: dict[str, torch.Tensor]) -> tempfile.TemporaryDirectory[str]:
+def _by_expert(name: str, weight: torch.Tensor) -> dict[str, torch.Tensor]:
+    parent, _, stack = name.rpartition(".")
+    parts = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+    return {
+        f"{parent}.{expert}.{part}.weight": rows
+        for expert, matrix in enumerate(weight)
+        for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True)
+    }
+
+
+def _in_nf4(weight: torch.Tensor) -> dict[str, torch.Tensor]:
+    """A layer's tensors, by what follows "weight" in their keys."""
+    data, state = F.quantize_4bit(weight, blocksize=64, compress_statistics=True, quant_type="nf4")
+    return {"": data} | {f".{key}": value for key, value in state.as_dict(packed=True).items()}
+
+
+def _folder(config: Any) -> tempfile.TemporaryDirectory[str]:
+    """All of a model's files but its weights."""
     folder = tempfile.TemporaryDirectory(prefix="random-model-")
     config.save_pretrained(folder.name)
-    save_file(tensors, f"{folder.name}/model.safetensors", {"format": "pt"})
     # Unsloth's loader insists on a tokenizer. No text is ever tokenized.
     special = dict(pad_token="<pad>", bos_token="<s>", eos_token="</s>", unk_token="<unk>")
     vocabulary = {token: index for index, token in enumerate(special.values())}

@@ -21,7 +21,7 @@ from safeq.checkpoints.files import ADAPTER_FILES, read_config, read_json
 from safeq.report import Finding
 
 CONFIG = "adapter_config.json"
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(?P<layer>.+)\.lora_(?P<embedding>embedding_)?(?P<side>[AB])(?P<rest>\..+)?")
 _RESTORE = f"Restore the {CONFIG} that was saved with these weights."
 _RESAVE = "Save the adapter again, with save_pretrained on a model that peft wrapped once."
@@ -68,22 +68,45 @@ def compare(contents: Contents, base: str | None) -> list[Finding]:
     """`base` stands in for the base model that the adapter's config names."""
     saved = read_json(contents.files.folder / CONFIG)
     try:
-        with dry_run.attempt():
-            if saved.get("peft_type") not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:
-                raise ValueError(f"the installed peft has no type {saved.get('peft_type')!r}")
-            config: Any = peft.PeftConfig.from_peft_type(**saved)
+        config = parse_config(saved)
         if not contents.outline:
             return [Finding("missing-tensor", "", "The adapter holds no tensors.", _RESAVE)]
         if config.peft_type != "LORA":
             return [
                 not_compared(f"safeq does that for LoRA only, and this is {saved['peft_type']}")
             ]
-        with dry_run.attempt():
-            findings = list(_against_config(contents, config))
+        findings = against_config(contents, config)
         return findings or _against_base(contents, config, base or config.base_model_name_or_path)
     except LoadFailure as failure:
-        message = f"peft cannot load this adapter. {failure}"
-        return [Finding("load-failed", CONFIG, message, f"{_RESTORE} Or name another --base.")]
+        return [load_failed(failure, "Or name another --base.")]
+
+
+def parse_config(saved: dict[str, Any]) -> Any:
+    with dry_run.attempt():
+        if saved.get("peft_type") not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:
+            raise ValueError(f"the installed peft has no type {saved.get('peft_type')!r}")
+        return peft.PeftConfig.from_peft_type(**saved)
+
+
+def load_failed(failure: LoadFailure, alternative: str) -> Finding:
+    message = f"peft cannot load this adapter. {failure}"
+    return Finding("load-failed", CONFIG, message, f"{_RESTORE} {alternative}")
+
+
+def against_config(contents: Contents, config: peft.LoraConfig) -> list[Finding]:
+    with dry_run.attempt():
+        return list(_config_findings(contents, config))
+
+
+def likely_classes(architecture: Any, config: peft.LoraConfig) -> list[Any]:
+    """The same base loads under several heads, and the adapter need not say which."""
+    named = [(config.auto_mapping or {}).get("base_model_class")]
+    tasks = filter(None, [_TASKS.get(config.task_type or ""), "CAUSAL_LM"])
+    classes = dry_run.model_classes(architecture, named) or [
+        *dry_run.model_classes(architecture, list(architecture.architectures or ())),
+        *dry_run.usual_classes(architecture, *tasks),
+    ]
+    return list(dict.fromkeys(classes))
 
 
 def _factors(contents: Contents) -> Factors:
@@ -94,7 +117,7 @@ def _factors(contents: Contents) -> Factors:
     return layers
 
 
-def _against_config(contents: Contents, config: peft.LoraConfig) -> Iterator[Finding]:
+def _config_findings(contents: Contents, config: peft.LoraConfig) -> Iterator[Finding]:
     if not isinstance(config.lora_alpha, int | float) or not abs(config.lora_alpha) < torch.inf:
         raise ValueError(f"lora_alpha is {config.lora_alpha!r}")
     with torch.device("meta"):  # peft validates these only when it builds a layer
@@ -104,7 +127,7 @@ def _against_config(contents: Contents, config: peft.LoraConfig) -> Iterator[Fin
     if not layers:
         yield Finding("missing-tensor", "", "The adapter holds no LoRA matrices.", _RESAVE)
     for layer, keys in layers.items():
-        key, name = next(iter(keys.values())), layer.removeprefix(_PREFIX)
+        key, name = next(iter(keys.values())), layer.removeprefix(PREFIX)
         named = not key.endswith(("_A", "_B", "_A.weight", "_B.weight"))
         if named or name == layer or re.search(r"^base_model\.model\.|\b_orig_mod\.", name):
             message = "peft would not recognize this key, and would load the adapter without it."
@@ -135,25 +158,17 @@ def _against_base(contents: Contents, config: peft.LoraConfig, base: Any) -> lis
         reason = f"its base model, {base or 'which it does not name'}, is not on this machine"
         return [not_compared(reason, "Name its folder or Hub name with --base.")]
     architecture = dry_run.read_architecture(saved, folder)
-    classes = []
-    if architecture is not None:
-        # The same base loads under several heads, and the adapter need not say which.
-        named = [(config.auto_mapping or {}).get("base_model_class")]
-        tasks = filter(None, [_TASKS.get(config.task_type or ""), "CAUSAL_LM"])
-        classes = dry_run.model_classes(architecture, named) or [
-            *dry_run.model_classes(architecture, list(architecture.architectures or ())),
-            *dry_run.usual_classes(architecture, *tasks),
-        ]
+    classes = [] if architecture is None else likely_classes(architecture, config)
     if architecture is None or not classes:
         return [not_compared(f"transformers does not know the base model {base}")]
     architecture, config = dry_run.unquantized(architecture), copy.deepcopy(config)
     config.init_lora_weights = True  # PiSSA and its kin read the base's values
     results: list[list[Finding]] = []
     failure = None
-    for cls in dict.fromkeys(classes):
+    for cls in classes:
         try:
             model, _ = dry_run.load(cls, architecture, {})
-            results.append(list(_differences(model, copy.deepcopy(config), contents.outline)))
+            results.append(list(misfits(*offer(model, copy.deepcopy(config), contents.outline))))
         except LoadFailure as error:
             failure = failure or error
         if [] in results:
@@ -189,20 +204,27 @@ def _config_folder(base: str) -> Path | None:
     return Path(cached).parent if isinstance(cached, str) else None
 
 
-def _differences(
-    base: Any, config: peft.LoraConfig, outline: dict[str, torch.Tensor]
-) -> Iterator[Finding]:
+def offer(
+    base: Any, config: peft.LoraConfig, tensors: dict[str, torch.Tensor]
+) -> tuple[Any, dict[str, torch.Tensor]]:
+    """peft's model around `base`, and the tensors as it would load them, under its own names."""
     offered: dict[str, torch.Tensor] = {}
 
     def intercept(module: Any, tensors: dict[str, torch.Tensor], *_: Any) -> None:
-        offered.update(tensors)  # under the model's own names by now
+        offered.update(tensors)
         tensors.clear()
 
-    with dry_run.attempt(), torch.device("meta"):
-        model = peft.get_peft_model(base, config)
-        model.register_load_state_dict_pre_hook(intercept)
-        peft.set_peft_model_state_dict(model, outline)
-    needed = model.state_dict()
+    with dry_run.attempt():
+        with torch.device("meta"):
+            model = peft.get_peft_model(base, config)
+        with model.register_load_state_dict_pre_hook(intercept):
+            peft.set_peft_model_state_dict(model, tensors)
+    return model, offered
+
+
+def misfits(model: Any, offered: dict[str, torch.Tensor]) -> Iterator[Finding]:
+    """Takes what `offer` returns."""
+    base, needed = model.get_base_model(), model.state_dict()
     fix = f"Check that the base model is the one it was trained on. {_RESTORE}"
     # A tied head's adapter shares its matrices with the embedding's, and is saved once.
     filled = {needed[key].untyped_storage() for key in offered if key in needed}

@@ -1,5 +1,6 @@
 """One pass over a set of weights, which validates each layer and keeps only its shapes."""
 
+import math
 from collections import ChainMap
 from collections.abc import Iterator
 from typing import Any
@@ -21,9 +22,12 @@ _VALUES_AT_ONCE = 1 << 22
 
 
 class Contents:
-    """`layout` is that of tiled int8 weights, where their data cannot tell."""
+    """`layout` is that of tiled int8 weights, where their data cannot tell.
 
-    def __init__(self, files: Files, layout: str | None = None) -> None:
+    Without `scan` the dense values are not read: the caller does that, with `non_finite`.
+    """
+
+    def __init__(self, files: Files, layout: str | None = None, scan: bool = True) -> None:
         self.files, self.tensors, self._layout = files, Tensors(files), layout
         self.config = read_config(files.folder) if is_loaded(files) else None
         self._widths = frozenset(_sizes(self.config or {}))
@@ -45,7 +49,7 @@ class Contents:
         quantized = {key for prefix in prefixes for key in self.keys_of(prefix)}
         for key in self.tensors:
             if key not in quantized:
-                self._add_dense(key, self.tensors[key])
+                self._add_dense(key, self.tensors[key], scan)
 
     def keys_of(self, prefix: str) -> list[str]:
         """Every key that the layer or the stack of experts may have. The first is its weight's."""
@@ -54,19 +58,19 @@ class Contents:
         return [prefix + key for key in ("weight", *STATE_KEYS)]
 
     def repaired(self, prefix: str) -> dict[str, torch.Tensor]:
-        return self._as_saved(prefix, self._read(prefix))
+        return self._as_saved(prefix, self.read(prefix))
 
     def dense_outline(self) -> dict[str, torch.Tensor]:
         """The outline as it would be without quantization."""
         outline = dict(self.outline)
         for prefix in self.formats:
             weight, *state = self.keys_of(prefix)
-            outline[weight] = torch.empty(self._shape(prefix), device="meta")
+            outline[weight] = torch.empty(self.shape_of(prefix), device="meta")
             for key in state:
                 outline.pop(key, None)
         return outline
 
-    def _shape(self, prefix: str) -> Any:
+    def shape_of(self, prefix: str) -> Any:
         if prefix not in self.stacks:
             return self.formats[prefix].out_features, self.formats[prefix].in_features
         key = next(k for k in self.keys_of(prefix) if ".quant_state." in k and k in self.tensors)
@@ -75,10 +79,10 @@ class Contents:
     def _as_saved(self, prefix: str, reading: Reading) -> dict[str, torch.Tensor]:
         tensors = stock_tensors(reading)
         if prefix in self.stacks:
-            return as_stack_keys(tensors, prefix.removesuffix("."), self._shape(prefix))
+            return as_stack_keys(tensors, prefix.removesuffix("."), self.shape_of(prefix))
         return {prefix + key: tensor for key, tensor in tensors.items()}
 
-    def _read(self, prefix: str) -> Reading:
+    def read(self, prefix: str) -> Reading:
         if prefix in self.stacks:
             return read_state_dict(as_layer_keys(self.tensors, prefix.removesuffix(".")), prefix)
         try:
@@ -92,7 +96,7 @@ class Contents:
 
     def _add_layer(self, prefix: str) -> None:
         try:
-            reading = self._read(prefix)
+            reading = self.read(prefix)
         except QuantStateError as error:
             self.damage.append(error.with_traceback(None))  # its frames hold the layer
             return
@@ -104,14 +108,11 @@ class Contents:
         for key, tensor in self._as_saved(prefix, reading).items():
             self.outline[key] = tensor if ".quant_state." in key else tensor.to("meta")
 
-    def _add_dense(self, key: str, value: Any) -> None:
+    def _add_dense(self, key: str, value: Any, scan: bool) -> None:
         if not isinstance(value, torch.Tensor):
             return
         self.outline[key] = value.to("meta")
-        if value.is_floating_point() and not _is_sound(key, value):
-            message = "The tensor holds NaN or infinite values."
-            fix = "Use an earlier checkpoint. float16 overflows easily; bfloat16 does not."
-            self.findings.append(Finding("non-finite-weight", key, message, fix))
+        self.findings += non_finite(key, value) if scan else ()
 
 
 def _stack_prefixes(tensors: Tensors) -> Iterator[str]:
@@ -143,11 +144,22 @@ def is_bitsandbytes(settings: dict[str, Any]) -> bool:
     return bool(flagged) or settings.get("quant_method") == "bitsandbytes"
 
 
+def non_finite(key: str, tensor: torch.Tensor) -> Iterator[Finding]:
+    if tensor.is_floating_point() and tensor.numel() and not _is_sound(key, tensor):
+        message = "The tensor holds NaN or infinite values."
+        fix = "Use an earlier checkpoint. float16 overflows easily; bfloat16 does not."
+        yield Finding("non-finite-weight", key, message, fix)
+
+
 def _is_sound(key: str, tensor: torch.Tensor) -> bool:
     """Masks and clipping bounds may be infinite, but no weight or bias is."""
     learned = key.endswith("weight") or "lora_" in key or (tensor.ndim == 1 and "bias" in key)
-    parts = (part.float() for part in tensor.reshape(-1).split(_VALUES_AT_ONCE))
-    return not any((~part.isfinite() if learned else part.isnan()).any() for part in parts)
+    parts = tensor.detach().reshape(-1).split(_VALUES_AT_ONCE)
+    # NaN spreads to both extremes, which torch cannot find in 8-bit floats.
+    ends = [
+        end for part in parts for end in (part if part.itemsize > 1 else part.float()).aminmax()
+    ]
+    return all(math.isfinite(end) if learned else not math.isnan(end) for end in map(float, ends))
 
 
 def _sizes(config: dict[str, Any]) -> Iterator[int]:

@@ -42,8 +42,7 @@ def convert(
     copying.refuse_existing(target)
     source, report = locate(src, whole=True), Report()
     source = source.parent if is_index(source) else source
-    if target.resolve().is_relative_to(source.resolve()):
-        raise CheckpointError(f"{target} is inside {source}, which is never changed.")
+    copying.refuse_inside(target, source)
     sets = [_validated(files, source, layout, report) for files in loaded_sets(source)]
 
     with copying.staging(target) as staged:
@@ -57,16 +56,21 @@ def convert(
     return report
 
 
-def _validated(files: Files, source: Path, layout: str | None, report: Report) -> Contents:
-    """Raises for what no copy can mend, before anything is written."""
-    contents = Contents(files, layout)
+def require_loadable(contents: Contents, source: Path) -> list[Finding]:
+    """Raises for what no copy can mend, before anything is written. Returns the lesser faults."""
     if contents.damage:
         raise contents.damage[0]
     findings = contents.findings + inspection.whole_findings(contents)
-    for f in inspection.located(findings, files, source):
+    for f in inspection.located(findings, contents.files, source):
         if f.severity == "error" and f.code not in _LOADABLE:
             expected, found = "one that stock loads", f"this: {f.message.removesuffix('.')}"
             raise QuantStateError(f.where, "checkpoint", expected, found, f.fix, f.code)
+    return findings
+
+
+def _validated(files: Files, source: Path, layout: str | None, report: Report) -> Contents:
+    contents = Contents(files, layout)
+    findings = require_loadable(contents, source)
     if source.is_dir():
         findings += inspection.missing_files(files, contents.config)
     findings = [replace(finding, severity="warning") for finding in findings]
@@ -101,8 +105,7 @@ def _write_folder(
     for contents in sets:
         for path, why in inspection.bad_json(contents.files):
             name = path.relative_to(source)
-            text = path.read_bytes().decode(json.detect_encoding(path.read_bytes()))
-            (staged / name).write_bytes(text.encode())
+            copying.copy_as_utf8(path, staged / name)
             report.findings.append(Finding("bad-json", str(name), why, _REPAIRED, "repaired"))
     for contents in sets + others:
         if contents.files.index:

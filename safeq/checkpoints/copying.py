@@ -1,5 +1,6 @@
 """Copying a folder so that the copy appears whole or not at all."""
 
+import json
 import os
 import shutil
 import stat
@@ -48,6 +49,17 @@ def copy_entries(paths: list[Path], source: Path, copy: Path, target: Path) -> N
 
 def copy_mode(original: Path, copy: Path) -> None:
     copy.chmod(original.stat().st_mode & 0o777 | stat.S_IWUSR)
+
+
+def copy_as_utf8(original: Path, copy: Path) -> None:
+    """A JSON file, in the only encoding that stock reads."""
+    content = original.read_bytes()
+    copy.write_bytes(content.decode(json.detect_encoding(content)).encode())
+
+
+def refuse_inside(target: Path, source: Path) -> None:
+    if target.resolve().is_relative_to(source.resolve()):
+        raise CheckpointError(f"{target} is inside {source}, which is never changed.")
 
 
 def refuse_existing(target: Path) -> None:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -46,11 +46,14 @@ class Files:
         return self.entry.parent
 
 
-def locate(name: str | os.PathLike[str], whole: bool = False) -> Path:
-    """The local folder or file. Of a Hub repository, `whole` fetches more than the weights need."""
+def locate(name: str | os.PathLike[str], whole: bool = False, also: Sequence[str] = ()) -> Path:
+    """The local folder or file.
+
+    Of a Hub repository it fetches the weights and `also` those patterns, or else the `whole`.
+    """
     path = Path(name).expanduser()
     if not os.path.exists(path):
-        path = _download(os.fspath(name), None if whole else ["*.safetensors", "*.json"])
+        path = _download(os.fspath(name), None if whole else ["*.safetensors", "*.json", *also])
         if not any(path.rglob("*.safetensors")):
             _download(os.fspath(name), ["*model*.bin"])
     return path.parent if is_index(path) and path in _entry_points(path.parent) else path

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import signal
 import sys
 from collections.abc import Iterator
@@ -31,16 +32,50 @@ def add_commands(command: AddCommand) -> None:
     )
     convert.add_argument("source", metavar="SRC", help=checkpoint)
     convert.add_argument("destination", metavar="DST", help="where to write; it must not exist")
-    convert.add_argument(
-        "--layout",
-        choices=["col32", "col_turing", "col_ampere"],
-        help="the layout of tiled int8 weights whose label was lost, where the data cannot tell",
+
+    merge = command(
+        "merge",
+        _merge,
+        "Merge a LoRA adapter into its base model, from disk and without a GPU.",
+        "Exit code: 0 written, 1 damaged or not mergeable, 2 unreadable or not writable.",
     )
+    saved = "a folder, or a name on the Hugging Face hub"
+    merge.add_argument("base", metavar="BASE", help=f"the model, quantized or dense: {saved}")
+    merge.add_argument("adapter", metavar="ADAPTER", help=saved)
+    merge.add_argument("destination", metavar="DST", help="the folder to write; it must not exist")
+    merge.add_argument(
+        "--quantized", action="store_true", help="keep the base's format, by unbiased rounding"
+    )
+    merge.add_argument(
+        "--dtype",
+        choices=["bfloat16", "float16", "float32"],
+        help="of the result's dense weights (default: the base's)",
+    )
+    merge.add_argument(
+        "--trained-on",
+        choices=["nf4", "nf4-double", "fp4", "fp4-double", "int8"],
+        help="for a dense BASE: the quantization that it had in training, which is applied first",
+    )
+    merge.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="with --trained-on: an entry of llm_int8_skip_modules, such as experts; repeatable",
+    )
+
+    for reader in convert, merge:
+        reader.add_argument(
+            "--layout",
+            choices=["col32", "col_turing", "col_ampere"],
+            help="the layout of tiled int8 weights that lost their label, if the data cannot tell",
+        )
 
 
 def _check(options: argparse.Namespace) -> int:
-    from safeq.checkpoints import check_checkpoint
-    from safeq.checkpoints.architecture import NEEDS_SAFEQ_LOAD
+    with _importing_quickly():
+        from safeq.checkpoints import check_checkpoint
+        from safeq.checkpoints.architecture import NEEDS_SAFEQ_LOAD
 
     report = check_checkpoint(options.path, options.base)
     print(report.to_json() if options.json else report)
@@ -50,12 +85,48 @@ def _check(options: argparse.Namespace) -> int:
 
 
 def _convert(options: argparse.Namespace) -> int:
-    from safeq.checkpoints import convert
+    with _importing_quickly():
+        from safeq.checkpoints import convert
 
     with _exiting_on_termination():
         print(convert(options.source, options.destination, layout=options.layout))
     print(f"Wrote {options.destination}")
     return SOUND
+
+
+def _merge(options: argparse.Namespace) -> int:
+    with _importing_quickly():
+        import torch
+
+        from safeq.checkpoints.merging import merge_checkpoint
+
+    with _exiting_on_termination():
+        outcome = merge_checkpoint(
+            options.base,
+            options.adapter,
+            options.destination,
+            quantized=options.quantized,
+            dtype=options.dtype and getattr(torch, options.dtype),
+            trained_on=options.trained_on,
+            skip=options.skip,
+            layout=options.layout,
+        )
+    print(f"{outcome}\nWrote {options.destination}")
+    return SOUND
+
+
+@contextlib.contextmanager
+def _importing_quickly() -> Iterator[None]:
+    """The garbage collector would take a third of the time, searching the libraries' objects."""
+    if "torch" in sys.modules:  # called from a program, whose collector is its own affair
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextlib.contextmanager

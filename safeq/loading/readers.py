@@ -8,12 +8,7 @@ from typing import Any
 import torch
 from bitsandbytes.nn import Linear4bit
 from torch import Tensor, nn
-from transformers.core_model_loading import (
-    Concatenate,
-    ConversionOps,
-    MergeModulelist,
-    WeightConverter,
-)
+from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.quantizers_utils import get_module_from_name
 
@@ -31,6 +26,7 @@ from safeq.experts.packing import (
 )
 from safeq.experts.saving import builds_stacks
 from safeq.loading.contents import rearranged
+from safeq.loading.routes import only_lines_up
 from safeq.private.transformers import dtype_plan, mark_initialized
 from safeq.weights import QuantizedWeight
 from safeq.weights.live import LAYER_TYPES
@@ -164,7 +160,7 @@ class ReadStack(Step):
                 value = ops.decode(weight, torch.float32).view(shape)
                 return {name: self.dense(model, name, value)}
 
-            if wanted and self._is_by_expert():  # no dense stack is ever built
+            if wanted and only_lines_up(self.stock):  # no dense stack is ever built
                 pieces = self._in_order(tensors, name, shape)
                 for piece in pieces:
                     _require_shape(name, piece.shape, self._piece_shape(shape))
@@ -176,11 +172,6 @@ class ReadStack(Step):
             if wanted:
                 _require_shape(name, value.shape, shape)
             return {name: self.pack(value, shape) if wanted else value}
-
-    def _is_by_expert(self) -> bool:
-        """Whether transformers would do no more than put the saved matrices in a row."""
-        steps = [(type(step), getattr(step, "dim", None)) for step in self.stock]
-        return steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
 
     def _piece_shape(self, shape: Shape) -> tuple[int, int]:
         return shape[1] // len(self.sources), shape[2]
@@ -199,7 +190,7 @@ class ReadStack(Step):
     def _read_packed(self, tensors: Any, name: str, shape: Shape) -> QuantizedWeight:
         patterns = {end: _pattern(self.sources[0], end) for end in ("", *STATE_SUFFIXES)}
         suffixes = [end for end, pattern in patterns.items() if pattern in tensors]
-        if self._is_by_expert():
+        if only_lines_up(self.stock):
             columns = [self._in_order(tensors, name, shape, end) for end in suffixes]
             pieces = []
             for index, values in enumerate(zip(*columns, strict=True)):

@@ -1,0 +1,157 @@
+"""A saved adapter, and what it needs of the model that it was trained on."""
+
+import copy
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft.utils.other import get_pattern_key
+from torch import Tensor
+
+from safeq import ops
+from safeq.checkpoints import adapters
+from safeq.checkpoints.adapters import CONFIG, PREFIX
+from safeq.checkpoints.contents import Contents
+from safeq.checkpoints.files import ADAPTER_FILES, Files, read_json
+from safeq.checkpoints.merging.refusal import IN_MEMORY, refusal
+from safeq.errors import CheckpointError
+from safeq.loading.routes import Routes
+from safeq.weights import QuantizedWeight
+
+_CHANGE_THE_BASE = ("pissa", "corda", "astra", "olora", "loftq", "lora_ga")
+_FROM_DATA = ("eva", "orthogonal")  # initializations that leave no trace but the saved factors
+# What peft puts between a module's name and the name of one of its tensors.
+_WRAPPING = r"\.(?:base_layer|original_module|token_adapter|modules_to_save\.[^.]+)(?=\.)"
+_LORA_KEY = re.compile(rf"{re.escape(PREFIX)}(?P<layer>.+?)\.lora_.+")
+
+
+def find_files(source: Path) -> Files:
+    """`source` is an adapter's folder, or a file in it."""
+    if source.is_file() and source.name != CONFIG:
+        return Files.at(source)
+    folder = source if source.is_dir() else source.parent
+    for name in ADAPTER_FILES:
+        if (folder / name).exists():
+            return Files.at(folder / name)
+    if (folder / "config.json").exists():
+        raise CheckpointError(f"{folder} holds no adapter. BASE comes first, and then ADAPTER.")
+    inner = sorted(str(path.parent) for path in folder.glob(f"*/{CONFIG}"))
+    fix = f"one of these: {', '.join(inner)}" if inner else "the folder that save_pretrained wrote"
+    raise CheckpointError(f"{folder} has no {' or '.join(ADAPTER_FILES)}. Name {fix}.")
+
+
+@dataclass
+class SavedAdapter:
+    config: Any
+    tensors: dict[str, Tensor]  # mapped from the file
+
+    @classmethod
+    def read(cls, contents: Contents) -> "SavedAdapter":
+        config = adapters.parse_config(read_json(contents.files.folder / CONFIG))
+        _refuse_unsupported(config)
+        if config.init_lora_weights in _FROM_DATA:
+            config.init_lora_weights = True
+        tensors = {key: contents.tensors[key].detach() for key in contents.dense_outline()}
+        for prefix in contents.formats:  # unpatched peft saves `modules_to_save` as they are
+            weight = QuantizedWeight.of(contents.read(prefix).weight)
+            values = ops.decode(weight, torch.float32).view(contents.shape_of(prefix))
+            tensors[contents.keys_of(prefix)[0]] = values
+        return cls(config, tensors)
+
+    def variants(self, model: Any) -> Iterator["SavedAdapter"]:
+        """The adapter as saved, and then under the names that transformers has given since.
+
+        peft renames the keys of some architectures itself, and never the config's patterns.
+        """
+        routes, config = Routes(model), copy.deepcopy(self.config)
+        modules = {_module_of(key) for key in self.tensors if key.startswith(PREFIX)}
+        moved = {old: new for old in modules if (new := _renamed(old, routes)) != old}
+        for pattern in config.rank_pattern, config.alpha_pattern:
+            keys = {old: get_pattern_key(list(pattern or ()), old) for old in moved}
+            for old, key in keys.items():
+                if pattern and key in pattern:
+                    pattern[re.escape(moved[old])] = pattern[key]
+        yield SavedAdapter(copy.deepcopy(config), self.tensors)
+        if not moved:
+            return
+        tensors = {}
+        for key, tensor in self.tensors.items():
+            old = _module_of(key)
+            tensors[key.replace(PREFIX + old, PREFIX + moved.get(old, old), 1)] = tensor
+        if not config.target_parameters:
+            layers = {match["layer"] for match in map(_LORA_KEY.fullmatch, tensors) if match}
+            config.target_modules = "|".join(map(re.escape, sorted(layers)))
+            config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
+        yield SavedAdapter(config, tensors)
+
+    def labels(self, model: Any) -> int | None:
+        """The number of labels of the adapter's head, if that is not the model's."""
+        if "Classification" not in type(model).__name__:
+            return None
+        for name, needed in model.state_dict().items():
+            saved = self.tensors.get(PREFIX + name, needed)
+            if saved.ndim and needed.shape[:1] == (model.config.num_labels,) != saved.shape[:1]:
+                return len(saved)
+        return None
+
+    def vocabulary(self, model: Any) -> int | None:
+        """The number of tokens that the adapter was trained with, if that is not the model's."""
+        try:
+            embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        except NotImplementedError:  # a model without tokens
+            return None
+        if not isinstance(embedding, torch.nn.Embedding):
+            return None
+        modules = dict(model.named_modules())
+        for key, tensor in self.tensors.items():
+            module = modules.get(name := _module_of(key))
+            role = re.sub(_WRAPPING, "", key).removeprefix(f"{PREFIX}{name}.")
+            axis = {"weight": 0, "lora_B.weight": 0, "lora_embedding_A": 1}.get(role)
+            if (
+                module is not None
+                and module in (embedding, head)
+                and axis is not None
+                and tensor.ndim == 2
+            ):
+                return tensor.shape[axis] if tensor.shape[axis] != len(module.weight) else None
+        tokens = self.config.trainable_token_indices or []
+        lists = tokens.values() if isinstance(tokens, dict) else [tokens]
+        needed = 1 + max((index for indices in lists for index in indices), default=0)
+        return needed if needed > embedding.num_embeddings else None
+
+
+def _module_of(key: str) -> str:
+    """The name that the key's module has in the model without peft."""
+    name = re.split(rf"{_WRAPPING}|\.lora_", key.removeprefix(PREFIX), maxsplit=1)
+    return name[0] if len(name) > 1 else name[0].rpartition(".")[0]
+
+
+def _renamed(module: str, routes: Routes) -> str:
+    route = routes.of(f"{module}.weight")
+    if route is None or route.converter or not route.names[0].endswith(".weight"):
+        return module
+    return route.names[0].removesuffix(".weight")
+
+
+def _refuse_unsupported(config: Any) -> None:
+    if config.is_prompt_learning:
+        raise refusal(CONFIG, "A prompt-learning adapter has no weights that could be merged.")
+    if config.peft_type != "LORA":
+        problem = f"safeq merge takes LoRA adapters, and this is {config.peft_type.value}."
+        raise refusal(CONFIG, problem, IN_MEMORY)
+    if config.layer_replication:
+        raise refusal(CONFIG, "layer_replication adds blocks to the model.", IN_MEMORY)
+    if str(config.init_lora_weights).lower().startswith(_CHANGE_THE_BASE):
+        raise refusal(
+            CONFIG,
+            f"init_lora_weights={config.init_lora_weights!r} changed the base before training.",
+            "If BASE is that changed model, set init_lora_weights to true. Otherwise save the "
+            "adapter again, with path_initial_model_for_weight_conversion.",
+        )
+    tokens = config.trainable_token_indices or []
+    for indices in tokens.values() if isinstance(tokens, dict) else [tokens]:
+        if not all(type(index) is int and 0 <= index < 2**31 for index in indices):
+            raise refusal(CONFIG, "trainable_token_indices holds something that is no token's id.")

@@ -1,0 +1,168 @@
+"""The steps of `safeq merge`: read and refuse, then write."""
+
+import copy
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from safeq.checkpoints import adapters, copying, dry_run, inspection
+from safeq.checkpoints.architecture import needs_safeq_load
+from safeq.checkpoints.contents import Contents, is_bitsandbytes
+from safeq.checkpoints.conversion import require_loadable
+from safeq.checkpoints.dry_run import LoadFailure
+from safeq.checkpoints.files import ADAPTER_FILES, loaded_sets, locate, read_json
+from safeq.checkpoints.merging import companions
+from safeq.checkpoints.merging.adapted import fit
+from safeq.checkpoints.merging.adapter import find_files
+from safeq.checkpoints.merging.quantization import Quantization, require_agreement
+from safeq.checkpoints.merging.refusal import IN_MEMORY, refusal, refuse_errors
+from safeq.checkpoints.merging.results import Results
+from safeq.checkpoints.merging.weights import write_weights
+from safeq.diagnosis.skip_list import skips_for
+from safeq.errors import CheckpointError
+from safeq.experts import interface
+from safeq.merging import saving
+from safeq.report import Finding, Report
+
+
+@dataclass
+class Outcome:
+    base: str  # the weights that the adapter was added to, in words
+    result: str
+    tokenizer: str
+    kept: float | None  # None if the adapter's factors change nothing
+    findings: list[Finding]
+
+    def __str__(self) -> str:
+        lines = [str(Report(self.findings))] if self.findings else []
+        lines += [f"Base: {self.base}", f"Result: {self.result}", f"Tokenizer: {self.tokenizer}"]
+        if self.kept is not None:
+            lines.append(f"Kept {self.kept:.1%} of the adapter")
+        return "\n".join(lines)
+
+
+@torch.no_grad()
+def merge_checkpoint(
+    base: str | os.PathLike[str],
+    adapter: str | os.PathLike[str],
+    dst: str | os.PathLike[str],
+    *,
+    quantized: bool = False,
+    dtype: torch.dtype | None = None,
+    trained_on: str | None = None,
+    skip: Sequence[str] = (),
+    layout: str | None = None,
+) -> Outcome:
+    """Write to the new folder `dst` what `safeq.merge` and `save_pretrained` would.
+
+    A dense `base` is first quantized as `trained_on` says, such as "nf4-double", but for the
+    modules in `skip`. Raises `QuantStateError` for a damaged base or an adapter that cannot be
+    merged into it, and `CheckpointError` for trouble with files; `dst` then does not exist.
+    """
+    target = Path(dst).expanduser()
+    copying.refuse_existing(target)
+    saved, findings = _read_adapter(locate(adapter, also=companions.OF_ADAPTER), target)
+    source = locate(base, also=companions.OF_BASE)
+    contents, architecture = _read_base(source, target, layout)
+    require_agreement(contents, trained_on, skip, quantized)
+    beside = companions.Companions(contents.files.folder, saved.files.folder)
+    try:
+        adapted = fit(contents, saved, architecture)
+    except LoadFailure as failure:
+        raise refusal(
+            adapters.CONFIG, f"peft cannot read it. {failure}", code="load-failed"
+        ) from failure
+    results = Results(adapted, Quantization(adapted.base, trained_on, skip), dtype)
+
+    model = adapted.model
+    with copying.staging(target) as staged:
+        staged.mkdir()
+        beside.write(model, staged)
+        tally = write_weights(results, quantized, staged)
+        saving.forget_quantization_and_adapters(model, results.precision.dtype)
+        saving.leave_record(model, None if quantized else tally.record.entry())
+        if quantized:
+            model.config.quantization_config = _settings(results)
+        model.config.architectures = [type(model).__name__]
+        model.config.to_json_file(staged / "config.json")
+
+    findings += _notes(results, quantized)
+    form = "quantized as the base is, the rest in" if quantized else "dense, in"
+    result = f"{type(model).__name__}, {form} {str(results.precision.dtype).partition('.')[2]}"
+    used = f"{base}, {_describe(contents, results.quantization)}"
+    return Outcome(used, result, beside.describe(), tally.kept.share, findings)
+
+
+def _read_adapter(source: Path, target: Path) -> tuple[Contents, list[Finding]]:
+    contents = Contents(find_files(source))
+    copying.refuse_inside(target, contents.files.folder)
+    read_json(contents.files.folder / adapters.CONFIG)
+    if contents.damage:
+        raise contents.damage[0]
+    findings = [*contents.findings, *adapters.factor_findings(contents)]
+    refuse_errors(finding for finding in findings if finding.code != "untrained-adapter")
+    return contents, [replace(finding, severity="warning") for finding in findings]
+
+
+def _read_base(source: Path, target: Path, layout: str | None) -> tuple[Contents, Any]:
+    """Its tensors, and its config without the quantization."""
+    sets = [files for files in loaded_sets(source) if files.entry.name not in ADAPTER_FILES]
+    if not sets:
+        raise CheckpointError(f"{source} is an adapter. BASE comes first, and then ADAPTER.")
+    if (source / "model_index.json").exists():
+        raise refusal(str(source), "safeq merge takes transformers' models, and not a pipeline.")
+    folder = sets[0].folder
+    copying.refuse_inside(target, folder)
+    saved = read_json(folder / "config.json")
+    contents = Contents(sets[0], layout, scan=False)
+    if contents.config is None:
+        raise CheckpointError(f"{source} is not the whole model. Name its folder.")
+    if contents.settings and not is_bitsandbytes(contents.settings):
+        method = contents.settings.get("quant_method")
+        problem = f"safeq merge takes bitsandbytes' weights or dense ones, not those of {method}."
+        raise refusal(str(source), problem, "Name the model's 16-bit checkpoint.")
+    require_loadable(contents, folder)
+    architecture = dry_run.read_architecture(saved, folder)
+    if architecture is None:
+        problem = "transformers does not know this model, and safeq runs no code from its folder."
+        raise refusal(str(source), problem, IN_MEMORY)
+    return contents, dry_run.unquantized(architecture)
+
+
+def _settings(results: Results) -> Any:
+    """The base's quantization config, with every layer that is now dense on its skip list."""
+    settings = copy.copy(results.quantization.settings)
+    packed = {name.rpartition(".")[0] for name in results.packed}
+    modules = results.adapted.model.named_modules()
+    layers = [
+        n for n, m in modules if isinstance(m, nn.Linear | Conv1D) or interface.is_supported(m)
+    ]
+    dense, listed = [n for n in layers if n not in packed], settings.llm_int8_skip_modules
+    settings.llm_int8_skip_modules = skips_for(dense, sorted(packed), listed)
+    return settings
+
+
+def _notes(results: Results, quantized: bool) -> Iterator[Finding]:
+    base = results.base
+    for finding in inspection.repair_findings(base.contents, ""):
+        yield replace(finding, severity="repaired")
+    message = f"{type(base.model).__name__} does not use this tensor of BASE, so it is left out."
+    for key in base.unused:
+        yield Finding("unused-tensor", key, message, "None, unless it should be used.", "warning")
+    if quantized and any(results.outline[name].dim() == 3 for name in results.packed):
+        yield needs_safeq_load("as bitsandbytes' fused stacks")
+
+
+def _describe(contents: Contents, quantization: Quantization) -> str:
+    if contents.formats:
+        formats = {form._replace(layout="row").describe() for form in contents.formats.values()}
+        return f"as it is saved: {'; '.join(sorted(formats))}"
+    if quantization.names:
+        return f"after quantizing {len(quantization.names)} of its weights to {quantization.trained_on}"
+    return "dense as it is saved. If the adapter was trained on it quantized, see --trained-on"

@@ -1,0 +1,114 @@
+"""The files beside the merged weights: the configs, the tokenizer and the chat template."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, GenerationConfig
+from transformers.trainer_utils import align_special_tokens
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from safeq.checkpoints import copying, dry_run
+from safeq.checkpoints.dry_run import LoadFailure
+from safeq.checkpoints.files import read_config, read_json
+from safeq.errors import CheckpointError
+
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_VOCABULARY = (
+    "tokenizer.*",
+    "*vocab*",
+    "merges.txt",
+    "*.model",
+    "*.spm",
+    "*.tiktoken",
+    "bpe.codes",
+    "tekken.json",
+)
+_TOKENIZER = (
+    *_VOCABULARY,
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenization_*.py",
+)
+_TEMPLATES = ("chat_template.*", "additional_chat_templates/*")
+_SETTINGS = ("*processor_config.json", "normalizer.json", GENERATION_CONFIG_NAME)
+_ONLY_THE_BASES = ("LICEN[CS]E*", "NOTICE*", "USE_POLICY*", "*.py")  # its config may name the code
+OF_ADAPTER = (*_TOKENIZER, *_TEMPLATES, *_SETTINGS)
+OF_BASE = (*OF_ADAPTER, *_ONLY_THE_BASES)
+
+
+class Companions:
+    """The adapter's files, which were saved by its training, and for the rest the base's."""
+
+    def __init__(self, base: Path, adapter: Path) -> None:
+        self.base, self.adapter = base, adapter
+        self.files, newer = _find(base, OF_BASE), _find(adapter, OF_ADAPTER)
+        # Leftovers of the older tokenizer or template would override parts of the newer one.
+        self.tokenizer = adapter if _find(adapter, _VOCABULARY) else base
+        stale = _find(base, _TOKENIZER) if self.tokenizer == adapter else {}
+        settings = read_config(adapter, _TOKENIZER_CONFIG) or {}
+        if _find(adapter, _TEMPLATES) or settings.get("chat_template"):
+            stale |= _find(base, _TEMPLATES)
+        self.files = {name: at for name, at in self.files.items() if name not in stale} | newer
+        for name, path in self.files.items():
+            if name.endswith("config.json"):
+                read_json(path)
+
+    def describe(self) -> str:
+        found = _find(self.tokenizer, _VOCABULARY)
+        return f"from {self.tokenizer}" if found else "none, since neither folder has one"
+
+    def write(self, model: Any, folder: Path) -> None:
+        """All files but the model's config, which may have changed afterwards."""
+        for name, path in self.files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            copy = copying.copy_as_utf8 if path.suffix == ".json" else shutil.copyfile
+            copy(path, folder / name)
+        self._name_labels(model.config)
+        saved = read_config(folder, GENERATION_CONFIG_NAME)
+        if not model.can_generate():
+            (folder / GENERATION_CONFIG_NAME).unlink(missing_ok=True)
+        elif saved is None:  # old configs hold these settings themselves
+            model.generation_config = GenerationConfig.from_model_config(
+                read_json(self.base / "config.json")
+            )
+        else:
+            model.generation_config = GenerationConfig.from_dict(saved)
+        aligned = self._align_special_tokens(model, folder)
+        if model.can_generate() and (aligned or saved is None):
+            model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
+
+    def _name_labels(self, config: Any) -> None:
+        """Some trainers save the model's config beside the adapter."""
+        names = (read_config(self.adapter) or {}).get("id2label")
+        if isinstance(names, dict) and set(names) == set(map(str, range(config.num_labels))):
+            config.id2label = {int(number): name for number, name in names.items()}
+            config.label2id = {name: number for number, name in config.id2label.items()}
+
+    def _align_special_tokens(self, model: Any, folder: Path) -> bool:
+        """As Trainer does, or a model that was taught a new end of turn would never stop."""
+        if _special_tokens(folder) == _special_tokens(self.base):
+            return False
+        try:
+            with dry_run.attempt():
+                tokenizer = AutoTokenizer.from_pretrained(
+                    folder, config=model.config, trust_remote_code=False
+                )
+                align_special_tokens(model, tokenizer)
+        except LoadFailure as failure:
+            raise CheckpointError(
+                f"Cannot read the tokenizer in {self.adapter}. {failure}"
+            ) from failure
+        return True
+
+
+def _find(folder: Path, patterns: tuple[str, ...]) -> dict[str, Path]:
+    paths = (path for pattern in patterns for path in sorted(folder.glob(pattern)))
+    return {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
+
+
+def _special_tokens(folder: Path) -> list[Any]:
+    settings = read_config(folder, _TOKENIZER_CONFIG) or {}
+    tokens = (settings.get(f"{role}_token") for role in ("bos", "eos", "pad"))
+    return [token.get("content") if isinstance(token, dict) else token for token in tokens]

@@ -1,0 +1,109 @@
+"""Writing the merged weights under the keys that `save_pretrained` would give them."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+from transformers.core_model_loading import (
+    WeightConverter,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+from safeq.checkpoints.merging.refusal import refusing
+from safeq.checkpoints.merging.results import Results, Tally
+from safeq.checkpoints.shards import Shards
+from safeq.experts.packing import as_stack_keys
+from safeq.experts.saving import save_as_they_are
+from safeq.loading.routes import only_lines_up
+from safeq.merging.saving import settle_ties
+from safeq.private.transformers import CONVERSIONS
+from safeq.weights.fields import Reading, Sample
+from safeq.weights.serialized import stock_tensors
+
+
+def write_weights(results: Results, quantized: bool, folder: Path) -> Tally:
+    """Also makes the config of `results`' model say which weights are still tied."""
+    model, tally = results.adapted.model, Tally()
+    packed = results.packed if quantized else set()
+    with refusing():
+        copies = _settle_ties(model, results)
+    names = [name for name in results.outline if name not in copies]
+    vars(model).pop(CONVERSIONS, None)  # the architecture's usual ones, not the base's
+    save_as_they_are(model, packed)
+    total = sum(results.outline[name].numel() for name in names)
+    pause = 0.1 if sys.stderr.isatty() else 30  # a log gets a line now and then
+    with (
+        Shards(folder) as shards,
+        tqdm(
+            None, "Merging", total, unit=" weights", unit_scale=True, mininterval=pause
+        ) as progress,
+    ):
+        for group, converter in _groups(model, names):
+            with refusing(group[0]):
+                if group[0] in packed:
+                    shards.add(revert_weight_conversion(model, _packed(results, group[0], tally)))
+                elif converter is None or only_lines_up(converter.operations):
+                    outline = _in_stored_order(model, group[0], results.outline[group[0]])
+                    shards.stream(outline, results.dense(group[0], tally))
+                else:
+                    tensors = {name: results.whole(name, tally) for name in group}
+                    shards.add(revert_weight_conversion(model, tensors))
+            progress.update(sum(results.outline[name].numel() for name in group))
+        shards.finish()
+    return tally
+
+
+def _settle_ties(model: Any, results: Results) -> set[str]:
+    """The names that loading will tie to another.
+
+    `settle_ties` compares values, so each tied tensor gets a number, the same for equal ones.
+    """
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    names = [n for n in dict.fromkeys([*ties.values(), *ties]) if n in results.outline]
+    numbers: dict[str, int] = {}
+    for name in names:
+        source = ties.get(name)
+        is_same = source in numbers and results.are_equal(source, name)
+        numbers[name] = numbers[source] if is_same else len(numbers)
+    for name in {*ties, *ties.values()}:
+        owner, _, attribute = name.rpartition(".")
+        number = nn.Parameter(torch.tensor(numbers.get(name, -1)), requires_grad=False)
+        setattr(model.get_submodule(owner), attribute, number)
+    settle_ties(model)
+    return {
+        n
+        for n, source in model.all_tied_weights_keys.items()
+        if numbers.get(n) == numbers.get(source)
+    }
+
+
+def _groups(model: Any, names: list[str]) -> list[tuple[list[str], Any]]:
+    """The parameters that saving joins or splits together, with the converter that it undoes."""
+    converters = [c for c in vars(model)[CONVERSIONS] if isinstance(c, WeightConverter)]
+    undoing: Any = [(c.reverse_transform(), c) for c in reversed(converters)]
+    groups: dict[str, tuple[list[str], Any]] = {}
+    for name in names:
+        matches = ((rename_source_key(name, [], [undo]), c) for undo, c in undoing)
+        found = ((key, c) for (key, pattern), c in matches if pattern is not None)
+        key, converter = next(found, (name, None))
+        groups.setdefault(key, ([], converter))[0].append(name)
+    return list(groups.values())
+
+
+def _in_stored_order(model: Any, name: str, outline: Tensor) -> dict[str, Tensor]:
+    """What a parameter is saved as. A stack's keys come part by part, and its values by expert."""
+    pieces = list(revert_weight_conversion(model, {name: outline}).items())
+    experts = len(outline) if len(pieces) > 1 else 1
+    return dict(piece for expert in range(experts) for piece in pieces[expert::experts])
+
+
+def _packed(results: Results, name: str, tally: Tally) -> dict[str, Tensor]:
+    storage = results.quantization.settings.bnb_4bit_quant_storage
+    tensors = stock_tensors(Reading(results.quantized(name, tally), Sample([], []), [], storage))
+    if (shape := results.outline[name].shape) and len(shape) == 3:
+        return as_stack_keys(tensors, name, tuple(shape))
+    return {name.removesuffix("weight") + key: tensor for key, tensor in tensors.items()}
