@@ -8,6 +8,7 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
+from safeq.diagnosis.other_kernels import taken_over
 from safeq.diagnosis.parents import Read, bypassed_lora, weight_reads
 from safeq.diagnosis.skip_list import saved_name
 from safeq.nn.dense import decode_in_place
@@ -27,6 +28,8 @@ def find_bypasses(model: nn.Module) -> Iterator[Finding]:
     for name, read in bypassed_lora(model).items():
         if not isinstance(read.layer.base_layer, LAYER_TYPES):
             yield replace(bypassed_adapter(name, _use(read)), severity="warning")
+    taken = taken_over(model)
+    yield from (_other_kernels(n, taken[m]) for n, m in quantized_layers(model) if m in taken)
 
 
 def decode_read_layers(model: nn.Module) -> list[Finding]:
@@ -88,6 +91,14 @@ def _finding(name: str, read: Read) -> Finding:
         f"On some paths, such as a fused kernel's, {_use(read)}. Those would get packed integers."
     )
     return Finding("weight-read", name, message, skip_it(name), "warning")
+
+
+def _other_kernels(name: str, function: str) -> Finding:
+    message = f"{function} decodes this layer's weight itself, so safeq does not run there."
+    fix = "To use safeq's kernels, turn the framework's own off."
+    if function.startswith("axolotl."):
+        fix = "Set lora_mlp_kernel, lora_qkv_kernel and lora_o_kernel to false in axolotl's config."
+    return Finding("other-kernels", name.removesuffix(".base_layer"), message, fix, "warning")
 
 
 def _dense_dtype(model: nn.Module, default: torch.dtype) -> torch.dtype:

@@ -9,11 +9,11 @@ import inspect
 import re
 import textwrap
 from collections.abc import Iterator
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 # Code that mentions one of these decodes the weight itself, or asks whether it is quantized.
-_DECODES = re.compile(r"quant_state|SCB|dequantize")
+DECODES = re.compile(r"quant_state|SCB|dequantize")
 _ASKS = re.compile(r"is_quantized|is_loaded_in|is_floating_point|int8|bnb")
 
 Condition = tuple[ast.expr, bool]  # a test, and the outcome that leads here
@@ -29,13 +29,20 @@ class Access(NamedTuple):
 
 
 @functools.cache
+def definition(code: CodeType) -> ast.FunctionDef | None:
+    """A function's syntax tree, if its source can be found."""
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
+    except (OSError, SyntaxError):
+        return None
+    return tree if isinstance(tree, ast.FunctionDef) else None
+
+
+@functools.cache
 def accesses(function: FunctionType) -> tuple[Access, ...]:
     """Those outside tests. It leaves out weights that are used with quantization in mind."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-    except (OSError, SyntaxError):
-        return ()
-    if not isinstance(tree, ast.FunctionDef) or not function.__code__.co_argcount:
+    tree = definition(function.__code__)
+    if tree is None or not function.__code__.co_argcount:
         return ()
     body = tree.body[1:] if ast.get_docstring(tree) else tree.body
     text = "\n".join(map(ast.unparse, body))
@@ -63,7 +70,7 @@ def _spares_only_int8(access: Access, body: str) -> bool:
 def _is_guarded(access: Access, body: str) -> bool:
     tests = " ".join(ast.unparse(test) for test, _ in access.conditions)
     # A dtype is often taken first and asked about afterwards.
-    return bool(_DECODES.search(body) or _ASKS.search(body if "dtype" in access.path else tests))
+    return bool(DECODES.search(body) or _ASKS.search(body if "dtype" in access.path else tests))
 
 
 def _in_block(block: list[ast.stmt], me: str, given: tuple[Condition, ...]) -> Iterator[Access]:

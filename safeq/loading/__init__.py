@@ -1,6 +1,8 @@
 """`load`: transformers' `from_pretrained`, with the right things quantized."""
 
+import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 from accelerate.utils import patch_environment
@@ -32,10 +34,15 @@ def load(
     """
     require(NO_LOAD)
     arguments = prepare_arguments(name, model_class, quantization_config, kwargs)
+    return read(functools.partial(model_class.from_pretrained, name), arguments)
+
+
+def read(from_pretrained: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """Read the weights, with the `arguments` that `prepare_arguments` gave, and patch the model."""
     try:
         # transformers' threads would read all dense experts before the first is quantized.
         with patch_environment(HF_DEACTIVATE_ASYNC_LOAD="1"):
-            result = model_class.from_pretrained(name, **arguments)
+            result = from_pretrained(**arguments)
     except Stop as stop:
         raise stop.error from None
     patch(result[0] if isinstance(result, tuple) else result)  # with `output_loading_info`

@@ -1,0 +1,68 @@
+"""A framework that computes a layer by itself, as axolotl's LoRA kernels do, is named."""
+
+from types import MethodType
+
+import bitsandbytes as bnb
+import pytest
+import torch
+
+import safeq
+from tests import builders
+from tests.layers.paths import assert_exact, operations
+
+
+def decoded(layer):
+    weight = layer.base_layer.weight
+    return bnb.functional.dequantize_4bit(weight.data, getattr(weight, "quant_state", None))
+
+
+def project(layer, x):
+    adapter = layer.lora_B["default"](layer.lora_A["default"](x)) * layer.scaling["default"]
+    return x @ decoded(layer).T + adapter
+
+
+def fused_mlp(self, x):
+    gated = self.act_fn(project(self.gate_proj, x)) * project(self.up_proj, x)
+    return self.down_proj(gated)
+
+
+def by_name(*names):
+    def fused_by_name(self, x):
+        gate, up = (project(getattr(self, name), x) for name in names)
+        return self.down_proj(self.act_fn(gate) * up)
+
+    return fused_by_name
+
+
+def call(layer, x):
+    return layer(x)
+
+
+def calling_mlp(self, x):
+    """Like Liger's, it replaces the forward and still calls the layers."""
+    return self.down_proj(self.act_fn(call(self.gate_proj, x)) * self.up_proj(x))
+
+
+@pytest.mark.parametrize(
+    ("forward", "bypassed"),
+    [(fused_mlp, 2), (by_name("gate_proj", "up_proj"), 2), (calling_mlp, 0)],
+)
+def test_the_report_names_the_layers_that_are_not_called(device, forward, bypassed):
+    base = builders.tiny_llama("nf4", device, dtype=torch.float32)
+    report = safeq.patch(base)
+    model, batch = (
+        builders.with_lora(base, target_modules="all-linear"),
+        builders.token_batch(device),
+    )
+    expected = model(**batch).logits
+    mlp = base.model.layers[1].mlp
+    mlp.forward = MethodType(forward, mlp)
+    with operations() as seen:
+        assert_exact(model(**batch).logits, expected)
+    assert len(seen) == 14 - bypassed
+
+    names = ["model.layers.1.mlp.gate_proj", "model.layers.1.mlp.up_proj"][:bypassed]
+    for findings in report.findings, safeq.check(base, batch).findings:
+        assert [(f.code, f.where) for f in findings] == [("other-kernels", n) for n in names]
+        assert all(f"{__name__}.{forward.__name__} decodes" in f.message for f in findings)
+    assert report.ok
