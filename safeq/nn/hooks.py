@@ -95,4 +95,12 @@ def _only_places(module: nn.Module) -> bool:
     plain = (hook is None and OLD_FORWARD not in module.__dict__) or (
         type(hook) is AlignDevicesHook and not (hook.offload or hook.io_same_device or hook.no_grad)
     )
-    return plain and not forward_replaced(module)
+    return plain and (not forward_replaced(module) or _is_swifts_move(module))
+
+
+def _is_swifts_move(module: nn.Module) -> bool:
+    """ms-swift wraps every lora_A and lora_B, only to bring the input to the weight's device."""
+    function = getattr(module.__dict__["forward"], "__func__", None)
+    name = getattr(function, "__module__", None), getattr(function, "__name__", None)
+    ours = _is_own(module.__dict__.get("forward_origin"), module)
+    return ours and name == ("swift.tuners.peft", "keep_device_forward")
