@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from safeq import backends, experts, ops
+from safeq.diagnosis.other_kernels import taken_over
 from safeq.diagnosis.structure import find_structural_faults
 from safeq.nn import LoraLinear, QuantizedLinear, adoption
 from safeq.nn.hooks import forward_replaced
@@ -78,11 +79,14 @@ def _runs_its_own_code(base: nn.Module) -> bool:
 
 def _routes(model: nn.Module) -> dict[str, list[str]]:
     routes: dict[str, list[str]] = {}
+    taken = taken_over(model)
     for name, outer, base in layers_of(model):
         if _runs_its_own_code(base):
             continue
         route = "stock bitsandbytes, not patched"
-        if isinstance(base, QuantizedLinear):
+        if base in taken:
+            route = f"not on safeq: {taken[base]} reads the weight itself"
+        elif isinstance(base, QuantizedLinear):
             route = f"{_adapter_route(outer, base)}; {_base_route(base)}"
         routes.setdefault(route, []).append(name)
     for name, stack, how in experts.describe(model):

@@ -8,7 +8,7 @@ import torch
 
 import safeq
 from tests import builders
-from tests.layers.paths import assert_exact, operations
+from tests.layers.paths import assert_exact, inputs, operations, projection, run
 
 
 def decoded(layer):
@@ -65,4 +65,23 @@ def test_the_report_names_the_layers_that_are_not_called(device, forward, bypass
     for findings in report.findings, safeq.check(base, batch).findings:
         assert [(f.code, f.where) for f in findings] == [("other-kernels", n) for n in names]
         assert all(f"{__name__}.{forward.__name__} decodes" in f.message for f in findings)
+    routes = {name: route for route, layers in report.routes.items() for name in layers}
+    assert [name for name, route in routes.items() if "adapter fused" not in route] == names
     assert report.ok
+
+
+@pytest.mark.parametrize(("package", "path"), [("swift.tuners.peft", "fused"), ("mine", "base")])
+def test_only_ms_swifts_own_wrapper_keeps_the_adapter_fused(device, package, path):
+    def keep_device_forward(self, x):
+        return self.forward_origin(x.to(self.weight.device))
+
+    keep_device_forward.__module__ = package
+    model = builders.lora_model("nf4", device)
+    safeq.patch(model)
+    layer, x = projection(model), inputs(device)
+    for factor in layer.lora_A["default"], layer.lora_B["default"]:
+        factor.forward_origin = factor.forward
+        factor.forward = MethodType(keep_device_forward, factor)
+    assert_exact(run(model, x, [path]), builders.exact_output(layer, x))
+    factor.forward_origin = lambda x: 2 * torch.nn.Linear.forward(factor, x)
+    run(model, x, ["base"])

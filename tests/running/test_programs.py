@@ -85,7 +85,10 @@ def test_trls_command(folder):
         "use_peft: true\nlora_target_modules: all-linear\nload_in_4bit: true\n"
         "use_cpu: true\nmax_steps: 2\nreport_to: none\n"
     )
-    train([*SAFEQ_RUN, "trl", "sft", "--config", "sft.yaml"], folder, ranks=1)
+    flags = ["--matmul", "int8-backward"]
+    report = train([*SAFEQ_RUN, *flags, "trl", "sft", "--config", "sft.yaml"], folder, ranks=1)
+    assert "matmul='int8-backward': the backward product of 14 linear layers" in report
+    assert "multiply_int8" in (folder / "kernels0.json").read_text()
     adapter(folder / "out")
 
 
