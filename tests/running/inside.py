@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 import safeq
 from safeq import backends
-from safeq.graphs.installation import _installed
+from safeq.graphs import Graphs
 from safeq.nn import QuantizedLinear
 from tests import builders
 from tests.experts.models import STACKS, dense_model
@@ -59,7 +59,7 @@ def earlier_reports(saved, capsys):
 def assert_as_by_load(model, expected):
     with backends.record() as kernels:
         logits = model(**BATCH).logits
-    assert kernels and _installed(model)
+    assert kernels and Graphs.found_in(model)
     assert torch.equal(logits, expected(**BATCH).logits)
 
 
@@ -126,7 +126,7 @@ def test_a_dense_model_loads_as_before(saved, cls, capsys):
     stock = STOCK(LlamaForCausalLM, saved / "dense")
     assert torch.equal(model(**BATCH).logits, stock(**BATCH).logits)
     step()
-    assert "safeq" not in capsys.readouterr().err and not _installed(model)
+    assert "safeq" not in capsys.readouterr().err and not Graphs.found_in(model)
 
 
 def test_stocks_signature_and_errors_stay(tmp_path):
@@ -141,7 +141,7 @@ def test_what_load_refuses_and_stock_takes_is_patched(saved):
         model = AutoModelForCausalLM.from_pretrained(saved / "moe", **nf4("int8"))
     with backends.record() as kernels:
         assert model(**BATCH).loss.isfinite()
-    assert kernels and _installed(model)
+    assert kernels and Graphs.found_in(model)
 
 
 def test_stock_never_gets_to_reinitialize_packed_experts(saved):
@@ -180,7 +180,7 @@ def test_the_flags_outlast_peft_checkpointing_and_the_programs_own_patch(saved, 
     assert printed.count("safeq run: ") == 1 and f"safeq run: {saved / 'moe'}\n" in printed
     assert "2 layers: adapter fused" in printed and "training: " in printed
     safeq.patch(model, graphs=False)
-    assert not _installed(model)
+    assert not Graphs.found_in(model)
 
 
 def test_a_second_patch_keeps_the_firsts_repairs(capsys):
