@@ -101,11 +101,12 @@ def against_config(contents: Contents, config: peft.LoraConfig) -> list[Finding]
 def likely_classes(architecture: Any, config: peft.LoraConfig) -> list[Any]:
     """The same base loads under several heads, and the adapter need not say which."""
     named = [(config.auto_mapping or {}).get("base_model_class")]
-    tasks = filter(None, [_TASKS.get(config.task_type or ""), "CAUSAL_LM"])
-    classes = dry_run.model_classes(architecture, named) or [
-        *dry_run.model_classes(architecture, list(architecture.architectures or ())),
-        *dry_run.usual_classes(architecture, *tasks),
-    ]
+    task = _TASKS.get(config.task_type or "", "CAUSAL_LM")
+    saved = dry_run.model_classes(architecture, list(architecture.architectures or ()))
+    usual = dry_run.usual_classes(architecture, task, "CAUSAL_LM")
+    # Heads of different tasks can have one name. But multimodal models are tuned as CAUSAL_LM.
+    likely = [*saved, *usual] if task.endswith("CAUSAL_LM") else [*usual[:1], *saved, *usual]
+    classes = dry_run.model_classes(architecture, named) or likely
     return list(dict.fromkeys(classes))
 
 

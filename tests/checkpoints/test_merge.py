@@ -24,6 +24,7 @@ VISION = dict(
     image_size=16,
     patch_size=8,
 )
+BART = dict(decoder_layers=1, encoder_ffn_dim=64, decoder_ffn_dim=64)
 MODELS = {
     "llama": lambda: dense_model(num_hidden_layers=1),
     "tied": lambda: dense_model(num_hidden_layers=1, tie_word_embeddings=True),
@@ -32,6 +33,8 @@ MODELS = {
     "gpt2": lambda: dense_model("gpt2", num_hidden_layers=1, bos_token_id=1, eos_token_id=2),
     "bert": lambda: dense_model("bert", "AutoModelForPreTraining", num_hidden_layers=1),
     "t5": lambda: dense_model("t5", "AutoModelForSeq2SeqLM", d_ff=64, d_kv=16),
+    "bart": lambda: dense_model("bart", "AutoModelForSeq2SeqLM", TINY_SIZES | BART),
+    "classifier": lambda: dense_model("bert", "AutoModelForSequenceClassification"),
     "vit": lambda: dense_model("vit", "AutoModelForImageClassification", VISION),
     "llava": lambda: dense_model(
         "llava",
@@ -88,8 +91,17 @@ CASES = {
     "conv1d": ("gpt2", dict(use_dora=True)),
     "new head": ("llama", classifier(5)),
     "new head with a bias": ("bert", classifier(3) | dict(target_modules=["query"])),
+    "another task's head": (
+        "classifier",
+        dict(
+            task_type="TOKEN_CLS",
+            target_modules=["query"],
+            loading=dict(cls=transformers.AutoModelForTokenClassification),
+        ),
+    ),
     "bare model": ("llama", dict(loading=dict(cls=transformers.AutoModel))),
     "encoder-decoder": ("t5", dict(task_type="SEQ_2_SEQ_LM", dtype=torch.float16)),
+    "grown buffer": ("bart", dict(tokens=VOCABULARY + 3, target_modules=["q_proj"])),
     "convolution": ("vit", dict(target_modules=r".*(projection|q_proj|query)")),
     "renamed": ("llava", dict(target_modules=["q_proj"], modules_to_save=["linear_1"])),
     "experts": ("qwen3_moe", ON_EXPERTS | dict(rank_pattern={"experts.down_proj": 2})),

@@ -81,6 +81,18 @@ def test_a_template_in_the_adapters_tokenizer_config_wins(job):
     assert transformers.AutoTokenizer.from_pretrained(job.dst).chat_template == "ours"
 
 
+def test_new_tokens_without_their_tokenizer_get_a_warning(tmp_path):
+    job = tuned(tmp_path, dense_model(num_hidden_layers=1), None, tokens=VOCABULARY + 1)
+    assert "no tokenizer is saved beside it" in str(job.merge())
+
+
+def test_a_padding_token_without_an_embedding_stays_out_of_the_config(job):
+    words = [f"word{number}" for number in range(VOCABULARY)]
+    word_tokenizer(*words, pad_token=words[-1]).save_pretrained(job.adapter)
+    job.merge()
+    assert transformers.AutoModelForCausalLM.from_pretrained(job.dst).config.pad_token_id == 0
+
+
 def test_names_on_the_hub(job, monkeypatch):
     def download(name, allow_patterns):
         repository, cached = job.folder / name.removeprefix("someone/"), job.folder / "hub" / name

@@ -3,6 +3,7 @@
 peft thus matches the patterns, sizes the factors and sets their scalings, as in a real load.
 """
 
+import contextlib
 import copy
 import re
 from collections.abc import Callable, Iterator
@@ -116,9 +117,8 @@ class Adapted:
                 yield Finding("missing-tensor", name, message, fix)
 
 
-def fit(base: Contents, saved: Contents, architecture: Any) -> Adapted:
+def fit(base: Contents, adapter: SavedAdapter, architecture: Any) -> Adapted:
     """The adapter on the first of the base's classes that has a place for all its tensors."""
-    adapter = SavedAdapter.read(saved)
     attempts: list[list[Finding]] = []
     for cls in adapters.likely_classes(architecture, adapter.config):
         try:
@@ -131,7 +131,8 @@ def fit(base: Contents, saved: Contents, architecture: Any) -> Adapted:
             attempts.append([adapters.load_failed(failure, _OTHER_BASE)])
     if not attempts:
         raise refusal("config.json", f"transformers has no class {architecture.architectures}.")
-    refuse_errors(adapters.against_config(saved, adapter.config))
+    with contextlib.suppress(LoadFailure):  # its findings name the usual causes
+        refuse_errors(adapters.against_config(adapter.contents, adapter.config))
     closest = min(attempts, key=lambda faults: (faults[0].code == "load-failed", len(faults)))
     raise refusal_of(closest)
 

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,12 @@ from safeq import ops
 from safeq.checkpoints import adapters
 from safeq.checkpoints.adapters import CONFIG, PREFIX
 from safeq.checkpoints.contents import Contents
+from safeq.checkpoints.dry_run import LoadFailure
 from safeq.checkpoints.files import ADAPTER_FILES, Files, read_json
-from safeq.checkpoints.merging.refusal import IN_MEMORY, refusal
+from safeq.checkpoints.merging.refusal import IN_MEMORY, refusal, refusal_of, refuse_errors
 from safeq.errors import CheckpointError
 from safeq.loading.routes import Routes
+from safeq.report import Finding
 from safeq.weights import QuantizedWeight
 
 _CHANGE_THE_BASE = ("pissa", "corda", "astra", "olora", "loftq", "lora_ga")
@@ -28,7 +30,7 @@ _WRAPPING = r"\.(?:base_layer|original_module|token_adapter|modules_to_save\.[^.
 _LORA_KEY = re.compile(rf"{re.escape(PREFIX)}(?P<layer>.+?)\.lora_.+")
 
 
-def find_files(source: Path) -> Files:
+def _find_files(source: Path) -> Files:
     """`source` is an adapter's folder, or a file in it."""
     if source.is_file() and source.name != CONFIG:
         return Files.at(source)
@@ -45,13 +47,28 @@ def find_files(source: Path) -> Files:
 
 @dataclass
 class SavedAdapter:
+    contents: Contents
     config: Any
     tensors: dict[str, Tensor]  # mapped from the file
+    warnings: list[Finding]
+
+    @property
+    def folder(self) -> Path:
+        return self.contents.files.folder
 
     @classmethod
-    def read(cls, contents: Contents) -> "SavedAdapter":
-        config = adapters.parse_config(read_json(contents.files.folder / CONFIG))
+    def read(cls, source: Path) -> "SavedAdapter":
+        """Refuses all that shows without the base, which may be a long download."""
+        contents = Contents(_find_files(source))
+        try:
+            config = adapters.parse_config(read_json(contents.files.folder / CONFIG))
+        except LoadFailure as failure:
+            raise refusal_of([adapters.load_failed(failure, "Or upgrade peft.")]) from failure
         _refuse_unsupported(config)
+        if contents.damage:
+            raise contents.damage[0]
+        findings = [*contents.findings, *adapters.factor_findings(contents)]
+        refuse_errors(finding for finding in findings if finding.code != "untrained-adapter")
         if config.init_lora_weights in _FROM_DATA:
             config.init_lora_weights = True
         tensors = {key: contents.tensors[key].detach() for key in contents.dense_outline()}
@@ -59,7 +76,7 @@ class SavedAdapter:
             weight = QuantizedWeight.of(contents.read(prefix).weight)
             values = ops.decode(weight, torch.float32).view(contents.shape_of(prefix))
             tensors[contents.keys_of(prefix)[0]] = values
-        return cls(config, tensors)
+        return cls(contents, config, tensors, [replace(f, severity="warning") for f in findings])
 
     def variants(self, model: Any) -> Iterator["SavedAdapter"]:
         """The adapter as saved, and then under the names that transformers has given since.
@@ -74,7 +91,7 @@ class SavedAdapter:
             for old, key in keys.items():
                 if pattern and key in pattern:
                     pattern[re.escape(moved[old])] = pattern[key]
-        yield SavedAdapter(copy.deepcopy(config), self.tensors)
+        yield replace(self, config=copy.deepcopy(config))
         if not moved:
             return
         tensors = {}
@@ -85,7 +102,7 @@ class SavedAdapter:
             layers = {match["layer"] for match in map(_LORA_KEY.fullmatch, tensors) if match}
             config.target_modules = "|".join(map(re.escape, sorted(layers)))
             config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
-        yield SavedAdapter(config, tensors)
+        yield replace(self, config=config, tensors=tensors)
 
     def labels(self, model: Any) -> int | None:
         """The number of labels of the adapter's head, if that is not the model's."""
@@ -117,9 +134,7 @@ class SavedAdapter:
                 and tensor.ndim == 2
             ):
                 return tensor.shape[axis] if tensor.shape[axis] != len(module.weight) else None
-        tokens = self.config.trainable_token_indices or []
-        lists = tokens.values() if isinstance(tokens, dict) else [tokens]
-        needed = 1 + max((index for indices in lists for index in indices), default=0)
+        needed = 1 + max(_trained_tokens(self.config), default=0)
         return needed if needed > embedding.num_embeddings else None
 
 
@@ -151,7 +166,11 @@ def _refuse_unsupported(config: Any) -> None:
             "If BASE is that changed model, set init_lora_weights to true. Otherwise save the "
             "adapter again, with path_initial_model_for_weight_conversion.",
         )
+    if not all(type(index) is int and 0 <= index < 2**31 for index in _trained_tokens(config)):
+        raise refusal(CONFIG, "trainable_token_indices holds something that is no token's id.")
+
+
+def _trained_tokens(config: Any) -> list[Any]:
     tokens = config.trainable_token_indices or []
-    for indices in tokens.values() if isinstance(tokens, dict) else [tokens]:
-        if not all(type(index) is int and 0 <= index < 2**31 for index in indices):
-            raise refusal(CONFIG, "trainable_token_indices holds something that is no token's id.")
+    lists = tokens.values() if isinstance(tokens, dict) else [tokens]
+    return [index for ids in lists for index in (ids if isinstance(ids, list) else [ids])]

@@ -11,22 +11,21 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from safeq.checkpoints import adapters, copying, dry_run, inspection
+from safeq.checkpoints import copying, dry_run, inspection
 from safeq.checkpoints.architecture import needs_safeq_load
 from safeq.checkpoints.contents import Contents, is_bitsandbytes
 from safeq.checkpoints.conversion import require_loadable
-from safeq.checkpoints.dry_run import LoadFailure
 from safeq.checkpoints.files import ADAPTER_FILES, loaded_sets, locate, read_json
 from safeq.checkpoints.merging import companions
 from safeq.checkpoints.merging.adapted import fit
-from safeq.checkpoints.merging.adapter import find_files
+from safeq.checkpoints.merging.adapter import SavedAdapter
 from safeq.checkpoints.merging.quantization import Quantization, require_agreement
-from safeq.checkpoints.merging.refusal import IN_MEMORY, refusal, refuse_errors
+from safeq.checkpoints.merging.refusal import IN_MEMORY, refusal
 from safeq.checkpoints.merging.results import Results
 from safeq.checkpoints.merging.weights import write_weights
 from safeq.diagnosis.skip_list import skips_for
 from safeq.errors import CheckpointError
-from safeq.experts import interface
+from safeq.experts.interface import is_supported
 from safeq.merging import saving
 from safeq.report import Finding, Report
 
@@ -67,17 +66,12 @@ def merge_checkpoint(
     """
     target = Path(dst).expanduser()
     copying.refuse_existing(target)
-    saved, findings = _read_adapter(locate(adapter, also=companions.OF_ADAPTER), target)
-    source = locate(base, also=companions.OF_BASE)
-    contents, architecture = _read_base(source, target, layout)
+    saved = SavedAdapter.read(locate(adapter, also=companions.OF_ADAPTER))
+    copying.refuse_inside(target, saved.folder)
+    contents, architecture = _read_base(locate(base, also=companions.OF_BASE), target, layout)
     require_agreement(contents, trained_on, skip, quantized)
-    beside = companions.Companions(contents.files.folder, saved.files.folder)
-    try:
-        adapted = fit(contents, saved, architecture)
-    except LoadFailure as failure:
-        raise refusal(
-            adapters.CONFIG, f"peft cannot read it. {failure}", code="load-failed"
-        ) from failure
+    beside = companions.Companions(contents.files.folder, saved.folder)
+    adapted = fit(contents, saved, architecture)
     results = Results(adapted, Quantization(adapted.base, trained_on, skip), dtype)
 
     model = adapted.model
@@ -90,24 +84,13 @@ def merge_checkpoint(
         if quantized:
             model.config.quantization_config = _settings(results)
         model.config.architectures = [type(model).__name__]
-        model.config.to_json_file(staged / "config.json")
+        model.config.save_pretrained(staged)
 
-    findings += _notes(results, quantized)
+    findings = [*saved.warnings, *_notes(results, quantized, beside)]
     form = "quantized as the base is, the rest in" if quantized else "dense, in"
     result = f"{type(model).__name__}, {form} {str(results.precision.dtype).partition('.')[2]}"
     used = f"{base}, {_describe(contents, results.quantization)}"
     return Outcome(used, result, beside.describe(), tally.kept.share, findings)
-
-
-def _read_adapter(source: Path, target: Path) -> tuple[Contents, list[Finding]]:
-    contents = Contents(find_files(source))
-    copying.refuse_inside(target, contents.files.folder)
-    read_json(contents.files.folder / adapters.CONFIG)
-    if contents.damage:
-        raise contents.damage[0]
-    findings = [*contents.findings, *adapters.factor_findings(contents)]
-    refuse_errors(finding for finding in findings if finding.code != "untrained-adapter")
-    return contents, [replace(finding, severity="warning") for finding in findings]
 
 
 def _read_base(source: Path, target: Path, layout: str | None) -> tuple[Contents, Any]:
@@ -140,21 +123,27 @@ def _settings(results: Results) -> Any:
     settings = copy.copy(results.quantization.settings)
     packed = {name.rpartition(".")[0] for name in results.packed}
     modules = results.adapted.model.named_modules()
-    layers = [
-        n for n, m in modules if isinstance(m, nn.Linear | Conv1D) or interface.is_supported(m)
-    ]
+    layers = [n for n, m in modules if isinstance(m, nn.Linear | Conv1D) or is_supported(m)]
     dense, listed = [n for n in layers if n not in packed], settings.llm_int8_skip_modules
     settings.llm_int8_skip_modules = skips_for(dense, sorted(packed), listed)
     return settings
 
 
-def _notes(results: Results, quantized: bool) -> Iterator[Finding]:
+def _notes(results: Results, quantized: bool, beside: companions.Companions) -> Iterator[Finding]:
     base = results.base
     for finding in inspection.repair_findings(base.contents, ""):
         yield replace(finding, severity="repaired")
     message = f"{type(base.model).__name__} does not use this tensor of BASE, so it is left out."
     for key in base.unused:
         yield Finding("unused-tensor", key, message, "None, unless it should be used.", "warning")
+    vocabularies = [
+        getattr(m.config.get_text_config(), "vocab_size", 0)
+        for m in (base.model, results.adapted.model)
+    ]
+    if vocabularies[0] < vocabularies[1] and beside.tokenizer == beside.base:
+        message = "The adapter has more tokens than BASE, but no tokenizer is saved beside it."
+        fix = "Save the tokenizer of the training into DST."
+        yield Finding("missing-file", "tokenizer.json", message, fix, "warning")
     if quantized and any(results.outline[name].dim() == 3 for name in results.packed):
         yield needs_safeq_load("as bitsandbytes' fused stacks")
 
@@ -164,5 +153,6 @@ def _describe(contents: Contents, quantization: Quantization) -> str:
         formats = {form._replace(layout="row").describe() for form in contents.formats.values()}
         return f"as it is saved: {'; '.join(sorted(formats))}"
     if quantization.names:
-        return f"after quantizing {len(quantization.names)} of its weights to {quantization.trained_on}"
+        count = len(quantization.names)
+        return f"after quantizing {count} of its weights to {quantization.trained_on}"
     return "dense as it is saved. If the adapter was trained on it quantized, see --trained-on"

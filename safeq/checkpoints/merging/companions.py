@@ -34,6 +34,7 @@ _TOKENIZER = (
 _TEMPLATES = ("chat_template.*", "additional_chat_templates/*")
 _SETTINGS = ("*processor_config.json", "normalizer.json", GENERATION_CONFIG_NAME)
 _ONLY_THE_BASES = ("LICEN[CS]E*", "NOTICE*", "USE_POLICY*", "*.py")  # its config may name the code
+_PARSED = ("config.json", "tokenizer.json", "tokens_map.json", "tokens.json", "template.json")
 OF_ADAPTER = (*_TOKENIZER, *_TEMPLATES, *_SETTINGS)
 OF_BASE = (*OF_ADAPTER, *_ONLY_THE_BASES)
 
@@ -52,7 +53,7 @@ class Companions:
             stale |= _find(base, _TEMPLATES)
         self.files = {name: at for name, at in self.files.items() if name not in stale} | newer
         for name, path in self.files.items():
-            if name.endswith("config.json"):
+            if name.endswith(_PARSED):
                 read_json(path)
 
     def describe(self) -> str:
@@ -60,24 +61,31 @@ class Companions:
         return f"from {self.tokenizer}" if found else "none, since neither folder has one"
 
     def write(self, model: Any, folder: Path) -> None:
-        """All files but the model's config, which may have changed afterwards."""
+        """All files but the model's config, which this brings into line with them."""
         for name, path in self.files.items():
             (folder / name).parent.mkdir(exist_ok=True)
-            copy = copying.copy_as_utf8 if path.suffix == ".json" else shutil.copyfile
+            copy = copying.copy_as_utf8 if name.endswith(_PARSED) else shutil.copyfile
             copy(path, folder / name)
         self._name_labels(model.config)
-        saved = read_config(folder, GENERATION_CONFIG_NAME)
-        if not model.can_generate():
-            (folder / GENERATION_CONFIG_NAME).unlink(missing_ok=True)
-        elif saved is None:  # old configs hold these settings themselves
-            model.generation_config = GenerationConfig.from_model_config(
-                read_json(self.base / "config.json")
-            )
+        try:
+            with dry_run.attempt():
+                self._settle_generation(model, folder)
+        except LoadFailure as failure:
+            raise CheckpointError(
+                f"Cannot read the tokenizer or generation config in {self.adapter}. {failure}"
+            ) from failure
+
+    def _settle_generation(self, model: Any, folder: Path) -> None:
+        path, saved = folder / GENERATION_CONFIG_NAME, read_config(folder, GENERATION_CONFIG_NAME)
+        if saved is None:  # old configs hold these settings themselves
+            settings = GenerationConfig.from_model_config(read_json(self.base / "config.json"))
         else:
-            model.generation_config = GenerationConfig.from_dict(saved)
-        aligned = self._align_special_tokens(model, folder)
-        if model.can_generate() and (aligned or saved is None):
-            model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
+            settings = GenerationConfig.from_dict(saved)
+        model.generation_config = settings
+        if self._align_special_tokens(model, folder) or saved is None:
+            settings.to_json_file(path)
+        if not model.can_generate():
+            path.unlink()
 
     def _name_labels(self, config: Any) -> None:
         """Some trainers save the model's config beside the adapter."""
@@ -90,16 +98,14 @@ class Companions:
         """As Trainer does, or a model that was taught a new end of turn would never stop."""
         if _special_tokens(folder) == _special_tokens(self.base):
             return False
-        try:
-            with dry_run.attempt():
-                tokenizer = AutoTokenizer.from_pretrained(
-                    folder, config=model.config, trust_remote_code=False
-                )
-                align_special_tokens(model, tokenizer)
-        except LoadFailure as failure:
-            raise CheckpointError(
-                f"Cannot read the tokenizer in {self.adapter}. {failure}"
-            ) from failure
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, config=model.config, trust_remote_code=False
+        )
+        ids = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id
+        size = getattr(model.config.get_text_config(), "vocab_size", 0)
+        if any(number is not None and number >= size for number in ids):
+            return False  # it has no embedding, and the config would no longer load
+        align_special_tokens(model, tokenizer)
         return True
 
 

@@ -5,8 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from transformers import BitsAndBytesConfig
 
+from safeq.checkpoints.contents import Contents
 from safeq.checkpoints.merging.base import Base
 from safeq.checkpoints.merging.refusal import refusing
 from safeq.errors import CheckpointError
@@ -22,6 +24,7 @@ class Quantization:
 
     def __init__(self, base: Base, trained_on: str | None, skip: Sequence[str]) -> None:
         self.names: set[str] = base.packed
+        self.dtype: torch.dtype = base.model.config.dtype
         self.settings: Any = None
         self.trained_on = trained_on or ""
         self.kind: Any = self.trained_on.removesuffix("-double")
@@ -29,16 +32,16 @@ class Quantization:
         if base.packed:
             self.settings = _saved_settings(base)
         elif trained_on:
-            self.settings = _settings(self.kind, self.double, base.model.dtype)
+            self.settings = _settings(self.kind, self.double, self.dtype)
             self.names = _chosen(base, self.settings, skip)
 
     def apply(self, matrices: Any, shape: Sequence[int]) -> QuantizedWeight:
         """`matrices` are [outputs, inputs], or a stack's as they are stored."""
-        return quantize_dense(matrices, shape, self.kind, self.double)
+        return quantize_dense(matrices, shape, self.kind, self.double, self.dtype)
 
 
 def require_agreement(
-    contents: Any, trained_on: str | None, skip: Sequence[str], quantized: bool
+    contents: Contents, trained_on: str | None, skip: Sequence[str], quantized: bool
 ) -> None:
     """The options against the base's files."""
     folder = contents.files.folder
@@ -55,7 +58,7 @@ def require_agreement(
         )
 
 
-def _settings(kind: str, double: bool, dtype: Any) -> BitsAndBytesConfig:
+def _settings(kind: str, double: bool, dtype: torch.dtype) -> BitsAndBytesConfig:
     if kind == "int8":
         return BitsAndBytesConfig(load_in_8bit=True)
     return BitsAndBytesConfig(
@@ -70,7 +73,7 @@ def _saved_settings(base: Base) -> BitsAndBytesConfig:
     if base.contents.settings:
         return BitsAndBytesConfig.from_dict(base.contents.settings)
     form = next(iter(base.contents.formats.values()))  # `replace_parameter_4bit` leaves none
-    return _settings(form.kind, bool(form.nested_blocksize), base.model.dtype)
+    return _settings(form.kind, bool(form.nested_blocksize), base.model.config.dtype)
 
 
 def _chosen(base: Base, settings: BitsAndBytesConfig, skip: Sequence[str]) -> set[str]:

@@ -8,6 +8,7 @@ import torch
 from peft.tuners import lora
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
 from safeq.checkpoints.merging.adapted import NAME, Adapted, Site, with_values
@@ -101,9 +102,9 @@ class Results:
         if isinstance(stored, QuantizedWeight) and name not in self.packed:
             stored = Sum(stored).dense(loaded.dtype)
         if isinstance(stored, Tensor) and stored.shape != loaded.shape:
-            added = stored.new_zeros(max(len(loaded) - len(stored), 0), *stored.shape[1:])
-            # The adapter's tokens fill every new row.
-            stored = torch.cat([stored, added]) if len(added) else stored[: len(loaded)]
+            # The vocabulary was resized. The adapter's tokens fill every new row.
+            sizes = reversed([*zip(stored.shape, loaded.shape, strict=True)])
+            stored = F.pad(stored, [side for old, new in sizes for side in (0, new - old)])
         if name not in self.packed or isinstance(stored, QuantizedWeight):
             return stored
         if isinstance(stored, Tensor) and stored.dim() == 2:
