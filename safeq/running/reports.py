@@ -18,6 +18,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from safeq.report import Finding, Report
+from safeq.running.environment import patch_options
 from safeq.weights.live import layers_and_stacks
 
 
@@ -27,6 +28,7 @@ class _Entry:
     layers: weakref.WeakSet[Any]  # they tell a model again under peft's wrapper
     report: Report
     earlier_repairs: list[Finding]
+    steps: int = 0
 
     def text(self) -> str:
         findings = [*self.earlier_repairs, *self.report.findings]
@@ -54,25 +56,33 @@ def print_later(model: nn.Module, report: Report) -> None:
     _waiting.append(_Entry(str(name), layers, report, repairs))
 
 
-def _print_waiting(*_: Any) -> None:
+def _print(entry: _Entry) -> None:
+    _waiting.remove(entry)
+    _reported.update(entry.layers)
+    if _is_main_rank() and (text := entry.text()) not in _printed:
+        _printed.add(text)
+        print(f"\n{text}", file=sys.stderr, flush=True)  # below a progress bar
+
+
+def _after_step(*_: Any) -> None:
     if torch.compiler.is_compiling():
         return
-    while _waiting:
-        entry = _waiting.pop(0)
-        _reported.update(entry.layers)
-        if _is_main_rank() and (text := entry.text()) not in _printed:
-            _printed.add(text)
-            print(f"\n{text}", file=sys.stderr, flush=True)  # below a progress bar
+    for entry in list(_waiting):
+        entry.steps += 1
+        # A budget's first step only measures, so its report would say that nothing is kept.
+        if entry.steps > 1 or "memory" not in patch_options():
+            _print(entry)
 
 
 def _print_at_exit(process: int) -> None:
     if os.getpid() == process:  # and not a fork of it
-        _print_waiting()
+        for entry in list(_waiting):
+            _print(entry)
 
 
 @functools.cache
 def _install() -> None:
-    register_optimizer_step_post_hook(_print_waiting)
+    register_optimizer_step_post_hook(_after_step)
     atexit.register(_print_at_exit, os.getpid())
     inject = BaseTuner.inject_adapter
 

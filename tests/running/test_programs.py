@@ -62,7 +62,7 @@ TORCHRUN = ["torchrun", "--nproc_per_node=2", "--master_addr=127.0.0.1", "--mast
 ACCELERATE = ["accelerate", "launch", "--multi_gpu", "--num_processes=2"]
 ACCELERATE += ["--main_process_ip=127.0.0.1", "--main_process_port={port}"]
 LAUNCHES = {
-    "torchrun": ["safeq", "run", "--graphs", *TORCHRUN],
+    "torchrun": ["safeq", "run", "--graphs", "--memory=1", *TORCHRUN],
     "accelerate": ["safeq", "run", "--graphs", *ACCELERATE],
     "inside accelerate": [*ACCELERATE, "-m", "safeq", "run", "--graphs"],
 }
@@ -74,6 +74,7 @@ def test_two_ranks_train_together(folder, launch):
     command[:2] = SAFEQ_RUN if command[0] == "safeq" else command[:2]
     report = train([*command, HERE / "train.py", "model"], folder, ranks=2)
     assert "training: " in report  # of the graphs
+    assert ("memory: kept 2 of 2 blocks" in report) == (launch == "torchrun"), report
     assert torch.equal(adapter(folder / "adapter0"), adapter(folder / "adapter1"))
 
 
