@@ -16,6 +16,8 @@ from transformers.utils.hub import DownloadKwargs
 from safeq.private import NO_LOAD, require
 from safeq.running.hooks import patch_if_quantized
 
+_TEXT_PARTS = ("decoder", "generator", "text_config")  # where `get_text_config` looks
+
 
 def from_pretrained(
     stock: Callable[..., Any],
@@ -79,7 +81,7 @@ def _saved(name: Any, kwargs: dict[str, Any]) -> Any:
             fields, _ = PreTrainedConfig.get_config_dict(source, **_hub(kwargs))
         except (OSError, ValueError):  # transformers is about to say so in its own words
             return None
-        parts = [fields, *(value for value in fields.values() if isinstance(value, dict))]
+        parts = [fields, *(fields[key] for key in _TEXT_PARTS if isinstance(fields.get(key), dict))]
     return next(filter(None, (part.get("quantization_config") for part in parts)), None)
 
 

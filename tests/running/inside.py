@@ -129,6 +129,15 @@ def test_a_dense_model_loads_as_before(saved, cls, capsys):
     assert "safeq" not in capsys.readouterr().err and not Graphs.found_in(model)
 
 
+def test_a_quantization_config_that_transformers_ignores_quantizes_nothing(saved, tmp_path):
+    shutil.copytree(saved / "dense", tmp_path, dirs_exist_ok=True)
+    teacher = {"teacher": {"quantization_config": {"load_in_4bit": True}}}
+    config = json.loads((tmp_path / "config.json").read_text()) | teacher
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = LlamaForCausalLM.from_pretrained(tmp_path)
+    assert type(model.model.layers[0].mlp.up_proj) is torch.nn.Linear
+
+
 def test_stocks_signature_and_errors_stay(tmp_path):
     assert "cache_dir" in inspect.signature(LlamaForCausalLM.from_pretrained).parameters
     for options in {}, nf4():
