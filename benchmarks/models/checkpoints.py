@@ -75,15 +75,15 @@ def on_disk(model: Model, packed: bool = False) -> tempfile.TemporaryDirectory[s
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
         )
     folder = _folder(config)
-    with Shards(Path(folder.name)) as shards:
-        for name, weight in weights.items():
-            tensors = _by_expert(name, weight) if weight.dim() == 3 else {name: weight}
-            if packed and name.endswith("_proj.weight"):
-                if weight.shape not in quantized:
-                    quantized[weight.shape] = _in_nf4(weight)
-                tensors = {name + end: tensor for end, tensor in quantized[weight.shape].items()}
-            shards.add(tensors)
-        shards.finish()
+    shards = Shards(Path(folder.name))
+    for name, weight in weights.items():
+        tensors = _by_expert(name, weight) if weight.dim() == 3 else {name: weight}
+        if packed and name.endswith("_proj.weight"):
+            if weight.shape not in quantized:
+                quantized[weight.shape] = _in_nf4(weight)
+            tensors = {name + end: tensor for end, tensor in quantized[weight.shape].items()}
+        shards.add(tensors)
+    shards.finish()
     return folder
 
 

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import threading
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -25,6 +26,7 @@ class Tensors(Mapping[str, Any]):
         self._path: Path | None = None
         self._opened: Any = None
         self._bytes_read = 0
+        self._lock = threading.Lock()
         for path in files.shards:
             for key in self._open(path).keys():  # noqa: SIM118 (safe_open is not iterable)
                 if self.shard_of.setdefault(key, path) != path:
@@ -35,7 +37,8 @@ class Tensors(Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         path = self.shard_of[key]
-        opened = self._open(path)
+        with self._lock:
+            opened = self._open(path)
         with _reading(path):
             if isinstance(opened, dict):
                 value = opened[key]

@@ -12,7 +12,6 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from safeq.checkpoints.merging import weights
 from safeq.checkpoints.shards import Shards
 from safeq.cli import main
 from tests.builders import VOCABULARY
@@ -225,6 +224,20 @@ def test_an_untrained_adapter_is_merged_with_a_warning(job):
     torch.testing.assert_close(tensors_in(job.dst), tensors_in(job.base), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("quantized", [False, True])
+def test_the_files_do_not_depend_on_the_number_of_threads(quantized, job):
+    threads, written = torch.get_num_threads(), []
+    try:
+        for count in 1, 4:
+            torch.set_num_threads(count)
+            job.dst = job.folder / str(count)
+            written.append((job.merge(quantized=quantized).kept, contents(job.dst)))
+            assert torch.get_num_threads() == count
+    finally:
+        torch.set_num_threads(threads)
+    assert written[0] == written[1]
+
+
 def test_a_full_disk_leaves_nothing(job, capsys):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, limits[1]))
@@ -237,7 +250,7 @@ def test_a_full_disk_leaves_nothing(job, capsys):
 
 
 def test_sigterm_leaves_nothing(job, monkeypatch):
-    monkeypatch.setattr(weights.Shards, "finish", lambda _: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(Shards, "finish", lambda _: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
         main(job.arguments())
     assert sorted(os.listdir(job.folder)) == ["adapter", "base"]
@@ -252,10 +265,13 @@ def test_shards_hold_tensors_of_any_size_and_number(tmp_path):
         "ünïcode": torch.arange(6).view(2, 3).T,
         **{f"{'long.' * 20}{number}": torch.randn(2) for number in range(1000)},
     }
-    with Shards(tmp_path) as shards:
-        for key, tensor in tensors.items():
-            shards.stream({key: tensor.to("meta")}, tensor.flatten().split(2))
-        shards.finish()
+    shards, places = Shards(tmp_path), {}
+    for key, tensor in tensors.items():
+        places[key] = shards.reserve({key: tensor.to("meta")}) or shards.add({key: tensor})
+    for key in reversed(places):
+        if places[key]:
+            places[key].fill(tensors[key].flatten().split(2))
+    shards.finish()
     torch.testing.assert_close(tensors_in(tmp_path), tensors, rtol=0, atol=0)
     index = config_in(tmp_path, "model.safetensors.index.json")
     assert index["metadata"]["total_size"] == sum(tensor.nbytes for tensor in tensors.values())

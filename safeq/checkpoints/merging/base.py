@@ -95,9 +95,10 @@ class Base:
             return self._dense(source.by_expert()[0][0]).to(like.dtype)
         if only_lines_up(source.converter.operations):
             return Matrices(source.by_expert(), self._dense, like.dtype)
-        if name not in self._spare:
-            self._spare = self._converted(source)
-        return self._spare.pop(name)
+        spare = self._spare  # another thread may replace it
+        if name not in spare:
+            spare = self._spare = self._converted(source)
+        return spare.pop(name)
 
     def _dense(self, key: str) -> Tensor:
         tensor = self.contents.tensors[key].detach()

@@ -21,8 +21,9 @@ from safeq.checkpoints.merging.adapted import fit
 from safeq.checkpoints.merging.adapter import SavedAdapter
 from safeq.checkpoints.merging.quantization import Quantization, require_agreement
 from safeq.checkpoints.merging.refusal import IN_MEMORY, refusal
-from safeq.checkpoints.merging.results import Results
+from safeq.checkpoints.merging.results import Results, Tally
 from safeq.checkpoints.merging.weights import write_weights
+from safeq.checkpoints.merging.workers import taking_torchs_threads
 from safeq.diagnosis.skip_list import skips_for
 from safeq.errors import CheckpointError
 from safeq.experts.interface import is_supported
@@ -66,29 +67,26 @@ def merge_checkpoint(
     """
     target = Path(dst).expanduser()
     copying.refuse_existing(target)
-    saved = SavedAdapter.read(locate(adapter, also=companions.OF_ADAPTER))
-    copying.refuse_inside(target, saved.folder)
-    contents, architecture = _read_base(locate(base, also=companions.OF_BASE), target, layout)
-    require_agreement(contents, trained_on, skip, quantized)
-    beside = companions.Companions(contents.files.folder, saved.folder)
-    adapted = fit(contents, saved, architecture)
-    results = Results(adapted, Quantization(adapted.base, trained_on, skip), dtype)
+    with taking_torchs_threads() as workers:
+        saved = SavedAdapter.read(locate(adapter, also=companions.OF_ADAPTER))
+        copying.refuse_inside(target, saved.folder)
+        contents, architecture = _read_base(locate(base, also=companions.OF_BASE), target, layout)
+        require_agreement(contents, trained_on, skip, quantized)
+        beside = companions.Companions(contents.files.folder, saved.folder)
+        adapted = fit(contents, saved, architecture)
+        results = Results(adapted, Quantization(adapted.base, trained_on, skip), dtype)
 
-    model = adapted.model
-    with copying.staging(target) as staged:
-        staged.mkdir()
-        beside.write(model, staged)
-        tally = write_weights(results, quantized, staged)
-        saving.forget_quantization_and_adapters(model, results.precision.dtype)
-        saving.leave_record(model, None if quantized else tally.record.entry())
-        if quantized:
-            model.config.quantization_config = _settings(results)
-        model.config.architectures = [type(model).__name__]
-        model.config.save_pretrained(staged)
+        with copying.staging(target) as staged:
+            staged.mkdir()
+            beside.write(adapted.model, staged)
+            tally = write_weights(results, quantized, staged, workers)
+            _write_config(results, quantized, tally, staged)
 
     findings = [*saved.warnings, *_notes(results, quantized, beside)]
     form = "quantized as the base is, the rest in" if quantized else "dense, in"
-    result = f"{type(model).__name__}, {form} {str(results.precision.dtype).partition('.')[2]}"
+    result = (
+        f"{type(adapted.model).__name__}, {form} {str(results.precision.dtype).partition('.')[2]}"
+    )
     used = f"{base}, {_describe(contents, results.quantization)}"
     return Outcome(used, result, beside.describe(), tally.kept.share, findings)
 
@@ -116,6 +114,16 @@ def _read_base(source: Path, target: Path, layout: str | None) -> tuple[Contents
         problem = "transformers does not know this model, and safeq runs no code from its folder."
         raise refusal(str(source), problem, IN_MEMORY)
     return contents, dry_run.unquantized(architecture)
+
+
+def _write_config(results: Results, quantized: bool, tally: Tally, folder: Path) -> None:
+    model = results.adapted.model
+    saving.forget_quantization_and_adapters(model, results.precision.dtype)
+    saving.leave_record(model, None if quantized else tally.record.entry())
+    if quantized:
+        model.config.quantization_config = _settings(results)
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
 
 
 def _settings(results: Results) -> Any:

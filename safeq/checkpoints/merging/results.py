@@ -31,6 +31,11 @@ class Tally:
     kept: Kept = field(default_factory=Kept)
     record: Record = field(default_factory=Record)
 
+    def include(self, other: "Tally") -> None:
+        for mine, theirs in (self.kept, other.kept), (self.record, other.record):
+            for name, value in vars(theirs).items():  # sums, and lists
+                setattr(mine, name, getattr(mine, name) + value)
+
 
 class Results:
     """`outline` has their shapes and dtypes, and `packed` the names of those that are quantized."""

@@ -1,8 +1,11 @@
 """Writing the merged weights under the keys that `save_pretrained` would give them."""
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +18,8 @@ from transformers.core_model_loading import (
 
 from safeq.checkpoints.merging.refusal import refusing
 from safeq.checkpoints.merging.results import Results, Tally
-from safeq.checkpoints.shards import Shards
+from safeq.checkpoints.merging.workers import in_order
+from safeq.checkpoints.shards import Place, Shards
 from safeq.experts.packing import as_stack_keys
 from safeq.experts.saving import save_as_they_are
 from safeq.loading.routes import only_lines_up
@@ -25,36 +29,55 @@ from safeq.weights.fields import Reading, Sample
 from safeq.weights.serialized import stock_tensors
 
 
-def write_weights(results: Results, quantized: bool, folder: Path) -> Tally:
+class _Done(NamedTuple):
+    unwritten: dict[str, Tensor]  # under the model's names
+    tally: Tally
+    values: int
+
+
+def write_weights(results: Results, quantized: bool, folder: Path, workers: int) -> Tally:
     """Also makes the config of `results`' model say which weights are still tied."""
-    model, tally = results.adapted.model, Tally()
+    model, shards, tally = results.adapted.model, Shards(folder), Tally()
     packed = results.packed if quantized else set()
     with refusing():
         copies = _settle_ties(model, results)
-    names = [name for name in results.outline if name not in copies]
+    outline = {name: tensor for name, tensor in results.outline.items() if name not in copies}
     vars(model).pop(CONVERSIONS, None)  # the architecture's usual ones, not the base's
     save_as_they_are(model, packed)
-    total = sum(results.outline[name].numel() for name in names)
+
+    def jobs() -> Iterator[tuple[Callable[[], _Done], int]]:
+        for group, converter in _groups(model, list(outline)):
+            name, place = group[0], None
+            if name not in packed and (converter is None or only_lines_up(converter.operations)):
+                place = shards.reserve(_in_stored_order(model, name, outline[name]))
+            size = sum(outline[name].nbytes for name in group)
+            yield partial(_compute, results, group, name in packed, place), size
+
+    largest_shard = max(path.stat().st_size for path in results.base.contents.files.shards)
+    total = sum(tensor.numel() for tensor in outline.values())
     pause = 0.1 if sys.stderr.isatty() else 30  # a log gets a line now and then
-    with (
-        Shards(folder) as shards,
-        tqdm(
-            None, "Merging", total, unit=" weights", unit_scale=True, mininterval=pause
-        ) as progress,
-    ):
-        for group, converter in _groups(model, names):
-            with refusing(group[0]):
-                if group[0] in packed:
-                    shards.add(revert_weight_conversion(model, _packed(results, group[0], tally)))
-                elif converter is None or only_lines_up(converter.operations):
-                    outline = _in_stored_order(model, group[0], results.outline[group[0]])
-                    shards.stream(outline, results.dense(group[0], tally))
-                else:
-                    tensors = {name: results.whole(name, tally) for name in group}
-                    shards.add(revert_weight_conversion(model, tensors))
-            progress.update(sum(results.outline[name].numel() for name in group))
-        shards.finish()
+    progress = tqdm(None, "Merging", total, unit=" weights", unit_scale=True, mininterval=pause)
+    with progress, closing(in_order(jobs(), workers, largest_shard)) as finished:
+        for done in finished:
+            if done.unwritten:
+                shards.add(revert_weight_conversion(model, done.unwritten))
+            tally.include(done.tally)
+            progress.update(done.values)
+    shards.finish()
     return tally
+
+
+@torch.no_grad()
+def _compute(results: Results, group: list[str], packed: bool, place: Place | None) -> _Done:
+    tally, unwritten = Tally(), {}
+    with refusing(group[0]):
+        if place:
+            place.fill(results.dense(group[0], tally))
+        elif packed:
+            unwritten = _packed(results, group[0], tally)
+        else:
+            unwritten = {name: results.whole(name, tally) for name in group}
+    return _Done(unwritten, tally, sum(results.outline[name].numel() for name in group))
 
 
 def _settle_ties(model: Any, results: Results) -> set[str]:
