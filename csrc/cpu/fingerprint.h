@@ -4,7 +4,7 @@
 // sum. The key depends on the word's position, and sums can be taken in any order, by any threads.
 #pragma once
 
-#include "kernels.h"
+#include "values.h"
 
 namespace safeq {
 namespace {
@@ -25,6 +25,7 @@ inline Words hash_piece(const uint8_t* data, int64_t size, uint64_t position) {
   };
   int64_t at = 0;
   for (; at + int64_t(sizeof(words)) <= size; at += sizeof(words)) {
+    prefetch_next_page(data + at);
     std::memcpy(&words, data + at, sizeof(words));
     add();
   }

@@ -40,6 +40,7 @@ template <int kCount, class T>
 #pragma GCC unroll 4
       for (int f = 0; f < kFeatures; ++f) {
         const int64_t row = std::min(first + f, height - 1);
+        prefetch_next_page(matrix + (row + kFeatures) * width + i);
         const Vector values = Vector(load(matrix + row * width + i, count));
 #pragma GCC unroll 4
         for (int t = 0; t < kCount; ++t)

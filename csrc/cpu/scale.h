@@ -9,19 +9,30 @@ namespace {
 
 inline bool worth_threads(int64_t rows, int width) { return rows * width >= 1 << 16; }
 
+// Even a team of one takes OpenMP longer than a row takes here.
+template <class Body>
+inline void for_each(int64_t count, bool parallel, Body body) {
+  if (parallel) {
+#pragma omp parallel for
+    for (int64_t i = 0; i < count; ++i) body(i);
+  } else {
+    for (int64_t i = 0; i < count; ++i) body(i);
+  }
+}
+
 void scale_rows(Values out, Values z, const float* gains, Values bias, int64_t rows, int width) {
-  const Buffer<float> widened(1, 1, bias.data ? width : 0);
-  float* const added = bias.data ? widened.of(0)[0] : nullptr;
+  std::vector<float> widened(bias.data ? round_up(width, kFloats) : 0);
+  float* const added = bias.data ? widened.data() : nullptr;
   if (added)
     with_type(bias.data, bias.dtype, [&](auto all) { copy_padded(all, width, added, width); });
   with_type(out.data, out.dtype, [&](auto to) {
     with_type(z.data, z.dtype, [&](auto from) {
-#pragma omp parallel for if (worth_threads(rows, width))
-      for (int64_t row = 0; row < rows; ++row)
+      for_each(rows, worth_threads(rows, width), [&](int64_t row) {
         for_vectors(0, width, [&](int i, int count) {
           const Floats scaled = load(from + row * width + i, count) * load(gains + i, count);
-          store(to + row * width + i, added ? scaled + load(added + i) : scaled, count);
+          store(to + row * width + i, added ? scaled + load(added + i, count) : scaled, count);
         });
+      });
     });
   });
 }

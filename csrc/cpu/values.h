@@ -20,6 +20,11 @@ inline void with_type(Void* base, Dtype dtype, Body body) {
   else body(static_cast<half*>(address));
 }
 
+// The processor's own prefetching stops at the end of each page.
+inline void prefetch_next_page(const void* address) {
+  __builtin_prefetch(static_cast<const char*>(address) + 4096, 0, 2);
+}
+
 // Calls `body(i, count)` for each vector of a range. Only the last one's count is not a constant.
 template <class Body>
 [[gnu::always_inline]] inline void for_vectors(int begin, int end, Body body) {
