@@ -30,6 +30,7 @@ TARGET = 1.15  # on a CPU, times LoRA's time
 TOLERANCE = 0.05  # from stock's result, which for int8 has rounded activations
 LORA, DORA, MIXED = "lora", "dora", "four adapters"
 NAMES = ["default", "second", "third", "fourth"]
+STACK_WEIGHTS = 2**26  # more than a CPU's caches hold
 PROMPT, NEW_TOKENS = 8, 24
 
 
@@ -46,6 +47,7 @@ class Job(NamedTuple):
 MODEL_JOBS = [
     Job("token", 1, 1, DORA),
     Job("token", 4, 1, MIXED),
+    Job("token", 16, 1, MIXED),
     Job("forward", 4, 64, MIXED),
     Job("step", 2, 256, DORA),
     Job("checkpointed step", 2, 256, DORA),
@@ -80,13 +82,13 @@ def add_adapters(model: Any, device: torch.device) -> Any:
 
 
 def with_gradients(model: Any, forward: Callable[[], Tensor], *inputs: Tensor) -> Tensor:
-    """A forward and a backward pass. Each B then changes, so that no norm serves two steps."""
+    """A forward and a backward pass. A and B then change, so that no norm serves two steps."""
     output = forward()
     trained = [p for p in model.parameters() if p.requires_grad]
     torch.autograd.grad(output, [*trained, *inputs], torch.ones_like(output))
     for parameter in trained:
-        if parameter.ndim == 2 and parameter.shape[0] > parameter.shape[1]:
-            parameter.data[0, 0].neg_()
+        if parameter.ndim == 2:
+            parameter.data[0, 0] += 1e-6
     return output.detach()
 
 
@@ -120,8 +122,7 @@ class Layers:
     jobs = LAYER_JOBS
 
     def __init__(self, case: Case, contender: str, device: torch.device) -> None:
-        # Together they are larger than the caches.
-        stack = stacks.build(case, max(2**26 // case.weights, 2), device)
+        stack = stacks.build(case, max(STACK_WEIGHTS // case.weights, 1), device)
         contenders.set_repacking(stack.model, contender)
         self.model, self.layers = add_adapters(stack.model, device), stack.layers
         self.case, self.device = case, device
@@ -145,7 +146,8 @@ def sample(subject: Subject, job: Job, feature: str, device: torch.device, first
     """Microseconds a token or a call. The `first` gives a result and its added GiB instead."""
     subject.model.set_adapter(DORA if feature == DORA else NAMES[0])
     subject.model.train(training := job.activity.endswith("step"))
-    work, count = subject.work(job, {"adapter_names": NAMES} if feature == MIXED else {})
+    names = NAMES * (job.batch // len(NAMES))
+    work, count = subject.work(job, {"adapter_names": names} if feature == MIXED else {})
     with torch.set_grad_enabled(training):
         if first:
             result = work()

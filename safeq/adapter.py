@@ -22,7 +22,7 @@ class Adapter(NamedTuple):
     dropout: float = 0.0
     bias: torch.Tensor | None = None  # B's
     mask: Mask | None = None
-    magnitude: torch.Tensor | None = None  # DoRA's, which only `ops.gains` reads
+    magnitude: torch.Tensor | None = None  # DoRA's, which no kernel reads
 
     @staticmethod
     def saved(

@@ -44,7 +44,6 @@ def unavailable(profile: DeviceProfile, forced: bool) -> str | None:
         return f"safeq._cpu does not load: {error}"
 
 
-@functools.cache
 def fingerprint() -> Callable[..., bytes]:
     """Hashes memory, given each part's address and then its size."""
     return _extension().fingerprint

@@ -11,6 +11,7 @@ from torch.nn.functional import linear
 
 from safeq import dropout, ops
 from safeq.adapter import Adapter, join
+from safeq.ops.norms import is_plain_step
 from safeq.ops.precision import dtypes_of
 from safeq.weights import QuantizedWeight
 
@@ -27,10 +28,11 @@ def dora_output(
     compute_dtype: torch.dtype | None, matmul: ops.Matmul | None,
 ) -> Tensor:  # fmt: skip
     """Some of the adapters have a magnitude. Only one that is alone may have dropout."""
-    shape, device_type = x.shape, "cuda" if x.is_cuda else x.device.type
     few = are_few(x)
-    next_token = few and (len(shape) < 3 or shape[-2] == 1)
-    dtype = x.dtype
+    next_token = few and (x.ndim < 3 or x.shape[-2] == 1)
+    if next_token and len(adapters) == 1 and is_plain_step(x, bias, adapters[0]):
+        return ops.linear(x, weight, bias, adapters[0], compute_dtype, matmul)
+    dtype, device_type = x.dtype, "cuda" if x.is_cuda else x.device.type
     gains: list[Tensor | None] = []
     for adapter in adapters:
         if adapter.magnitude is None:
@@ -55,7 +57,7 @@ def scaled_output(
     fused = 1
     while (gain := gains[fused - 1]) is None:
         fused += 1
-    first = adapters[0] if fused == 1 else join(adapters[:fused])
+    first = adapters[0]._replace(magnitude=None) if fused == 1 else join(adapters[:fused])
     wide = in_float32 or fused < len(adapters)
     z = ops.linear(x, weight, None, first, compute_dtype, matmul, torch.float32 if wide else None)
     if fused == len(adapters):
@@ -77,7 +79,7 @@ def _under_dropout(
     # Both products need the mask. torch hashes a whole one quickly only on a CPU, outside a graph.
     hashed = x.is_cpu and not torch.compiler.is_compiling()
     mask = dropout.Mask(dropout.draw(x, probability, "hashed" if hashed else "stored"), probability)
-    scaled = adapter._replace(B=adapter.B * gains[:, None], mask=mask)
+    scaled = adapter._replace(B=adapter.B * gains[:, None], mask=mask, magnitude=None)
     y = ops.linear(x, weight, bias, scaled, compute_dtype, matmul)
     if not x.numel():
         return y

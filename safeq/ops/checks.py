@@ -1,5 +1,7 @@
 """Errors for operands that do not fit. Kernels take addresses, so they check nothing themselves."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -35,3 +37,9 @@ def require_factors(adapter: Adapter, n: int, k: int, device: torch.device) -> N
         raise refuse("A", A, f"[rank, {k}]", device)
     if B.shape != (n, shape[0]) or B.dtype not in FLOATS or B.device != device:
         raise refuse("B", B, f"[{n}, {shape[0]}]", device)
+
+
+def require_magnitude(adapter: Adapter, n: int, device: torch.device) -> None:
+    magnitude: Any = adapter.magnitude
+    if magnitude.shape != (n,) or magnitude.dtype not in FLOATS or magnitude.device != device:
+        raise refuse("DoRA's magnitude", magnitude, f"[{n}]", device)

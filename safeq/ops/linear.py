@@ -91,7 +91,10 @@ def linear(
     matmul: Matmul | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`x @ W.T + bias` plus the adapter's term, under peft's dtype and autocast rules."""
+    """`x @ W.T + bias` plus the adapter's term, under peft's dtype and autocast rules.
+
+    An adapter may have a magnitude only where `norms.is_plain_step` says so.
+    """
     # The checks are spelled out, since each Python call here costs a short batch a few percent.
     form, device, shape, x_dtype = weight.format, weight.data.device, x.shape, x.dtype
     n, k = form.out_features, form.in_features

@@ -5,69 +5,34 @@ As in peft, the norm is a constant to autograd, and W is rounded to the dtype it
 
 import contextvars
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from safeq.adapter import Adapter
-from safeq.backends.alignment import ALIGNMENT, ready, ready_weight
+from safeq.backends.alignment import ready_weight
 from safeq.backends.decoding import decode
-from safeq.backends.dispatch import Kernel, dispatcher
-from safeq.backends.interface import Norms
-from safeq.backends.specs import Math, WeightSpec
+from safeq.backends.dispatch import dispatcher
+from safeq.backends.specs import Math
 from safeq.ops import registered
-from safeq.ops.checks import refuse, require_factors
-from safeq.ops.kept_norms import kept
+from safeq.ops.checks import require_factors, require_magnitude
+from safeq.ops.dora_plans import Gains
+from safeq.ops.gradients import ready_adapter
 from safeq.ops.linear import resolve
-from safeq.ops.planning import Kernels, plan_for
-from safeq.ops.precision import FLOATS
+from safeq.ops.planning import RowNorms, plan_for
 from safeq.ops.watching import transformed, watched
-from safeq.weights import Format, QuantizedWeight
+from safeq.weights import QuantizedWeight
 
 # Set by a caller that knows for how long the adapters stay as they are, and answers for `gains`.
 holder: contextvars.ContextVar[Callable[[QuantizedWeight, Adapter, Math], Tensor] | None]
 holder = contextvars.ContextVar("holder", default=None)
 
 
-@dataclass(frozen=True, slots=True)
-class _Plan:
-    norms: Kernel[Norms]
-
-    def run(self, weight: QuantizedWeight, adapter: Adapter) -> Tensor:
-        """The gains, or for an adapter without its magnitude, the norms."""
-        norms = self.norms.launch(ready_weight(weight), adapter)
-        return norms if adapter.magnitude is None else adapter.magnitude.detach() / norms
-
-
-class RowNorms(NamedTuple):
-    """Asks for the kernel, which is the same for any number of rows."""
-
-    device: torch.device
-    format: Format
-    math: Math
-    rank: int
-    factor_dtype: torch.dtype
-    rows: int = 1
-
-    def build(self, kernels: Kernels) -> _Plan:
-        profile = dispatcher.profile(self.device)
-        math = self.math.on(profile)._replace(decoded=self.format.dtype)
-        return _Plan(
-            kernels(WeightSpec("norms", profile, self.format, math, self.rank, self.factor_dtype))
-        )
-
-
 def _launch(weight: QuantizedWeight, adapter: Adapter, math: Math, next_token: bool) -> Tensor:
-    A, B = adapter.A, adapter.B
-    if not (A.is_contiguous() and B.is_contiguous()) or (A.data_ptr() | B.data_ptr()) % ALIGNMENT:
-        adapter = adapter._replace(A=ready(A), B=ready(B))
-    request = RowNorms(A.device, weight.format, math, A.shape[0], A.dtype)
-    plan: _Plan = dispatcher.plans.get(request) or plan_for(request)
-    if plan.norms.backend == "cpu":
-        return kept(plan.run, weight, adapter, request, next_token)
-    return plan.run(weight, adapter)
+    request = RowNorms(adapter.A.device, weight.format, math, len(adapter.A), adapter.A.dtype)
+    plan: Gains = dispatcher.plans.get(request) or plan_for(request)
+    return plan.of(ready_weight(weight), ready_adapter(adapter), next_token)
 
 
 @torch.library.custom_op(
@@ -92,8 +57,7 @@ def gains(weight: QuantizedWeight, adapter: Adapter, math: Math, next_token: boo
     magnitude, n, device = adapter.magnitude, weight.format.out_features, weight.data.device
     assert magnitude is not None
     require_factors(adapter, n, weight.format.in_features, device)
-    if magnitude.shape != (n,) or magnitude.dtype not in FLOATS or magnitude.device != device:
-        raise refuse("DoRA's magnitude", magnitude, f"[{n}]", device)
+    require_magnitude(adapter, n, device)
     differentiates = magnitude.requires_grad and torch.is_grad_enabled()
     if not (torch.compiler.is_compiling() or differentiates) and (held := holder.get()):
         return held(weight, adapter, math)
@@ -111,3 +75,12 @@ def gains(weight: QuantizedWeight, adapter: Adapter, math: Math, next_token: boo
         return magnitude / torch.linalg.vector_norm(dense, dim=1)
     operands = registered.flatten(weight, Adapter(A, B, scaling), math)
     return magnitude / _registered_norms(next_token, *operands)
+
+
+def is_plain_step(x: Tensor, bias: Tensor | None, adapter: Adapter) -> bool:
+    """Whether `linear` can apply the gains of this call for the next token, which is quicker."""
+    A, B, magnitude = adapter.A, adapter.B, adapter.magnitude
+    if torch.is_grad_enabled() or torch.is_autocast_enabled() or watched(x, bias, A, B, magnitude):
+        return False
+    resolved = not adapter.dropout and type(adapter.scaling) is float and A.dtype == B.dtype
+    return resolved and holder.get() is None and magnitude.is_contiguous()  # type: ignore[union-attr]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from safeq.adapter import Adapter
+from safeq.backends import cpu
 from safeq.backends.alignment import ALIGNMENT, ready, ready_weight
 from safeq.backends.dispatch import LIBRARIES, NAMES, Kernel, dispatcher
 from safeq.backends.interface import Dequantize
@@ -18,6 +19,7 @@ from safeq.backends.specs import AdapterSpec, Grouping, Math, RowsSpec, Spec, We
 from safeq.backends.triton.rotated_tuning import PRODUCT_TILES
 from safeq.dropout import MaskKind
 from safeq.groups import Groups
+from safeq.ops.dora_plans import Gains, Scaled
 from safeq.ops.expert_plans import DequantizedExperts, ExpertByExpert
 from safeq.ops.plans import DenseProduct, Dequantized, Folded, Fused, Plan, Widened
 from safeq.ops.racing import Race, Raced, Verdict
@@ -71,6 +73,7 @@ class Product(NamedTuple):
     given_xa: bool = False
     groups: Grouping | None = None
     in_int8: bool = False  # asked for
+    dora: bool = False
 
     def fused_spec(self) -> WeightSpec:
         profile, form = dispatcher.profile(self.device), self.format
@@ -87,6 +90,8 @@ class Product(NamedTuple):
         return spec._replace(rank=self.rank, factor_dtype=self.factor_dtype, given_xa=given)
 
     def build(self, kernels: Kernels) -> Plan:
+        if self.dora:
+            return self._scaled(kernels)
         if self.out_dtype not in (self.math.input, torch.float32):
             return Widened(self._replace(out_dtype=torch.float32).build(kernels))
         spec = self.fused_spec()
@@ -109,6 +114,13 @@ class Product(NamedTuple):
         project = self._project(spec, kernels) if self.mask else None
         add_term = self._term(spec, kernels, accumulates=True) if not spec.rank else None
         return Fused(kernels(spec), spec.math.input, project, add_term)
+
+    def _scaled(self, kernels: Kernels) -> Plan:
+        assert self.factor_dtype is not None
+        norms = RowNorms(self.device, self.format, self.math, self.rank, self.factor_dtype)
+        product = self._replace(dora=False, out_dtype=torch.float32, bias_dtype=None)
+        scale = Rows("scale", self.device, self.format.out_features, torch.float32, self.out_dtype)
+        return Scaled(norms.build(kernels), product.build(kernels), scale.build(kernels))
 
     def _dense(self, spec: WeightSpec, dequantize: Kernel[Dequantize], kernels: Kernels) -> Plan:
         product = DenseProduct(spec.profile, spec.math.product, self.transposed)
@@ -208,6 +220,24 @@ class Rows(NamedTuple):
         return kernels(RowsSpec(self.kernel, profile, self.width, self.dtype, self.other_dtype))
 
 
+class RowNorms(NamedTuple):
+    """Asks for DoRA's `Gains`, which are the same for any number of rows."""
+
+    device: torch.device
+    format: Format
+    math: Math
+    rank: int
+    factor_dtype: torch.dtype
+    rows: int = 1
+
+    def build(self, kernels: Kernels) -> Gains:
+        profile = dispatcher.profile(self.device)
+        math = self.math.on(profile)._replace(decoded=self.format.dtype)
+        spec = WeightSpec("norms", profile, self.format, math, self.rank, self.factor_dtype)
+        norms = kernels(spec)
+        return Gains(norms, cpu.fingerprint() if norms.backend == "cpu" else None, hash(spec))
+
+
 def _dequantize_spec(profile: DeviceProfile, form: Format, dtype: torch.dtype) -> WeightSpec:
     return WeightSpec("dequantize", profile, form, Math.uniform(dtype))
 
@@ -235,9 +265,9 @@ def multiply(
         weight = ready_weight(weight)
     if bias is not None and (not bias.is_contiguous() or bias.data_ptr() % ALIGNMENT):
         bias = ready(bias)
-    rank, factor_dtype, mask = 0, None, None
+    rank, factor_dtype, mask, dora = 0, None, None, False
     if adapter is not None:
-        A, B = adapter.A, adapter.B
+        A, B, dora = adapter.A, adapter.B, adapter.magnitude is not None
         in_order = A.is_contiguous() and (
             B.is_contiguous() or _reads_b_in_place(groups, transposed)
         )
@@ -247,7 +277,7 @@ def multiply(
     request = Product(
         x.device, row_bucket(out.numel() // out.shape[-1]), weight.format, math, x.dtype, out.dtype,
         None if bias is None else bias.dtype, transposed, rank, factor_dtype, mask, xa is not None,
-        groups and Grouping.of(groups), in_int8,
+        groups and Grouping.of(groups), in_int8, dora,
     )  # fmt: skip
     plan: Plan = dispatcher.plans.get(request) or plan_for(request)
     plan.run(out, x, weight, bias, adapter, xa, groups)

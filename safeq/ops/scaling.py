@@ -15,10 +15,8 @@ from safeq.private import torch as private
 
 
 def _scaled(z: Tensor, gains: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    out, request = (
-        torch.empty_like(z, dtype=dtype),
-        Rows("scale", z.device, z.shape[-1], z.dtype, dtype),
-    )
+    out = torch.empty_like(z, dtype=dtype)
+    request = Rows("scale", z.device, z.shape[-1], z.dtype, dtype)
     (dispatcher.plans.get(request) or plan_for(request)).launch(out, z, gains, bias)
     return out
 

@@ -33,9 +33,13 @@ def refreshes(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize(("kind", "dropout"), [("nf4_nested", 0.0), ("int8", 0.0), ("nf4", 0.2)])
-def test_training(device, repeatable, kind, dropout):
-    models = pair(device, kind=kind, lora=DORA | dict(lora_dropout=dropout))
+@pytest.mark.parametrize(
+    ("kind", "dropout", "checkpointing"),
+    [("nf4_nested", 0.0, True), ("int8", 0.0, False), ("nf4", 0.2, True)],
+)
+def test_training(device, repeatable, kind, dropout, checkpointing):
+    lora = DORA | dict(lora_dropout=dropout)
+    models = pair(device, kind=kind, lora=lora, checkpointing=checkpointing)
     for seed in range(3):
         assert_same_step(*models, padded_batch(device, (56, 9), seed=seed), tolerance=0)
         for model in models:

@@ -77,6 +77,7 @@ def main(rank, folder):
     torch.manual_seed(0)
     # Built first: once there is a process group, only rank 0 writes checkpoints.
     original = with_lora(tiny_llama("nf4_bf16store"), task_type="CAUSAL_LM").bfloat16().train()
+    dora = with_lora(tiny_llama("nf4_bf16store"), task_type="CAUSAL_LM", use_dora=True).bfloat16()
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
     batch = token_batch(seed=rank)
@@ -91,6 +92,10 @@ def main(rank, folder):
                 safeq.patch(model)
             results[name, patch_first] = train(model, batch)
     results["merged"] = merge_while_sharded(model, batch)  # the last one is FSDP2's
+    results["stock DoRA"] = train(DistributedDataParallel(copy.deepcopy(dora.train())), batch)
+    for name in "fsdp1_by_block", "fsdp2":
+        safeq.patch(model := copy.deepcopy(dora))
+        results[name, "DoRA"] = train(ENGINES[name](model), batch)
     torch.save(results, f"{folder}/{rank}.pt")
     dist.destroy_process_group()
 

@@ -44,6 +44,14 @@ def test_training_follows_stock_ddp(results, engine, fused, patch_first):
         assert stock[-1] < 0.95 * stock[0]
 
 
+@pytest.mark.parametrize("engine", ["fsdp1_by_block", "fsdp2"])
+def test_dora_follows_stock_ddp(results, engine):
+    for rank in results:
+        ours, stock = rank[engine, "DoRA"], rank["stock DoRA"]["losses"]
+        assert ours["fused"] == 16
+        assert ours["losses"] == pytest.approx(stock, rel=torch.finfo(torch.bfloat16).eps)
+
+
 def test_a_refused_merge_under_fsdp2_keeps_the_loss(results):
     for before, after in (rank["merged"] for rank in results):
         assert after == before

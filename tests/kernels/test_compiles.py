@@ -29,7 +29,7 @@ def compiled_kernels(*arguments):
 
 @pytest.mark.parametrize("card", WITH_OWN_KERNELS)
 def test_the_chosen_triton_kernels_compile_and_fit(card):
-    kernels = "combine dequantize expand move multiply outer project sum_splits"
+    kernels = "combine dequantize expand move multiply norms outer project sum_splits"
     assert compiled_kernels(card) == kernels
 
 

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from safeq import backends
-from safeq.backends import cpu, dispatcher, self_test
+from safeq.backends import cpu, dispatcher, oracle, self_test
 from safeq.backends.native import Variant
 from safeq.backends.samples import Samples
-from safeq.backends.specs import Grouping, Math, WeightSpec
+from safeq.backends.specs import Grouping, Math, RowsSpec, WeightSpec
+from tests.builders import relative_error
 from tests.kernels.oracle import Case
 from tests.kernels.test_groups import ROUTINGS, Stack
 from tests.kernels.test_tiles import BF16, FORMATS, FP16, FP32, product
@@ -137,3 +138,55 @@ def test_torchs_variable_caps_the_instruction_set(cpu_kernels):
 def test_no_kernels_run_where_torch_uses_no_avx2(monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
     assert cpu.instruction_set.__wrapped__() is None
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize("form", FORMATS)
+def test_norms(instruction_set, form, dtype):
+    for rank, factor_dtype in (1, FP32), (16, dtype), (35, FP32):
+        spec = product(CPU, form, (65, 2112), dtype, 0, rank, None)
+        spec = spec._replace(kernel="norms", factor_dtype=factor_dtype)
+        operands = Samples(CPU).operands(spec)
+        error = relative_error(launcher(spec)(**operands), oracle.norms(spec, **operands))
+        assert error < (3e-4 if dtype == BF16 else 2e-7)
+
+
+@pytest.mark.parametrize("kernel", ["scale", "scale_back", "mix"])
+def test_kernels_on_rows(instruction_set, kernel):
+    for dtypes, width in zip(
+        itertools.product([BF16, FP16, FP32], repeat=2), range(1, 99, 11), strict=True
+    ):
+        spec = RowsSpec(kernel, dispatcher.profile(CPU), width, *dtypes)
+        assert self_test.disagreement(spec, launcher(spec), (1, 2, 7, 70)) is None, spec
+
+
+@pytest.mark.parametrize("kernel", ["norms", "scale", "scale_back", "mix"])
+def test_threads_change_no_bit_of_dora_or_a_mixed_batch(instruction_set, threads, kernel):
+    spec = RowsSpec(kernel, dispatcher.profile(CPU), 1001, FP32, FP32, 100)
+    if kernel == "norms":
+        spec = product(CPU, "nested", (301, 1024), BF16, 0, 9, None)._replace(kernel=kernel)
+    found = []
+    for count in (1, 3):
+        threads(count)
+        operands = Samples(CPU).operands(spec)
+        returned = launcher(spec)(**operands)
+        parts = operands["out"] if returned is None else returned
+        found.append(torch.cat([part.flatten() for part in parts]))
+    assert torch.equal(*found)
+
+
+def test_a_fingerprint_sees_each_bit_and_its_place(instruction_set, threads):
+    def fingerprint(*parts):
+        return cpu.fingerprint()(*(n for t in parts for n in (t.data_ptr(), t.nbytes)))
+
+    for data in torch.zeros(131, dtype=torch.uint8), Samples(CPU).integers(131, torch.uint8):
+        flips = torch.eye(131, dtype=torch.uint8).repeat(8, 1)
+        flips <<= torch.arange(8, dtype=torch.uint8).repeat_interleave(131)[:, None]
+        assert len({fingerprint(row) for row in (data, *(data ^ flips))}) == 8 * 131 + 1
+    large = torch.randn(2**17 + 1)
+    others = -large, large.roll(16), torch.cat([large[:-1].roll(2**12), large[-1:]])
+    assert len({fingerprint(t) for t in (large, *others)}) == 4
+    assert fingerprint(large, others[0]) != fingerprint(others[0], large)
+    alone = fingerprint(large)
+    threads(3)
+    assert fingerprint(large.clone()) == alone

@@ -8,7 +8,7 @@ from safeq.backends import cuda, dispatcher, self_test, triton
 from safeq.backends.dispatch import Dispatcher
 from safeq.backends.specs import Grouping, Math, RowsSpec
 from safeq.ops.gradients import Gradients, Side
-from safeq.ops.planning import Product, plan_for
+from safeq.ops.planning import Product, RowNorms, plan_for
 from safeq.weights import Format
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -40,6 +40,9 @@ def plan_common_layers(device):
         plan_layer(device, EXPERTS, bf16, BF16, 32, groups=Grouping(128, is_sorted))
     plan_layer(device, EXPERTS, bf16, BF16, 32, groups=Grouping(128, False), transposed=True)
     plan_layer(device, EXPERTS, Math.uniform(FP32), FP32, 8, groups=Grouping(128, False))
+    plan_for(RowNorms(device, NESTED, bf16, 64, FP32))
+    plan_for(RowNorms(device, Format("int8", 1024, 4096, FP32), Math.uniform(FP16, FP32), 16, FP32))
+    plan_for(RowNorms(device, NESTED._replace(in_features=101), Math.uniform(FP32), 7, FP32))
     dispatcher.kernel(RowsSpec("combine", dispatcher.profile(device), 2048, BF16, FP32))
 
 

@@ -30,7 +30,7 @@ def kernels(launched):
 @pytest.mark.parametrize("kind", ["nf4_nested", "fp4", "int8"])
 def test_the_output_and_every_gradient(device, kind, dtype, rows):
     twins = Twins(kind, device, [DORA], dtype, bias=rows != 40)
-    x = twins.input(1, rows)
+    x = twins.input(rows, 1)
     with operations() as seen, backends.record() as launched:
         twins.assert_accurate(x)
     assert seen == ["fused"] and kernels(launched) >= {"norms", "scale", "scale_back"}

@@ -9,7 +9,7 @@ from peft.utils.hotswap import hotswap_adapter_from_state_dict
 
 import safeq
 from safeq import backends
-from safeq.ops import kept_norms
+from safeq.ops import dora_plans
 from tests.builders import quantized_layer, relative_error
 from tests.layers.paths import projection
 from tests.layers.twins import DORA, Twins, floats, in_float64, results
@@ -132,12 +132,12 @@ def test_what_inference_mode_has_kept_can_be_differentiated(twins):
 
 def test_few_norms_are_kept_and_they_go_with_their_layer(twins):
     gc.collect()
-    others = set(kept_norms._shelves)
+    others = set(dora_plans._shelves)
     for _ in range(6):
         floats(twins.ours)["lora_B.a.weight"].data *= 1.1
         results(twins.ours, twins.input(2, 1))
-    (own,) = set(kept_norms._shelves) - others
-    assert len(kept_norms._shelves[own].norms) == 4
+    (own,) = set(dora_plans._shelves) - others
+    assert len(dora_plans._shelves[own].gains) == 4
     safeq.unpatch(twins.ours)
     gc.collect()
-    assert own not in kept_norms._shelves
+    assert own not in dora_plans._shelves
