@@ -21,6 +21,7 @@ from transformers import AutoModelForCausalLM
 import safeq
 from benchmarks.quality import finetune
 from benchmarks.records import RESULTS, describe_machine
+from safeq.nn import LoraLinear
 from safeq.weights import quantized_layers
 
 CPU = torch.device("cpu")
@@ -65,7 +66,7 @@ def share_kept(tuned: Any, model: Any) -> float:
     """The weights' change from the NF4 base, projected on the adapter's."""
     found = wanted = 0.0
     for name, layer in tuned.get_base_model().named_modules():
-        if isinstance(layer, peft.tuners.lora.LoraLayer):
+        if isinstance(layer, LoraLinear):
             change = layer.get_delta_weight("default").float()
             moved = weight_of(model.get_submodule(name)) - weight_of(layer.base_layer)
             found += float((moved * change).sum())

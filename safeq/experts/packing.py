@@ -13,11 +13,10 @@ from torch import Tensor
 
 from safeq.backends.decoding import CPU_CHUNK, block_scales
 from safeq.experts.interface import BLOCKSIZE, Shape
-from safeq.weights import Format, QuantizedWeight, grids
+from safeq.weights import Format, QuantizedWeight
+from safeq.weights.dense_merges import Matrices, keeping_merge
 from safeq.weights.faults import fault, naming
 from safeq.weights.format import SCALE_CODEBOOK_AT, Kind
-from safeq.weights.history import checksum
-from safeq.weights.rounding import requantize
 from safeq.weights.serialized import STATE_KEYS, read_state_dict
 from safeq.weights.stock import stock_data, stock_state
 
@@ -30,7 +29,7 @@ def flat_shape(shape: Sequence[int]) -> tuple[int, int]:
 
 
 def quantize_dense(
-    matrices: Sequence[Tensor] | Tensor,
+    matrices: Matrices,
     shape: Sequence[int],
     kind: Kind,
     double: bool,
@@ -49,26 +48,7 @@ def quantize_dense(
         )
     else:
         weight = quantize_stack(cast, shape, kind, double)
-    if not would_be_erased(matrices, kind, dtype):
-        return weight
-
-    def copy_rows(rows: slice, values: Tensor) -> None:
-        height = len(matrices[0])
-        for index in range(rows.start // height, -(-rows.stop // height)):
-            first = index * height
-            part = matrices[index][max(rows.start - first, 0) : rows.stop - first]
-            values[max(first - rows.start, 0) :][: len(part)] = part.to(dtype)
-
-    # Devices break ties differently, so the bytes would give each of them other draws.
-    seed = checksum(matrices[0][0].to(dtype).float().contiguous().view(torch.uint8))
-    return requantize(weight, copy_rows, seed)
-
-
-def would_be_erased(matrices: Sequence[Tensor] | Tensor, kind: Kind, dtype: torch.dtype) -> bool:
-    if matrices[0].is_meta:
-        return False
-    blocks = grids.sample_blocks(matrices, kind).detach().to(dtype)
-    return grids.judge(blocks.cpu().float(), kind).erased  # there, many small steps need no sync
+    return keeping_merge(weight, matrices, dtype)
 
 
 def quantize_stack(

@@ -22,13 +22,13 @@ from safeq.experts.packing import (
     packed_parameter,
     quantize_dense,
     read_stack,
-    would_be_erased,
 )
 from safeq.experts.saving import builds_stacks
 from safeq.loading.contents import rearranged
 from safeq.loading.routes import only_lines_up
 from safeq.private.transformers import dtype_plan, mark_initialized
 from safeq.weights import QuantizedWeight
+from safeq.weights.dense_merges import would_be_erased
 from safeq.weights.live import LAYER_TYPES
 from safeq.weights.serialized import read_state_dict, stock_tensors
 

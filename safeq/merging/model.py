@@ -13,7 +13,7 @@ from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from torch import nn
 from tqdm import tqdm
 
-from safeq.installed_graphs import remove_graphs
+from safeq.installed_graphs import remove_stand_ins
 from safeq.merging import dtypes, layers, placement, refusals, saving
 from safeq.merging.record import Record
 from safeq.merging.requantizing import adapters_rounded_in
@@ -81,7 +81,7 @@ def merge_model(
         else:
             saving.forget_quantization_and_adapters(merged, precision.dtype)
         saving.leave_record(merged, walk.record.entry())
-    remove_graphs(model)
+    remove_stand_ins(model)
     return merged
 
 

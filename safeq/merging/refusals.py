@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from accelerate.utils import has_offloaded_params
 from peft import PeftModel
 from peft.tuners import lora
 from peft.tuners.lora import bnb as stock
@@ -124,10 +123,10 @@ def check_layer(layer: Any, names: list[str] | None, saves: bool) -> None:
 def check_stays_quantized(layer: Any, names: list[str] | None) -> None:
     """What a quantized merge asks of a layer, beyond `check_layer`."""
     base, around = base_of(layer), layers.adapter_layers(layer)
-    if has_offloaded_params(base):
+    if any(parameter.is_meta for parameter in base.parameters()):
         raise RuntimeError(
-            "accelerate has offloaded it, and would keep the old weight. Load the model without "
-            "offloading, or save the adapter and run `safeq merge --quantized`."
+            "Its weight is offloaded or was never loaded, so it cannot be replaced. Load the whole "
+            "model, or save the adapter and run `safeq merge --quantized`."
         )
     if isinstance(base, layers.BITSANDBYTES_LAYERS):
         return

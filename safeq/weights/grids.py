@@ -56,22 +56,24 @@ def judge(blocks: Tensor, kind: Kind) -> Verdict:
     return Verdict(False)
 
 
-def sample_blocks(matrices: Sequence[Tensor] | Tensor, kind: Kind) -> Tensor:
+def sample_blocks(
+    matrices: Sequence[Tensor] | Tensor, kind: Kind, blocksize: int = BLOCKSIZE
+) -> Tensor:
     """Evenly spread blocks of a weight, however it is cut into `matrices` of whole blocks."""
     step, seen, picked = len(matrices) * matrices[0].numel() // SAMPLE | 1, 0, []
     for matrix in matrices:
-        blocks = blocks_of(matrix, kind)
+        blocks = blocks_of(matrix, kind, blocksize)
         picked.append(blocks[-seen % step :: step])
         seen += len(blocks)
     return torch.cat(picked)
 
 
-def blocks_of(values: Tensor, kind: Kind) -> Tensor:
+def blocks_of(values: Tensor, kind: Kind, blocksize: int = BLOCKSIZE) -> Tensor:
     """The values of a matrix that would share a scale, as rows."""
     if kind == "int8":
         return values
     flat = values.reshape(-1)
-    return flat[: len(flat) // BLOCKSIZE * BLOCKSIZE].view(-1, BLOCKSIZE)
+    return flat[: len(flat) // blocksize * blocksize].view(-1, blocksize)
 
 
 def share_kept(before: Tensor, after: Tensor, kind: Kind) -> float:

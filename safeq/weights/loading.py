@@ -7,9 +7,11 @@ from typing import Any
 import bitsandbytes as bnb
 import torch
 
+from safeq.weights.dense_merges import keeping_merge
 from safeq.weights.faults import fault, naming, require_tensor
 from safeq.weights.fields import Reading
 from safeq.weights.live import holds_floats, layer_shape, quantize_for, read_layer, storage_of
+from safeq.weights.quantized import QuantizedWeight
 from safeq.weights.serialized import STATE_KEYS, read_state_dict
 from safeq.weights.view import WeightView
 
@@ -30,7 +32,10 @@ def read_incoming(layer: Any, tensors: Mapping[str, Any], prefix: str) -> Readin
         device = incoming.device if layer.weight.is_meta else layer.weight.device
         if not any(prefix + key in tensors for key in STATE_KEYS):
             if _is_float_matrix(incoming, layer):
-                return quantize_for(layer, incoming.to(device))
+                floats = incoming.to(device)
+                reading = quantize_for(layer, floats)
+                nearest = QuantizedWeight.of(reading.weight)
+                return replace(reading, weight=keeping_merge(nearest, [floats], floats.dtype))
             if _same_bytes(incoming, layer.weight):  # the layer's own scales still belong to them
                 return read_layer(layer)
 

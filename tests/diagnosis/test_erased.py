@@ -107,6 +107,14 @@ def test_what_load_has_rounded_repeats_and_survives_saving(bases, tmp_path):
     assert torch.equal(weights(again), weights(model)) and codes(again) == []
 
 
+@pytest.mark.parametrize("kind", ["nf4_nested", "int8"])
+def test_a_dense_merge_survives_load_state_dict(bases, kind, tmp_path):
+    before, after = dense_merge(bases / "llama", kind, tmp_path, size=0.002)
+    model = by_safeq(bases / "llama", kind)
+    model.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    assert kept(model, before, after) == pytest.approx(1, abs=0.08)
+
+
 def test_the_record_outlives_the_dense_files(bases, tmp_path):
     before, after = dense_merge(bases / "llama", "nf4", tmp_path / "dense", size=0.03)
     model = by_stock(tmp_path / "dense", "nf4")

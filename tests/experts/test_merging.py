@@ -8,8 +8,16 @@ from transformers import AutoModelForCausalLM
 
 import safeq
 from safeq.weights import current_weight
-from tests.builders import quantization_config, relative_error
-from tests.experts.models import decoded, first_experts, load, logits, packed_names, with_adapter
+from tests.builders import quantization_config, quantized_layer, relative_error
+from tests.experts.models import (
+    decoded,
+    first_experts,
+    load,
+    logits,
+    packed_names,
+    parametrized,
+    with_adapter,
+)
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral", "gpt_oss"])
@@ -163,6 +171,14 @@ def test_experts_that_stock_left_dense_stay_dense(kind, checkpoints, tmp_path):
     with pytest.warns(UserWarning, match="dense-experts"):
         safeq.patch(again)
     assert relative_error(logits(again), expected) < 1e-5
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_experts_that_patch_has_not_adopted_are_refused(dense, quantized):
+    model = parametrized(dense)
+    model.lm_head = quantized_layer("nf4", shape=model.lm_head.weight.shape)
+    with pytest.raises(TypeError, match=r"experts.*safeq\.patch"):
+        safeq.merge(model, quantized=quantized)
 
 
 def test_a_quantized_merge_that_fails_halfway_is_undone(folder):

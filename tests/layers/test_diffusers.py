@@ -1,5 +1,7 @@
 """diffusers' LoRA methods and quantizer, on a tiny Flux."""
 
+import copy
+
 import diffusers
 import peft
 import pytest
@@ -111,3 +113,14 @@ def test_the_dense_model_survives_saving(device, folder, kind, fused, tmp_path):
     loaded = Flux.from_pretrained(tmp_path).to(device)
     assert "quantization_config" not in loaded.config
     torch.testing.assert_close(output(loaded), expected)
+
+
+def test_the_quantized_merge_survives_saving(device, folder, tmp_path):
+    pipe = pipeline(folder, "nf4", device)
+    pipe.load_lora_weights(folder / "first")
+    without = weights(pipeline(folder, "nf4", device).transformer)
+    delta = weights(copy.deepcopy(pipe.transformer)) - without
+    safeq.merge(pipe.transformer, quantized=True).save_pretrained(tmp_path)
+    saved = Flux.from_pretrained(tmp_path, torch_dtype=torch.float32, device_map={"": device})
+    assert saved.is_loaded_in_4bit
+    assert 0.95 < ((weights(saved) - without) * delta).sum() / delta.square().sum() < 1.05

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import weakref
 
+import accelerate
 import bitsandbytes as bnb
 import peft
 import pytest
@@ -22,6 +23,7 @@ from tests.builders import (
     TINY_SIZES,
     Projection,
     exact_weight,
+    load_llama,
     lora_model,
     quantization_config,
     quantized_layer,
@@ -276,6 +278,30 @@ def test_merged_models_load_in_stock_without_safeq(device, tmp_path):
         assert relative_error(found, logits) < (0.05 if "dora" in folder.name else 1e-5), (
             folder.name
         )
+
+
+def test_blocks_that_are_offloaded_stay_dense(tmp_path):
+    llama().save_pretrained(tmp_path / "base")
+    config = quantization_config("nf4", torch.float32)
+    config.llm_int8_enable_fp32_cpu_offload = True
+    names = ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"]
+    places = dict.fromkeys(names, "cpu") | {"model.layers.1": "disk"}
+    options = dict(quantization_config=config, device_map=places, offload_folder=tmp_path / "disk")
+    model = with_lora(safeq.load(tmp_path / "base", **options), layers_to_transform=[0])
+    merged = safeq.merge(model, quantized=True)
+    assert merged.model.layers[1].mlp.up_proj.weight.is_meta
+    expected = merged(**token_batch()).logits
+    merged.save_pretrained(tmp_path / "merged")
+    again = load_llama(tmp_path / "merged")
+    assert relative_error(again(**token_batch()).logits, expected) < 1e-5
+
+
+def test_an_offloaded_quantized_layer_is_refused():
+    model = lora_model("int8")
+    safeq.patch(model)
+    accelerate.cpu_offload(projection(model).base_layer, "cpu")
+    with pytest.raises(RuntimeError, match=r"proj.*offloaded"):
+        safeq.merge(model, quantized=True)
 
 
 def test_the_result_trains_and_merges_again(device):
