@@ -21,7 +21,6 @@ from transformers import AutoModelForCausalLM
 import safeq
 from benchmarks.quality import finetune
 from benchmarks.records import RESULTS, describe_machine
-from safeq.nn import LoraLinear
 from safeq.weights import quantized_layers
 
 CPU = torch.device("cpu")
@@ -65,8 +64,9 @@ def weight_of(layer: Any) -> Tensor:
 def share_kept(tuned: Any, model: Any) -> float:
     """The weights' change from the NF4 base, projected on the adapter's."""
     found = wanted = 0.0
+    layer: Any
     for name, layer in tuned.get_base_model().named_modules():
-        if isinstance(layer, LoraLinear):
+        if hasattr(layer, "get_delta_weight"):
             change = layer.get_delta_weight("default").float()
             moved = weight_of(model.get_submodule(name)) - weight_of(layer.base_layer)
             found += float((moved * change).sum())

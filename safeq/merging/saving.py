@@ -1,5 +1,6 @@
 """Making the config agree with the merged weights, so that `from_pretrained` gives them back."""
 
+import copy
 from typing import Any
 
 import torch
@@ -55,6 +56,11 @@ def forget_adapters(model: nn.Module, dtype: torch.dtype) -> None:
     for part in model.modules():
         if isinstance(part, PreTrainedModel) and (packed := _packed_names(part)):
             save_as_they_are(part, packed)
+            settings: Any = getattr(part.config, "quantization_config", None)
+            if getattr(settings, "llm_int8_enable_fp32_cpu_offload", False):
+                # With it, stock takes whatever a later load puts on the CPU for dense.
+                part.config.quantization_config = settings = copy.copy(settings)
+                settings.llm_int8_enable_fp32_cpu_offload = False
 
 
 def _packed_names(model: nn.Module) -> list[str]:
