@@ -36,9 +36,11 @@ PEFT = """
 import sys, peft, transformers
 base, adapter, result, *options = sys.argv[1:]
 model = transformers.AutoModelForCausalLM.from_pretrained(base, device_map="cpu")
-if getattr(model, "is_quantized", False) and "--quantized" not in options:
+dense = "--quantized" not in options
+if dense and getattr(model, "is_quantized", False):
     model = model.dequantize()
-peft.PeftModel.from_pretrained(model, adapter).merge_and_unload().save_pretrained(result)
+model = peft.PeftModel.from_pretrained(model, adapter).merge_and_unload()
+model.save_pretrained(result, save_original_format=dense)  # the default raises on 4-bit weights
 """
 COMMANDS = {"safeq": ["-m", "safeq", "merge"], "peft": ["-c", PEFT]}
 
@@ -107,6 +109,7 @@ def measure(case: Case, repeats: int) -> dict[str, Any]:
         adapter, result = Path(scratch, "adapter"), Path(scratch, "result")
         save_adapter(model, adapter)
         for name in case.contenders * repeats:
+            _cache(Path(base))
             figures = run([*COMMANDS[name], base, str(adapter), str(result), *case.options])
             runs[name].append(figures | {"result_gb": sum(_shard_sizes(result))})
             shutil.rmtree(result)
@@ -123,6 +126,14 @@ def measure(case: Case, repeats: int) -> dict[str, Any]:
     if "peft" in record:
         record["speedup"] = round(record["peft"]["seconds"] / record["safeq"]["seconds"], 2)
     return record
+
+
+def _cache(folder: Path) -> None:
+    """Or whoever comes first would wait for the disk, and the other not."""
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            while file.read(1 << 20):
+                pass
 
 
 def _shard_sizes(folder: Path) -> list[float]:
