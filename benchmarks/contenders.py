@@ -6,6 +6,7 @@ import importlib.util
 import os
 import tempfile
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -20,6 +21,12 @@ FLOOR = "dense"  # an unquantized weight with no adapter, or a plain copy
 
 _PACKAGES = {UNSLOTH: "unsloth", "liger": "liger_kernel", EXPERTS4BIT: "experts4bit_qlora"}
 _NEED_A_GPU = {UNSLOTH, TRITON, "liger", "graphs"}
+_PATCH_OPTIONS: dict[str, tuple[str, Any]] = {
+    "graphs": ("graphs", True),
+    "memory": ("memory", 0.9),
+    "int8": ("matmul", "int8"),
+    "int8-backward": ("matmul", "int8-backward"),
+}
 
 
 def is_ours(contender: str) -> bool:
@@ -28,6 +35,11 @@ def is_ours(contender: str) -> bool:
 
 def forced_backend(contender: str) -> str:
     return contender.partition(f"{SAFEQ}-")[2]
+
+
+def patch_options(contender: str) -> dict[str, Any]:
+    """What the parts of its name ask of `safeq.patch`."""
+    return dict(_PATCH_OPTIONS[part] for part in contender.split("+") if part in _PATCH_OPTIONS)
 
 
 def can_run(contender: str, device: torch.device) -> bool:

@@ -16,10 +16,21 @@ from benchmarks.contenders import (
     UNSLOTH,
 )
 from benchmarks.layers.cases import BF16, EXPERT_GROUPS, HELD_OUT, LAYER_GROUPS
-from benchmarks.models.cases import BEST, GRAPHS, LIGER
+from benchmarks.models.cases import (
+    BEST,
+    BEST_UNCHECKPOINTED,
+    GRAPHS,
+    LIGER,
+    LIGER_INT8_BACKWARD,
+    LIGER_INT8_MEMORY,
+    LIGER_MEMORY,
+    MEMORY,
+    UNSLOTH_UNCHECKPOINTED,
+)
 from benchmarks.records import Outcome, Run
 
 LARGE = 4096 * 14336  # weights; below it a launch's fixed cost shows
+_PRECISIONS = ("bf16", "fp32")
 Summary = Callable[[Iterable[float]], float]
 
 
@@ -52,6 +63,7 @@ def figures(run: Run) -> list[Figure]:
         found += [Figure("The bitsandbytes backend over peft: the worst", forced, 0.95, min)]
     else:
         found += _avx2(run) if run.machine["name"].endswith("AVX2") else _avx512(layers)
+        found += [_model(run, f"SmolLM2-{p} step 2x256", MEMORY, SAFEQ, 1.3) for p in _PRECISIONS]
     return [figure for figure in [*found, *_experts(run)] if figure.values]
 
 
@@ -131,8 +143,13 @@ def _gpu_models(run: Run) -> Iterator[Figure]:
     yield _model(run, "nf4 step 2x256", BEST, UNSLOTH, 3)
     yield _model(run, "nf4 step 2x256", SAFEQ, PEFT, 1.8)
     yield _model(run, "nf4 step 2x256", SAFEQ, UNSLOTH, 1)
+    yield _model(run, "nf4 step 2x256", BEST_UNCHECKPOINTED, UNSLOTH_UNCHECKPOINTED, 2)
     yield _model(run, "nf4 step random lengths", BEST, UNSLOTH, 2)
     yield _model(run, "nf4 step 4x2048", LIGER, UNSLOTH, 1.25)
+    for ours, goal in [(LIGER_INT8_BACKWARD, 1.25), (LIGER_MEMORY, 1.5), (LIGER_INT8_MEMORY, 2)]:
+        yield _model(run, "nf4 step 4x2048", ours, UNSLOTH, goal)
+    # "The same memory" as without the option, but for the int8 copy of one layer's operands.
+    yield _peaks(run, f"{LIGER_INT8_BACKWARD} against {LIGER}", 1.05, (LIGER_INT8_BACKWARD, LIGER))
     yield _model(run, "nf4 token batch 1", BEST, UNSLOTH, 2)
     yield _model(run, "nf4 token batch 16", BEST, UNSLOTH, 2.5)
     yield _model(run, "int8 step 2x256", BEST, None, 2)
@@ -141,13 +158,18 @@ def _gpu_models(run: Run) -> Iterator[Figure]:
     for label in ["A3B token batch 1", "A3B token batch 16", "A3B step 2x256"]:
         yield _model(run, label, GRAPHS, None, 2)
     yield _model(run, "A3B step 4x2048", SAFEQ, None, 1)
-    models = [o.records for o in run.outcomes if o.group == "model"]
     for ours, goal in [(SAFEQ, 1.0), (GRAPHS, 1.1)]:
-        pairs = [(m.get(ours + end), m.get(PEFT + end)) for m in models for end in ("", "+liger")]
-        ratios = [
-            a.peak_gib / b.peak_gib for a, b in pairs if a and b and a.peak_gib and b.peak_gib
-        ]
-        yield Figure(f"Peak memory of {ours} against peft: the worst", ratios, goal, max)
+        pairs = [(ours + end, PEFT + end) for end in ("", "+liger")]
+        yield _peaks(run, f"{ours} against peft", goal, *pairs)
+
+
+def _peaks(run: Run, name: str, goal: float, *pairs: tuple[str, str]) -> Figure:
+    models = [o.records for o in run.outcomes if o.group == "model"]
+    found = [
+        (records.get(ours), records.get(theirs)) for records in models for ours, theirs in pairs
+    ]
+    ratios = [a.peak_gib / b.peak_gib for a, b in found if a and b and a.peak_gib and b.peak_gib]
+    return Figure(f"Peak memory of {name}: the worst", ratios, goal, max)
 
 
 def _startup(run: Run) -> Iterator[Figure]:
@@ -160,7 +182,7 @@ def _startup(run: Run) -> Iterator[Figure]:
 
 
 def _avx2(run: Run) -> Iterator[Figure]:
-    for precision in ["bf16", "fp32"]:
+    for precision in _PRECISIONS:
         for bits in ["4-bit", "int8"]:
             yield _speed(run, "forward", (1, 4), f"8B {bits} {precision}", 3, over=PEFT)
             yield _speed(run, "forward", (16, 16), f"8B {bits} {precision}", 2, over=PEFT)

@@ -5,14 +5,27 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
+import torch.utils.checkpoint
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from safeq.private.torch import call_hook_tables
 from safeq.private.transformers import CHECKPOINT_FUNCTION
 
 _ORDINARY_OPTIONS = {"use_reentrant", "preserve_rng_state", "determinism_check", "early_stop"}
+# Trainers that wrap torch's checkpoint, only to choose its kind or to pass over frozen blocks.
+_WRAPPERS = ("llamafactory.model.model_utils.checkpointing", "swift.trainers.mixin")
+
+
+def _unwrapped(function: Any) -> Any:
+    while getattr(function, "__globals__", {}).get("__name__") in _WRAPPERS:
+        if not hasattr(function, "__wrapped__"):
+            break
+        function = function.__wrapped__
+    return function
+
+
+checkpoint = _unwrapped(torch.utils.checkpoint.checkpoint)  # one of them replaces it for everybody
 
 
 def stacks_of(model: nn.Module) -> dict[nn.Module, list[nn.Module]]:
@@ -71,11 +84,12 @@ class StandIn:
     @property
     def keywords(self) -> dict[str, Any]:
         """The options that checkpointing was enabled with, as a `partial` shows them."""
-        return getattr(self.users_function, "keywords", {})
+        return getattr(_unwrapped(self.users_function), "keywords", {})
 
     def unusual(self, call: Any, options: dict[str, Any]) -> str | None:
         """Why this call is not torch's plain checkpoint of the whole block, if it is not."""
-        function = getattr(self.users_function, "func", self.users_function)
+        chosen = _unwrapped(self.users_function)
+        function = _unwrapped(getattr(chosen, "func", chosen))
         if function is not checkpoint or not {*self.keywords, *options} <= _ORDINARY_OPTIONS:
             return "checkpointing is selective, offloaded or a custom function"
         # transformers binds the block to `__call__`, or later passes it first to `forward`.

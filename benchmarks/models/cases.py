@@ -64,9 +64,14 @@ class ModelCase(NamedTuple):
 
 
 GRAPHS, LIGER, BEST = "safeq+graphs", "safeq+liger", "safeq+graphs+liger"
+MEMORY, BEST_UNCHECKPOINTED = "safeq+memory", f"{BEST}+uncheckpointed"
+LIGER_INT8_BACKWARD, LIGER_MEMORY = f"{LIGER}+int8-backward", f"{LIGER}+memory"
+LIGER_INT8_MEMORY, UNSLOTH_UNCHECKPOINTED = f"{LIGER}+int8+memory", f"{UNSLOTH}+uncheckpointed"
 _PEERS = (PEFT, "peft+liger", UNSLOTH)
-_SHORT = (*_PEERS, "unsloth+uncheckpointed", SAFEQ, GRAPHS, BEST)
-_LONG = (*_PEERS, "unsloth+uncheckpointed", SAFEQ, LIGER, "safeq+liger+uncheckpointed")
+_UNCHECKPOINTED = (UNSLOTH_UNCHECKPOINTED, f"{LIGER}+uncheckpointed")
+_SHORT = (*_PEERS, *_UNCHECKPOINTED, SAFEQ, GRAPHS, BEST, BEST_UNCHECKPOINTED, f"{BEST}+memory")
+_LONG_OPTIONS = (LIGER_INT8_BACKWARD, LIGER_MEMORY, LIGER_INT8_MEMORY)
+_LONG = (*_PEERS, *_UNCHECKPOINTED, SAFEQ, LIGER, *_LONG_OPTIONS)
 _GENERATING = (*_PEERS, SAFEQ, GRAPHS, BEST)
 _EXPERTS = (SAFEQ, GRAPHS, UNSLOTH, EXPERTS4BIT, PARAMETRIZED, PEFT)
 _LOADING = ModelCase("A3B-slice load", "loading", (SAFEQ, PEFT))
@@ -77,7 +82,8 @@ def model_cases(on_gpu: bool) -> list[ModelCase]:
         small = [name for name in MODELS if name.startswith("SmolLM2")]
         entrants = (SAFEQ, PEFT, REPACKED)
         tokens = [ModelCase(f"{n} token batch 1", "tokens", entrants, 1, 8, 24) for n in small]
-        return [*tokens, _LOADING]
+        steps = [ModelCase(f"{n} step 2x256", "steps", (SAFEQ, MEMORY), 2, 256, 7) for n in small]
+        return [*tokens, *steps, _LOADING]
     return [
         ModelCase(
             "nf4 step random lengths", "random_lengths", (BEST, GRAPHS, UNSLOTH), 2, 380, 240

@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import random
+import resource
 import statistics
 import tempfile
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from benchmarks import contenders, timers
 from benchmarks.models import checkpoints, loaders
 from benchmarks.models.cases import MODELS, ModelCase
 from benchmarks.records import Record
+from safeq.memory.meters import idle_in_pools
 
 Batch = dict[str, torch.Tensor]
 Result = dict[str, Any]
@@ -31,14 +33,16 @@ class Session:
     def __init__(self, contender: str, device: torch.device) -> None:
         self.contender, self.device, self.on_gpu = contender, device, device.type == "cuda"
         self.model: Any = None
+        self.autocasts = True
 
     def measure(self, case: ModelCase) -> list[Record]:
         if case.group != "model":
             return getattr(self, f"_{case.activity}")(case)
         self.model = self.model or loaders.build(self.contender, MODELS[case.model], self.device)
+        self.autocasts = MODELS[case.model].dtype != "float32"
         loaders.set_mode(self.model, self.contender, training=case.activity != "tokens")
-        # Every case starts without graphs, optimizer or gradients.
-        self._patch(graphs=False)
+        # Every case starts without graphs, budget, optimizer or gradients.
+        self._patch(options=False)
         self.model.zero_grad()
         gc.collect()
         gc.freeze()  # the next collection need not walk the model
@@ -48,14 +52,17 @@ class Session:
         result: Result = getattr(self, f"_{case.activity}")(case)
         if self.on_gpu:
             # A graph's pool counts as reserved but not as allocated, so it is added here.
-            result["peak_gib"] = (torch.cuda.max_memory_allocated() + _idle_in_pools()) / GIB
-        if "graphs" in self.contender:
-            idle = "training:" if case.activity == "tokens" else "generation:"
-            result["facts"]["graphs"] = [n for n in self.report.notes if not n.startswith(idle)]
+            pools = idle_in_pools(torch.cuda.current_device())
+            result["peak_gib"] = (torch.cuda.max_memory_allocated() + pools) / GIB
+        # What the report says shows whether an option took effect.
+        graphs = "generation:" if case.activity == "tokens" else "training:"
+        starts: dict[str, Any] = dict(graphs=graphs, memory="memory:", matmul=("matmul", "  "))
+        for option in contenders.patch_options(self.contender):
+            result["facts"][option] = [n for n in self.report.notes if n.startswith(starts[option])]
         return [Record(case.group, case.label, self.contender, **result)]
 
     def _steps(self, case: ModelCase) -> Result:
-        self._patch(graphs=True)
+        self._patch(options=True)
         batch, model = self._batch([case.length] * case.batch), MODELS[case.model]
         facts: Result = dict(loss=round(self._backward(batch).item(), 4), steps=case.repeats)
         if not math.isfinite(facts["loss"]):
@@ -66,7 +73,10 @@ class Session:
         step = self._stepper()
         step(batch)  # creates the optimizer's state
         times = [self._timed(lambda: step(batch)) for _ in range(case.repeats)]
-        return dict(us=statistics.median(times), facts=facts)
+        result: Result = dict(us=statistics.median(times), facts=facts)
+        if not self.on_gpu:  # the process has run nothing larger
+            result["peak_gib"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / GIB
+        return result
 
     def _random_lengths(self, case: ModelCase) -> Result:
         """The mean of all steps, with every capture and compilation for a new length."""
@@ -77,14 +87,14 @@ class Session:
         step = self._stepper()
         for batch in batches[:2]:
             step(batch)
-        self._patch(graphs=True)
+        self._patch(options=True)
         times = sorted(self._timed(partial(step, batch)) for batch in batches[2:])
         facts = dict(steps=len(times), slowest_s=[round(us / 1e6, 2) for us in times[-8:]])
         return dict(us=statistics.fmean(times), facts=facts)
 
     def _tokens(self, case: ModelCase) -> Result:
         """A whole generate() call, prompt included, over its new tokens."""
-        self._patch(graphs=True)
+        self._patch(options=True)
         replays = self.contender == contenders.UNSLOTH or "graphs" in self.contender
         # On a GPU an eager token costs as much as the prompt, so a shorter text will do.
         count = case.repeats // 16 if self.on_gpu and not replays else case.repeats
@@ -133,9 +143,10 @@ class Session:
         facts = {name: float(f"{size / GIB:.4g}") for name, size in sizes.items()}
         return [Record(case.group, case.label, self.contender, us, peak_gib=peak[0], facts=facts)]
 
-    def _patch(self, graphs: bool) -> None:
+    def _patch(self, options: bool) -> None:
         if contenders.is_ours(self.contender):
-            self.report = safeq.patch(self.model, graphs=graphs and "graphs" in self.contender)
+            chosen = contenders.patch_options(self.contender) if options else {}
+            self.report = safeq.patch(self.model, **chosen)
 
     def _batch(self, lengths: list[int], seed: int = 0) -> Batch:
         """Right-padded to the longest sequence, as a collator would."""
@@ -149,7 +160,7 @@ class Session:
         options = dict(use_cache=False)
         if "liger" in self.contender and batch["input_ids"].numel() <= SHORT:
             options["skip_logits"] = False  # its fused loss reads the head once for each chunk
-        with torch.autocast(self.device.type, torch.bfloat16):
+        with torch.autocast(self.device.type, torch.bfloat16, self.autocasts):
             loss = self.model(**batch, **options).loss
         loss.backward()
         return loss.detach()
@@ -177,11 +188,3 @@ class Session:
 
     def _timed(self, work: Callable[[], object]) -> float:
         return timers.stopwatch(work, self.device)
-
-
-def _idle_in_pools() -> int:
-    return sum(
-        segment["total_size"] - segment["allocated_size"]
-        for segment in torch.cuda.memory_snapshot()
-        if tuple(segment["segment_pool_id"]) != (0, 0)
-    )

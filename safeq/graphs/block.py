@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from safeq.blocks import checkpoint
 from safeq.graphs import validation
 from safeq.graphs.arguments import Arguments, Extra, load_padded, unpadded
 from safeq.graphs.call import Writes

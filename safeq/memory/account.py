@@ -20,6 +20,7 @@ from safeq.private.torch import after_backward
 
 MOST_STAGES = 64  # a step with more, such as one that generates text halfway, keeps nothing
 MARGIN = 1.1  # on the reserve: allocators round, and experts' loads vary
+_AMPLE = 2  # times what could have been used since the last reading
 
 # Models on one device share its memory, and may share a step. Their budgets own the accounts.
 _accounts: weakref.WeakValueDictionary[torch.device, "Account"] = weakref.WeakValueDictionary()
@@ -75,7 +76,7 @@ class Step:
         self._reading: meters.Reading | None = None
         self._reserve = math.inf
         self._least_rise = self._most_rise = 0.0
-        self._blocks_left = self._block_size = 0
+        self._blocks_left = self._block_size = self._unread = 0
         self._released = False
 
     def is_open(self) -> bool:
@@ -92,7 +93,10 @@ class Step:
         elif len(stages) <= MOST_STAGES:
             stages.append(stage)
         self._reserve = MARGIN * self._history.reserve(stages)
-        if self._released or self._history.knows(stages):
+        if self._released:
+            self._read()
+        elif self._history.knows(stages):  # this part goes unmeasured, should the rest be new
+            self._most_rise = max(self._most_rise, self._reserve / MARGIN)
             self._read()
         else:  # memory that is freed but still held would hide what this step needs
             self._release()
@@ -111,7 +115,9 @@ class Step:
         return stash
 
     def after_block(self, stash: Stash) -> None:
-        stash.size = self._block_size = max(self._block_size, self._read())
+        if not (self._block_size and self._is_far_from_full()):
+            self._block_size = max(self._block_size, self._read())
+        stash.size = self._block_size
         self._make_room(self._reserve)
 
     def before_backward(self, stash: Stash) -> None:
@@ -119,11 +125,12 @@ class Step:
             if (account := self._account()) and account.step:
                 account.step.close()
             return
+        if not (self.in_backward and self._is_far_from_full()):
+            self._read()
         if not self.in_backward:
             self.in_backward = True
             after_backward(self._finish)
         stash.reached = True
-        self._read()
         # A recomputation needs the activations again, which a step that kept them did not show.
         self._make_room(self._reserve + stash.size * (not stash.kept))
 
@@ -143,11 +150,18 @@ class Step:
                 self._history.add(self._stages, self._most_rise)
         self.close()
 
+    def _is_far_from_full(self) -> bool:
+        """Then a reading is left out, which on a CPU takes as long as a small layer."""
+        if self._released or self._room() <= _AMPLE * self._reserve * (self._unread + 2):
+            return False
+        self._unread += 1
+        return True
+
     def _read(self) -> int:
         """Learn from the time since the last reading, and return how much more is in use."""
         before, now = self._reading, self._meter.read(self._share)
-        self._reading = now
-        if before is None:
+        self._reading, unread, self._unread = now, self._unread, 0
+        if before is None or unread:
             return 0
         least, most = now.rise_since(before)
         self._least_rise, self._most_rise = max(self._least_rise, least), max(self._most_rise, most)

@@ -3,7 +3,6 @@
 import numbers
 import warnings
 from collections import Counter
-from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,7 +13,7 @@ from safeq.blocks import Installation, StandIn, stacks_of
 from safeq.memory import account
 from safeq.memory.account import Account, Step
 from safeq.memory.history import Stage, stage_of, tensors_in
-from safeq.memory.keeping import Stash, keeping, keeping_reentrant
+from safeq.memory.keeping import Stash, keeping
 from safeq.memory.meters import Unmetered
 from safeq.private import NO_BUDGET, obstacle
 from safeq.private.accelerate import HOOK
@@ -133,15 +132,13 @@ class Budget(Installation):
             self.accounts[device] = account.of(device)
         return self.accounts[device]
 
-    def trained_size(self) -> int:
-        """Walked by hand, since `parameters()` would cost a short step a tenth of its time."""
+    def trained_size(self, block: nn.Module) -> int:
+        """Changes with what is trained. One block stands for all, which take too long to walk."""
+        others = {part.block for part in self.checkpoints} - {block}
         size, modules = 0, [self._hosts[0]]
         for module in modules:
-            modules += (child for child in module._modules.values() if child is not None)
-            for parameter in module._parameters.values():
-                size += (
-                    parameter.numel() if parameter is not None and parameter.requires_grad else 0
-                )
+            modules += (child for child in module.children() if child not in others)
+            size += sum(p.numel() for p in module.parameters(recurse=False) if p.requires_grad)
         return size
 
     def remove(self) -> None:
@@ -166,12 +163,10 @@ class BudgetedCheckpoint(StandIn):
         budget = self.budget
         if torch.compiler.is_compiling() or not (torch.is_grad_enabled() and budget.checkpoints):
             return self.original(call, *args, **options)
-        reentrant = (self.keywords | options).get("use_reentrant") is not False
         try:
             if reason := obstacle(NO_BUDGET) or self.unusual(call, options):
                 raise Unmetered(reason)
-            _require_keepable(self.block, call, args, reentrant)
-            step = self._step(call, args)
+            step = self._step(call, args, _device_to_keep_on(self.block, args))
         except Unmetered as reason:
             budget.tally.refused[str(reason)] += 1
             return self.original(call, *args, **options)
@@ -180,30 +175,30 @@ class BudgetedCheckpoint(StandIn):
         stash = step.before_block()
 
         def eagerly() -> Any:
-            keep = keeping_reentrant if reentrant else keeping
-            return self.users_function(keep(call, stash) if stash.kept else call, *args, **options)
+            function = keeping(self.block, call, stash) if stash.kept else call
+            return self.users_function(function, *args, **options)
 
         replay = getattr(self.original, "replay", None)
         output = replay(call, args, eagerly, stash) if replay else eagerly()
         step.after_block(stash)
+        if stash.refusal:
+            budget.tally.refused[stash.refusal] += 1
         for tensor in [t for t in tensors_in(output) if t.requires_grad][:1]:
             tensor.register_hook(partial(_reached, step, stash, budget.tally))
         return output
 
-    def _step(self, call: Any, args: tuple[Any, ...]) -> Step:
-        device = self.device
+    def _step(self, call: Any, args: tuple[Any, ...], device: torch.device) -> Step:
         own = self.budget.account_for(device)
         place = self.stack[0].token, self.index, next(tensors_in(args)).shape
         if not own.continues(*place):
             later = self.stack[self.index :]
             count = sum(p.device == device for p in later if p.block.gradient_checkpointing)
-            own.begin_pass(self._stage(call, args), self.budget.share, count)
+            own.begin_pass(self._stage(call, args, device.type), self.budget.share, count)
         return own.at(*place)
 
-    def _stage(self, call: Any, args: tuple[Any, ...]) -> Stage:
-        kind = self.device.type
+    def _stage(self, call: Any, args: tuple[Any, ...], kind: str) -> Stage:
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        identity = self.stack[0].token, type(self.block), self.budget.trained_size(), autocast
+        identity = self.stack[0].token, self.budget.trained_size(self.block), autocast
         return stage_of(identity, args, call.keywords)
 
     @property
@@ -216,7 +211,7 @@ def _reached(step: Step, stash: Stash, tally: Tally, gradient: Tensor) -> None:
     tally.add(stash.kept)
 
 
-def _require_keepable(block: nn.Module, call: Any, args: tuple[Any, ...], reentrant: bool) -> None:
+def _device_to_keep_on(block: nn.Module, args: tuple[Any, ...]) -> torch.device:
     first = next(block.parameters(), None)
     # Ranks decide for themselves, so a recomputation must not need the others.
     if is_sharded(block) or hasattr(first, "ds_id") or hasattr(first, "device_mesh"):
@@ -225,8 +220,7 @@ def _require_keepable(block: nn.Module, call: Any, args: tuple[Any, ...], reentr
         raise Unmetered("the block's weights are offloaded")
     if next(tensors_in(args), None) is None:
         raise Unmetered("the block takes no tensor by position")
-    if reentrant and any(isinstance(v, Mapping) for v in (*args, *call.keywords.values())):
-        raise Unmetered("blocks share tensors, which needs use_reentrant=False")
+    return first.device
 
 
 Budget.__module__ = BudgetedCheckpoint.__module__ = "safeq.memory"  # what pickles name

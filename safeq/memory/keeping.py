@@ -5,24 +5,29 @@ what has been dropped is recomputed as ever. So the gradients are the same eithe
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import CheckpointError
 
 from safeq.memory.history import tensors_in
 from safeq.private.torch import edit_count, saved_tensor_hooks
+
+Rerun = Callable[..., Any]  # what the checkpoint's backward pass calls in place of the block
 
 
 class Slot:
     """Holds one value for the backward pass, which owns the slot."""
 
-    __slots__ = ("__weakref__", "value")
+    __slots__ = ("__weakref__", "edits", "shape", "value")
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    def __init__(self, value: Any, edits: Any = None, shape: torch.Size | None = None) -> None:
+        self.value, self.edits, self.shape = value, edits, shape
 
     def take(self) -> Any:
         """None once dropped, and the second time: a backward pass may overwrite what it reads."""
@@ -36,70 +41,115 @@ class Stash:
     def __init__(self, kept: bool) -> None:
         self.kept = kept
         self.reached = False  # by the backward pass
+        self.refusal: str | None = None  # why it could not keep, though there was room
         self.size = 0  # of its pass's largest block, in bytes
-        self._slots: list[weakref.ref[Slot]] = []
+        self.slots: list[weakref.ref[Slot]] = []
 
-    def hold(self, value: Any) -> Slot:
-        slot = Slot(value if self.kept else None)
-        self._slots.append(weakref.ref(slot))
+    def hold(self, value: Any, edits: Any = None) -> Slot:
+        slot = Slot(value if self.kept else None, edits)
+        self.slots.append(weakref.ref(slot))
         return slot
 
     def drop(self) -> None:
-        self.kept = False
-        for reference in self._slots:
+        for reference in self.slots if self.kept else ():
             if (slot := reference()) is not None:
                 slot.value = None
-        self._slots.clear()
+        self.kept = False
 
 
-def keeping(call: Callable[..., Any], stash: Stash) -> Callable[..., Any]:
-    """`call`, for a checkpoint with `use_reentrant=False`."""
-    unused = [stash]
+def keeping(block: nn.Module, call: partial[Any], stash: Stash) -> Callable[..., Any]:
+    """What to checkpoint in place of `call`. Trainers look for the block in it, as in `call`."""
+    reruns: list[Rerun] = []
 
-    def run(*args: Any) -> Any:
-        if not unused:  # the recomputation
-            return call(*args)
-        hold, (forget, recompute) = unused.pop().hold, saved_tensor_hooks()
-
-        def pack(tensor: Tensor) -> tuple[Slot, int, Any]:
-            held = tensor.detach() if tensor.requires_grad else tensor
-            return hold(held), edit_count(held), forget(tensor)
-
-        def unpack(packed: tuple[Slot, int, Any]) -> Tensor:
-            slot, edits, placeholder = packed
-            tensor = slot.take()
-            intact = tensor is not None and edit_count(tensor) == edits
-            return tensor if intact else recompute(placeholder)
-
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-            return call(*args)
-
-    return run
-
-
-def keeping_reentrant(call: Callable[..., Any], stash: Stash) -> Callable[..., Any]:
-    """`call`, for a reentrant checkpoint, which gets the first run's graph as its second run's.
-
-    Its backward pass then adds up gradients, and wakes DDP, in the order that it always does.
-    """
-    slots: list[Slot] = []
-
-    def run(*args: Any) -> Any:
-        if not slots:
-            inputs = [_leaf(value) for value in args]
-            with torch.enable_grad():
-                output = call(*inputs)
-            slots.append(stash.hold((inputs, output, _edits(output))))
-            return _detached(output)
-        inputs, output, edits = slots[0].take() or ([], None, None)
-        if _edits(output) != edits:
-            return call(*args)
-        for ours, theirs in zip(inputs, args, strict=True):
-            if isinstance(ours, Tensor) and ours.requires_grad:
-                ours.register_post_accumulate_grad_hook(partial(_hand_gradient_to, theirs))
+    def run(_block: nn.Module, *args: Any) -> Any:
+        if reruns:
+            return reruns[0](*args)
+        # Trainers override `use_reentrant`, so its effect tells the kind.
+        first_run = _beside_checkpoint if torch.is_grad_enabled() else _ahead_of_reentrant
+        output, rerun = first_run(call, args, stash)
+        reruns.append(rerun)
         return output
 
-    return run
+    return partial(MethodType(run, block))
+
+
+def _beside_checkpoint(
+    call: partial[Any], args: tuple[Any, ...], stash: Stash
+) -> tuple[Any, Rerun]:
+    """The checkpoint is given one empty tensor to save, and asking for it reruns the block.
+
+    Its own hook on each of a block's sixty saved tensors would cost half of the eager forward pass.
+    """
+    hooks = saved_tensor_hooks()
+    if hooks is None or hooks[0].__module__ != CheckpointError.__module__:
+        return call(*args), call  # the trainer has passed over this block
+    (forget, recompute), slots, reference = hooks, stash.slots, weakref.ref
+
+    def pack(tensor: Tensor) -> Slot:
+        # An output that held its own `grad_fn` would never be freed.
+        slot = Slot(tensor if tensor.is_leaf else tensor.detach(), edit_count(tensor), tensor.shape)
+        slots.append(reference(slot))
+        return slot
+
+    def unpack(slot: Slot) -> Tensor:
+        if slot.value is None or slot.edits not in (None, edit_count(slot.value)):
+            stash.drop()
+            recompute(placeholder)
+        return slot.take()
+
+    with saved_tensors_hooks(pack, unpack):
+        output = call(*args)
+    placeholder = forget(torch.empty(0))
+    return output, partial(_refill, call, slots)
+
+
+def _refill(call: partial[Any], slots: list[weakref.ref[Slot]], *args: Any) -> Any:
+    finish, _ = saved_tensor_hooks()
+    remaining = slots[::-1]
+
+    def pack(tensor: Tensor) -> Tensor:
+        tensor = tensor.detach()
+        if remaining:
+            if (slot := remaining.pop()()) is not None:
+                if tensor.shape != slot.shape:
+                    raise CheckpointError(
+                        f"A recomputed block saved a tensor of shape {tuple(tensor.shape)} where "
+                        "its forward pass saved another. Change no adapter before backward()."
+                    )
+                slot.value, slot.edits = tensor, None
+            if not remaining:
+                finish(torch.empty(0))  # the checkpoint stops the block here
+        return tensor
+
+    with saved_tensors_hooks(pack, lambda tensor: tensor):
+        return call(*args)
+
+
+def _ahead_of_reentrant(
+    call: partial[Any], args: tuple[Any, ...], stash: Stash
+) -> tuple[Any, Rerun]:
+    """The rerun answers with the first run's graph.
+
+    The checkpoint's backward pass then adds up gradients, and wakes DDP, in its usual order.
+    """
+    if any(isinstance(value, Mapping) for value in (*args, *call.keywords.values())):
+        stash.refusal = "blocks share tensors, which needs use_reentrant=False"
+        stash.drop()
+        return call(*args), call
+    inputs = [_leaf(value) for value in args]
+    with torch.enable_grad():
+        output = call(*inputs)
+    return _detached(output), partial(_again, call, stash.hold((inputs, output), _edits(output)))
+
+
+def _again(call: partial[Any], slot: Slot, *args: Any) -> Any:
+    inputs, output = slot.take() or (None, None)
+    if inputs is None or _edits(output) != slot.edits:
+        return call(*args)
+    for ours, theirs in zip(inputs, args, strict=True):
+        if isinstance(ours, Tensor) and ours.requires_grad:
+            ours.register_post_accumulate_grad_hook(partial(_hand_gradient_to, theirs))
+    return output
 
 
 def _leaf(value: Any) -> Any:

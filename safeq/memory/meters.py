@@ -3,7 +3,6 @@
 import ctypes
 import math
 import os
-import re
 import sys
 import time
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from typing import NamedTuple, Protocol
 import psutil
 import torch
 
-FRESH_SECONDS = 0.05  # for what others use, which is slow to ask
+FRESH_SECONDS = 0.25  # for what others use, which is slow to ask
 _HUGE_PAGE = 2**21
 
 
@@ -125,12 +124,12 @@ class HostMeter(_Ceiling):
         import resource  # Windows has none
 
         status = self._text("proc/self/status")
-        used = 1024 * _field(status, "VmRSS")
-        peak = 1024 * _field(status, "VmHWM")
+        used = 1024 * _field(status, "VmRSS:")
+        peak = 1024 * _field(status, "VmHWM:")
         # Memory arrives through page faults. Huge ones are counted only for the whole machine.
         usage = resource.getrusage(resource.RUSAGE_SELF)
         turnover = (usage.ru_minflt or math.nan) * resource.getpagesize()
-        turnover += _HUGE_PAGE * _field(self._text("proc/vmstat"), "thp_fault_alloc")
+        turnover += _HUGE_PAGE * _field(self._text("proc/vmstat"), "thp_fault_alloc ")
         return Reading(used, peak or used, turnover, self._room(share, used))
 
     def _measure_room(self, share: float) -> float:
@@ -138,7 +137,7 @@ class HostMeter(_Ceiling):
         rooms = [machine.available - (1 - share) * machine.total]
         for limit, usage, statistics in self._groups:
             if (size := self._text(limit).strip()).isdigit():
-                cache = _field(self._text(statistics), "(?:total_)?inactive_file")
+                cache = _field(self._text(statistics), "inactive_file ")
                 rooms.append(share * int(size) - int(self._text(usage) or 0) + cache)
         # DDP's ranks all see the same room at the same moment.
         room = min(rooms) / int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
@@ -173,12 +172,13 @@ class HostMeter(_Ceiling):
 
     def _text(self, path: str | Path) -> str:
         try:
-            return (self._root / path).read_text()
+            with open(f"{self._root}/{path}", "rb", buffering=0) as file:
+                return file.read().decode(errors="replace")
         except OSError:
             return ""
 
 
 def _field(text: str, name: str) -> int:
-    """The last of that name: version 1 gives a group's own figures before those with children."""
-    found = re.findall(rf"(?m)^{name}:?\s+(\d+)", text)
-    return int(found[-1]) if found else 0
+    """The number after the last `name`: version 1 gives a group's totals after its own figures."""
+    _, found, rest = text.rpartition(name)
+    return int(rest.split(maxsplit=1)[0]) if found else 0

@@ -75,6 +75,17 @@ def test_the_graphs_contender_replays(device):
     assert records["nf4 random_lengths", "safeq+graphs"].facts["steps"] == 4
 
 
+def test_each_option_takes_effect(device):
+    names = "safeq+int8+memory", "safeq+int8-backward", "safeq+graphs+uncheckpointed"
+    both, backward, graphs = run(device, ModelCase("nf4 step", "steps", names, 2, 24, 1)).values()
+    assert "kept 2 of 2 blocks" in both.facts["memory"][0]
+    assert "matmul='int8':" in both.facts["matmul"][0]
+    assert (
+        "matmul='int8-backward':" in backward.facts["matmul"][0] and "memory" not in backward.facts
+    )
+    assert graphs.facts["graphs"] == ["training: 6 block calls replayed, 2 captures"]
+
+
 @pytest.mark.parametrize("model", ["int8", "SmolLM2-fp32"])
 def test_other_models_generate(model, device):
     records = run(device, ModelCase(model, "tokens", ("peft", "safeq"), 1, 4, 16))

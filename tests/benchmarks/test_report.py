@@ -31,6 +31,7 @@ RECORDS = [
     *records("forward", "held-out 512>512 nf4 bf16 r8 x4", dict(safeq=10.0, peft=5.0)),
     *records("model", "nf4 step 2x256", {"safeq+graphs+liger": 1e5, "unsloth": 2.5e5}),
     *records("model", "nf4 step 2x256", dict(safeq=3e5, peft=6e5)),
+    *records("model", "SmolLM2-bf16 step 2x256", {"safeq": 7e5, "safeq+memory": 5e5}),
     *records("model", "SmolLM2-bf16 token batch 1", dict(safeq=1e4, peft=3e4)),
     *records(
         "experts-forward",
@@ -65,6 +66,7 @@ def figure(name, where="Test GPU", more=()):
         ("GPU", "nf4 step 2x256: safeq over peft", 2, True),
         ("GPU", "experts-forward, rows 1 to 512: safeq over the best peer, the worst", 1.5, False),
         ("AVX2", "8B 4-bit bf16 forward, rows 1 to 4: safeq over peft, the worst", 10, True),
+        ("AVX512", "SmolLM2-bf16 step 2x256: safeq+memory over safeq", 1.4, True),
         ("AVX2", "SmolLM2-bf16 token batch 1: safeq over peft", 3, True),
         (
             "AVX512",
@@ -85,6 +87,17 @@ def test_a_target_is_missed_where_safeq_fails_but_not_where_its_peer_does():
     theirs = records("forward", "1B 64>64 nf4 bf16 x2", dict(safeq=9.0, peft=None))
     assert not figure(FEW, more=ours).met and figure(FEW, more=theirs).met
     assert "a fault" in tables.sections(Run(machine(), ours))["Failures"]
+
+
+def test_the_options_of_a_long_step_have_their_targets():
+    label, liger = "nf4 step 4x2048", "safeq+liger"
+    taken = {"unsloth": (750, 8), liger: (650, 9), f"{liger}+int8-backward": (500, 9.9)}
+    taken |= {f"{liger}+memory": (600, 40), f"{liger}+int8+memory": (300, 40)}
+    more = [Record("model", label, name, us, peak_gib=gib) for name, (us, gib) in taken.items()]
+    met = [figure(f"{label}: {name} over unsloth", more=more).met for name in list(taken)[2:]]
+    assert met == [True, False, True]
+    name = f"Peak memory of {liger}+int8-backward against {liger}: the worst"
+    assert figure(name, more=more).value == pytest.approx(1.1)
 
 
 def test_the_worst_ratio_comes_first():

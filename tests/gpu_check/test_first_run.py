@@ -23,12 +23,13 @@ def require(backend):
         pytest.skip("Triton's interpreter is too slow for whole models")
 
 
-def learn_and_recite(kind, graphs=False):
+def learn_and_recite(kind, checkpointing=True, **options):
     """Fine-tune on one batch until the model continues its beginning. Returns the report."""
     model = builders.tiny_llama(kind, DEVICE, dtype=DTYPE, initializer_range=0.1)
     model = builders.with_lora(model, target_modules="all-linear", task_type="CAUSAL_LM")
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    report, batch = safeq.patch(model, graphs=graphs), builders.token_batch(DEVICE)
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    report, batch = safeq.patch(model, **options), builders.token_batch(DEVICE)
     optimizer = torch.optim.AdamW([p for p in model.train().parameters() if p.requires_grad], 5e-3)
     for _ in range(STEPS):
         model(**batch, use_cache=False).loss.backward()
@@ -66,7 +67,9 @@ def test_a_backend_passes_its_self_tests_and_learns(backend):
     assert backends.set_aside() == before
 
 
-def test_it_learns_and_recites_under_graphs():
-    notes = learn_and_recite("nf4_nested", graphs=True).notes
+@pytest.mark.parametrize("options", [{}, {"checkpointing": False}, {"memory": 1.0}], ids=str)
+def test_it_learns_and_recites_under_graphs(options):
+    notes = learn_and_recite("nf4_nested", graphs=True, **options).notes
+    assert ("memory" in options) == any("kept 2 of 2 blocks" in note for note in notes), notes
     for activity in ["training:", "generation:"]:
         assert any(note.startswith(activity) and "replayed" in note for note in notes), notes

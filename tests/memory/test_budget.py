@@ -5,6 +5,7 @@ import functools
 import gc
 import pickle
 import re
+import types
 import weakref
 
 import pytest
@@ -177,7 +178,7 @@ def test_a_copy_has_a_budget_of_its_own(device, duplicate):
     assert torch.equal(found, expected) and recomputed == [2, 0] and tally_of(twin).calls == 4
 
 
-@pytest.mark.parametrize("finish", [safeq.unpatch])
+@pytest.mark.parametrize("finish", [safeq.unpatch, safeq.merge])
 def test_unpatch_and_merge_leave_no_trace(device, finish):
     model = model_with(device, 0.9, graphs=True)
     train(model, [20, 20])
@@ -245,3 +246,46 @@ def test_a_device_without_a_meter_recomputes(device, monkeypatch):
     model = model_with(device, 0.9)
     step(model, padded_batch(device, (20, 9)))
     assert tally_of(model).refused == {"no meter here": 2}
+
+
+def as_a_trainers(module, wrapper, wrapped):
+    """`wrapper` as if that module had defined it, under `functools.wraps`."""
+    twin = types.FunctionType(wrapper.__code__, {"__name__": module}, closure=wrapper.__closure__)
+    return functools.wraps(wrapped)(twin)
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_trainers_that_wrap_torchs_checkpoint(device, monkeypatch, graphs):
+    if device.type != "cuda":
+        monkeypatch.setattr(capture, "recorder_for", TapeRecorder)
+    plain = torch.utils.checkpoint.checkpoint
+
+    def always_reentrant(*args, **options):
+        return plain(*args, use_reentrant=True)
+
+    forced = as_a_trainers("swift.trainers.mixin", always_reentrant, plain)
+    chosen = functools.partial(forced, use_reentrant=False)
+
+    def finding_the_block(call, *args):
+        assert (call.args or [call.func.__self__])[0].training
+        return chosen(call, *args)
+
+    trainers = as_a_trainers(
+        "llamafactory.model.model_utils.checkpointing", finding_the_block, chosen
+    )
+    full, model = model_with(device, None, reentrant=True), model_with(device, 0.9, graphs=graphs)
+    for block in blocks(model):
+        block._gradient_checkpointing_func = trainers
+    for _ in range(2):
+        assert_same_step(full, model, padded_batch(device, (56, 9)), tolerance=0)
+    assert tally_of(model).kept == 2
+    assert not graphs or training_of(model).replayed == 4
+
+
+def test_a_dropped_block_that_would_be_recomputed_differently_raises(device, meter):
+    model = model_with(device, 0.9)
+    train(model, [20])
+    loss = loss_of(model, 20)
+    meter.room = -1
+    with model.disable_adapter(), pytest.raises(torch.utils.checkpoint.CheckpointError):
+        loss.backward()
