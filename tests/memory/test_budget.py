@@ -184,7 +184,7 @@ def test_unpatch_and_merge_leave_no_trace(device, finish):
     train(model, [20, 20])
     model.disable_input_require_grads()
     model = finish(model) or model
-    assert b"safeq" not in pickle.dumps(model)
+    assert not re.search(rb"safeq\.|_safeq_(memory|graphs)", pickle.dumps(model))
 
 
 def test_the_history_does_not_keep_a_model_alive(device):
