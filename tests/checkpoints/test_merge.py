@@ -1,6 +1,7 @@
 """`safeq merge` writes what `safeq.merge` and `save_pretrained` do, bit for bit."""
 
 import bitsandbytes as bnb
+import peft
 import pytest
 import torch
 import transformers
@@ -212,6 +213,31 @@ def test_pickled_files_of_a_tied_base(tmp_path):
 def test_a_head_that_differs_from_its_tied_embedding_is_kept(tmp_path):
     job = case("patterns", tmp_path)
     edit_json(job.base / "config.json", lambda config: config.update(tie_word_embeddings=True))
+    job.assert_as_in_memory()
+
+
+def test_an_adapter_that_transformers_saved_in_16_bits(tmp_path):
+    job = case("patterns", tmp_path, kind=None)
+    job.model = transformers.AutoModelForCausalLM.from_pretrained(job.base)
+    settings = dict(target_modules=["q_proj"], modules_to_save=["norm"], init_lora_weights=False)
+    job.model.add_adapter(peft.LoraConfig(**settings), "named")
+    job.adapter = tmp_path / "other"
+    job.model.save_pretrained(job.adapter)
+    job.assert_as_in_memory()
+
+
+def test_a_base_that_was_saved_with_cpu_offload(tmp_path):
+    job, flag = case("patterns", tmp_path), "llm_int8_enable_fp32_cpu_offload"
+    edit_json(job.base / "config.json", lambda c: c["quantization_config"].update({flag: True}))
+    job.assert_as_in_memory(quantized=True)
+
+
+def test_a_copy_that_unpatched_peft_saved_in_4_bits(tmp_path):
+    job, layer = case("patterns", tmp_path, target_modules=["q_proj"]), "model.layers.0.mlp.up_proj"
+    packed = {k: t for k, t in tensors_in(job.base).items() if k.startswith(layer)}
+    copy = {f"base_model.model.{key}": tensor for key, tensor in packed.items()}
+    rewrite(job.adapter, lambda tensors: tensors.update(copy), ADAPTER)
+    edit_json(job.adapter / "adapter_config.json", lambda c: c.update(modules_to_save=["up_proj"]))
     job.assert_as_in_memory()
 
 

@@ -134,6 +134,8 @@ def _settings(results: Results) -> Any:
     layers = [n for n, m in modules if isinstance(m, nn.Linear | Conv1D) or is_supported(m)]
     dense, listed = [n for n in layers if n not in packed], settings.llm_int8_skip_modules
     settings.llm_int8_skip_modules = skips_for(dense, sorted(packed), listed)
+    # With it, stock takes whatever a later load puts on the CPU for dense.
+    settings.llm_int8_enable_fp32_cpu_offload = False
     return settings
 
 
