@@ -1,6 +1,5 @@
 """The swap-in classes for peft's LoRA layers."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from safeq.nn import adoption
 from safeq.nn.base import QuantizedLinear, parameter
 from safeq.nn.hooks import intercepted
 from safeq.nn.merging_layer import MergingLayer
+from safeq.nn.mixed import batch_of
 from safeq.private import NO_FUSION, obstacle
 from safeq.private.accelerate import HOOK
 from safeq.private.peft import SHOWS_ADAPTERS
@@ -39,7 +39,7 @@ class LoraLinear(MergingLayer):
         if not (args or kwargs):
             adapters = self.fused_adapters()
         elif not args and len(kwargs) == 1 and kwargs.get("adapter_names") is not None:
-            adapters, owners = self._mixed_adapters(x, kwargs["adapter_names"])
+            adapters, owners = batch_of(self, x, kwargs["adapter_names"]) or (adapters, None)
         if type(adapters) is list:
             base: Any = self._modules["base_layer"]
             weight = base.traced() if torch.compiler.is_compiling() else current_weight(base)
@@ -52,29 +52,11 @@ class LoraLinear(MergingLayer):
                 return ops.mix(y, x, adapters, owners, compute_dtype(base, x))
         return super().forward(x, *args, **kwargs)
 
-    def _mixed_adapters(
-        self, x: torch.Tensor, names: Sequence[str]
-    ) -> tuple[list[Adapter] | str, list[int] | None]:
-        """The adapters that a batch names, and each sequence's place among them, or -1."""
-        if self.merged_adapters or x.ndim < 2 or x.shape[0] != len(names):
-            return "peft refuses the batch", None
-        children: Any = self._modules
-        present, owners = children["lora_A"]._modules, []
-        places: dict[str, int] = {}
-        for name in names:
-            if name not in present or name == "__base__":
-                owners.append(-1)
-            elif name in self.lora_variant:
-                return "peft refuses DoRA there, and runs other variants itself", None
-            else:
-                owners.append(places.setdefault(name, len(places)))
-        adapters = self.fused_adapters([*places])
-        if adapters and type(adapters) is list and adapters[0].dropout:  # then it is the only one
-            return "the adapter has dropout in effect", None
-        return adapters, owners
-
     def fused_adapters(self, names: list[str] | None = None) -> list[Adapter] | str:
-        """The adapters in effect, or the named ones, or why they need peft's forward."""
+        """The adapters in effect, or the named ones, or why they need peft's forward.
+
+        `mixed.py` lists the entries that this reads for a LoRA adapter.
+        """
         if not (SHOWS_ADAPTERS and SHOWS_HOOKS):
             return str(obstacle(NO_FUSION))
         children: Any = self._modules

@@ -1,10 +1,15 @@
 """`adapter_names` batches on a patched layer, against peft's own arithmetic in float64."""
 
+import gc
+import pickle
+import weakref
+from collections import OrderedDict
 from unittest import mock
 
 import peft
 import pytest
 import torch
+from torch import nn
 
 import safeq
 from safeq import backends, ops
@@ -112,6 +117,78 @@ def test_the_base_product_may_be_in_int8():
         y = twins.ours(x, adapter_names=NAMES)
     assert ("multiply_int8", "torch") in launched
     assert relative_error(y, twins.exact(x.double(), adapter_names=NAMES)) < 0.02
+
+
+def doubled(module):
+    return nn.Parameter(2 * module.weight.detach())
+
+
+def hook_a_new_table(layer):
+    layer.lora_A["a"]._forward_hooks = OrderedDict()
+    layer.lora_A["a"].register_forward_hook(lambda _, __, xa: -xa)
+
+
+class Negated(nn.Identity):
+    def forward(self, x):
+        return -x
+
+
+CHANGES = {
+    "values": lambda layer: layer.lora_B["b"].weight.data.mul_(2),
+    "memory": lambda layer: setattr(layer.lora_B["b"].weight, "data", doubled(layer.lora_B["b"])),
+    "a parameter": lambda layer: setattr(layer.lora_A["a"], "weight", doubled(layer.lora_A["a"])),
+    "a bias": lambda layer: setattr(layer.lora_B["c"], "bias", None),
+    "a module": lambda layer: layer.lora_dropout.update({"a": Negated()}),
+    "a class": lambda layer: setattr(layer.lora_dropout["a"], "__class__", Negated),
+    "a forward": lambda layer: setattr(layer.lora_dropout["b"], "forward", torch.neg),
+    "a hook": hook_a_new_table,
+    "the scaling": lambda layer: layer.set_scale("a", 3),
+    "dropout": lambda layer: layer.lora_dropout["d"].train(),
+    "deleting": lambda layer: layer.delete_adapter("b"),
+    "disabling": lambda layer: layer.enable_adapters(False),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_the_next_token_sees_a_change(device, change):
+    twins, found = mixed("nf4", device, dtype=FP32), []
+    x, layer = twins.input(7, 1), projection(twins.ours)
+    for model in twins.ours, twins.stock:
+        with model._enable_peft_forward_hooks(adapter_names=NAMES):  # as `generate` does
+            with mock.patch.object(layer, "fused_adapters", wraps=layer.fused_adapters) as walk:
+                before = [projection(model)(x) for _ in range(4)][-1]
+            assert walk.call_count == (2 if model is twins.ours else 0)
+            CHANGES[change](projection(model))
+            torch.manual_seed(0)
+            found.append(projection(model)(x))
+    assert relative_error(*found) < 1e-6
+    assert relative_error(found[0], before) > 1e-3
+
+
+@torch.no_grad()
+def test_a_copy_from_between_two_tokens_follows_its_own_adapters(device):
+    twins = mixed("nf4", device)
+    x, layer = twins.input(7, 1), projection(twins.ours)
+    with twins.ours._enable_peft_forward_hooks(adapter_names=NAMES):
+        layer(x), layer(x)
+        twin = pickle.loads(pickle.dumps(layer))
+    twin.enable_adapters(False)
+    assert torch.equal(twin(x), layer.base_layer(x))
+
+
+def test_a_finished_call_holds_on_to_no_adapter(device):
+    model = with_lora(tiny_llama("nf4", device)).eval()
+    model.add_adapter("other", peft.LoraConfig())
+    safeq.patch(model)
+    ids = token_batch(device)["input_ids"]
+    model.generate(
+        input_ids=ids, adapter_names=["other", "default"], min_new_tokens=4, max_new_tokens=4
+    )
+    weights = [weakref.ref(p) for name, p in model.named_parameters() if "other" in name]
+    model.delete_adapter("other")
+    gc.collect()
+    assert weights and not any(weight() is not None for weight in weights)
 
 
 def test_pefts_refusals_stand(device):
