@@ -17,6 +17,7 @@ CONFIGURATIONS = {
     "safeq+graphs+liger": "safeq with graphs and Liger",
     "safeq+liger+uncheckpointed": "safeq with Liger, no checkpointing",
     "safeq+graphs+liger+uncheckpointed": "safeq with graphs and Liger, no checkpointing",
+    "safeq+uncheckpointed": "safeq, no checkpointing",
     "safeq+memory": "safeq with `memory=0.9`",
     "safeq+liger+memory": "safeq with Liger and `memory=0.9`",
     "safeq+graphs+liger+memory": "safeq with graphs, Liger and `memory=0.9`",

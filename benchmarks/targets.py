@@ -30,7 +30,6 @@ from benchmarks.models.cases import (
 from benchmarks.records import Outcome, Run
 
 LARGE = 4096 * 14336  # weights; below it a launch's fixed cost shows
-_PRECISIONS = ("bf16", "fp32")
 Summary = Callable[[Iterable[float]], float]
 
 
@@ -63,7 +62,8 @@ def figures(run: Run) -> list[Figure]:
         found += [Figure("The bitsandbytes backend over peft: the worst", forced, 0.95, min)]
     else:
         found += _avx2(run) if run.machine["name"].endswith("AVX2") else _avx512(layers)
-        found += [_model(run, f"SmolLM2-{p} step 2x256", MEMORY, SAFEQ, 1.3) for p in _PRECISIONS]
+        steps = [o.label for o in run.outcomes if o.group == "model" and MEMORY in o.records]
+        found += [_model(run, label, MEMORY, SAFEQ, 1.3) for label in steps]
     return [figure for figure in [*found, *_experts(run)] if figure.values]
 
 
@@ -182,7 +182,7 @@ def _startup(run: Run) -> Iterator[Figure]:
 
 
 def _avx2(run: Run) -> Iterator[Figure]:
-    for precision in _PRECISIONS:
+    for precision in ["bf16", "fp32"]:
         for bits in ["4-bit", "int8"]:
             yield _speed(run, "forward", (1, 4), f"8B {bits} {precision}", 3, over=PEFT)
             yield _speed(run, "forward", (16, 16), f"8B {bits} {precision}", 2, over=PEFT)

@@ -82,7 +82,13 @@ def model_cases(on_gpu: bool) -> list[ModelCase]:
         small = [name for name in MODELS if name.startswith("SmolLM2")]
         entrants = (SAFEQ, PEFT, REPACKED)
         tokens = [ModelCase(f"{n} token batch 1", "tokens", entrants, 1, 8, 24) for n in small]
-        steps = [ModelCase(f"{n} step 2x256", "steps", (SAFEQ, MEMORY), 2, 256, 7) for n in small]
+        # Without checkpointing, a step is as fast as `memory` could make it.
+        entrants = (SAFEQ, MEMORY, f"{SAFEQ}+uncheckpointed")
+        steps = [
+            ModelCase(f"{n} step {batch}x{length}", "steps", entrants, batch, length, repeats)
+            for n in small
+            for batch, length, repeats in [(1, 128, 9), (2, 256, 5)]
+        ]
         return [*tokens, *steps, _LOADING]
     return [
         ModelCase(
