@@ -7,7 +7,15 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer
 
-from safeq.private import NO_EXPERTS, NO_GRAPHS, NO_LOAD, NO_MERGE, expect, expect_in_source
+from safeq.private import (
+    NO_BUDGET,
+    NO_EXPERTS,
+    NO_GRAPHS,
+    NO_LOAD,
+    NO_MERGE,
+    expect,
+    expect_in_source,
+)
 
 # Gradient checkpointing.
 
@@ -16,7 +24,8 @@ SHOWS_CHECKPOINTING = expect_in_source(
     "transformers",
     "modeling_layers.py",
     CHECKPOINT_FUNCTION,
-    without=f"Checkpointing that was set by hand is neither found nor repaired. {NO_GRAPHS}",
+    without="Checkpointing that was set by hand is neither found nor repaired. "
+    f"{NO_GRAPHS} {NO_BUDGET}",
 )
 
 # Graphs.

@@ -33,6 +33,7 @@ from tests.graphs.models import (
     training_of,
 )
 from tests.graphs.stand_in import TapeRecorder
+from tests.integration.test_training import learned, make_trainer
 from tests.memory.counting import FixedMeter, metered
 from tests.memory.jobs import loss_of, model_with, tally_of, train
 
@@ -289,3 +290,17 @@ def test_a_dropped_block_that_would_be_recomputed_differently_raises(device, met
     meter.room = -1
     with model.disable_adapter(), pytest.raises(torch.utils.checkpoint.CheckpointError):
         loss.backward()
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO"])
+def test_trls_trainers(device, tmp_path, name):
+    trainers = []
+    for memory in (None, 0.9):
+        trainer = make_trainer(
+            name, "nf4", device, tmp_path / str(memory), prepare=True, patch=True
+        )
+        safeq.patch(trainer.model, memory=memory)
+        trainer.train()
+        trainers.append(trainer)
+    assert torch.equal(*map(learned, trainers))
+    assert tally_of(trainer.model).last_kept == 2 and not tally_of(trainer.model).refused
