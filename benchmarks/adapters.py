@@ -49,6 +49,7 @@ MODEL_JOBS = [
     Job("token", 4, 1, MIXED),
     Job("token", 16, 1, MIXED),
     Job("forward", 4, 64, MIXED),
+    Job("step", 1, 128, DORA),
     Job("step", 2, 256, DORA),
     Job("checkpointed step", 2, 256, DORA),
 ]
@@ -56,6 +57,7 @@ LAYER_JOBS = [
     Job("forward", 1, 1, DORA),
     Job("forward", 4, 1, MIXED),
     Job("forward", 4, 64, MIXED),
+    Job("step", 1, 128, DORA),
     Job("step", 2, 256, DORA),
 ]
 LAYERS = [
@@ -92,6 +94,12 @@ def with_gradients(model: Any, forward: Callable[[], Tensor], *inputs: Tensor) -
     return output.detach()
 
 
+def keep_scales(layer: Any, inputs: Any) -> None:
+    """On a CPU, stock's DoRA rebuilds an int8 weight, and the next call would lose its scales."""
+    if layer.weight.SCB is None:
+        layer.weight.CB = None
+
+
 class WholeModel:
     jobs = MODEL_JOBS
 
@@ -126,6 +134,9 @@ class Layers:
         contenders.set_repacking(stack.model, contender)
         self.model, self.layers = add_adapters(stack.model, device), stack.layers
         self.case, self.device = case, device
+        if contender == PEFT and case.format == "int8":
+            for layer in self.layers:
+                layer.base_layer.register_forward_pre_hook(keep_scales)
 
     def work(self, job: Job, options: dict[str, Any]) -> tuple[Callable[[], Tensor], int]:
         shape = job.batch, job.length, self.case.in_features

@@ -13,5 +13,5 @@
 #include "scale.h"
 #pragma GCC pop_options
 
-const safeq::Kernels safeq::kAvx512 = {
-    dequantize_rows, multiply_rows, row_norms, scale_rows, scale_rows_back, mix_rows, fingerprint};
+const safeq::Kernels safeq::kAvx512 = {dequantize_rows, multiply_rows, row_norms,  scale_rows,
+                                       scale_rows_back, mix_rows,      fingerprint};

@@ -56,7 +56,8 @@ template <int kMost = kMixedRows>
 inline void multiply_factor(const void* factor, Dtype dtype, int height, int width, int count,
                             Rows<float> x, Rows<float> out) {
   if constexpr (kMost > 1)
-    if (count < kMost) return multiply_factor<kMost - 1>(factor, dtype, height, width, count, x, out);
+    if (count < kMost)
+      return multiply_factor<kMost - 1>(factor, dtype, height, width, count, x, out);
   with_type(factor, dtype, [&](auto all) { multiply_dense<kMost>(all, height, width, x, out); });
 }
 

@@ -79,8 +79,9 @@ def mixed_terms(
     """
     ranks, scalings = tuple(len(a.A) for a in adapters), tuple(a.scaling for a in adapters)
     layout = tuple(owners), ranks, scalings, x.device
-    # A CUDA graph would outlive a kept tensor, and a mode may make tensors of its own kind.
-    if torch.compiler.is_compiling() or capturing(x.device) or private.dispatch_modes():
+    # A CUDA graph would outlive a kept tensor, and modes and transforms make their own kinds.
+    traced = torch.compiler.is_compiling() or private.jit_tracing() or capturing(x.device)
+    if traced or private.dispatch_modes() or private.transforms_active():
         foreign, factors = _shares(*layout)
     else:
         foreign, factors = _kept_shares(*layout, stream_of(x.device)())

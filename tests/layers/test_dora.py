@@ -131,6 +131,16 @@ def test_dropout_follows_the_layers_mode_too(device):
     twins.assert_accurate(twins.input(2, 8))
 
 
+@pytest.mark.parametrize("kind", ["nf4_nested", "int8"])
+def test_fused_calls_may_follow_pefts_which_touch_the_layers_state(device, kind):
+    twins = Twins(kind, device, [DORA])
+    x = twins.input(2, 8)
+    with projection(twins.ours).base_layer.register_forward_hook(lambda *_: None):
+        found = [run(twins.ours, x, ["base"]) for _ in range(2)]
+    for y in *found, run(twins.ours, x, ["fused"]):
+        assert_exact(y, twins.exact(x.double()))
+
+
 def test_what_is_left_to_peft(device):
     twins = Twins("nf4", device, [{}, DORA | dict(lora_dropout=0.5)])
     for model in twins.all:
