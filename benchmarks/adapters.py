@@ -136,7 +136,7 @@ class Layers:
         self.case, self.device = case, device
         if contender == PEFT and case.format == "int8":
             for layer in self.layers:
-                layer.base_layer.register_forward_pre_hook(keep_scales)
+                layer.get_submodule("base_layer").register_forward_pre_hook(keep_scales)
 
     def work(self, job: Job, options: dict[str, Any]) -> tuple[Callable[[], Tensor], int]:
         shape = job.batch, job.length, self.case.in_features
