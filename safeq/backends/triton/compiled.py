@@ -15,11 +15,13 @@ class Compiled:
     """
 
     def __init__(
-        self, kernel: Any, device: torch.device, *fixed: Any, warps: int, stages: int = 1
-    ) -> None:
+        self, kernel: Any, device: torch.device, *fixed: Any, warps: int, stages: int = 1,
+        **options: Any,
+    ) -> None:  # fmt: skip
         self.kernel, self.stream, self.fixed = kernel, stream_of(device), fixed
         # Fused multiply-adds would change the last bit of nested scales.
         self.options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
+        self.options |= options
         self.binary: Any = None
 
     def __call__(self, grid: tuple[int, int, int], *arguments: Any) -> None:

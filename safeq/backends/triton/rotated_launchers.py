@@ -52,9 +52,10 @@ def rotate_weight(spec: WeightSpec, tiles: RotatedTiles) -> Callable[[QuantizedW
         *(tile.splits, pitch, *format_constants(spec.format), DTYPES[spec.math.decoded]),
         *(spec.transposed, tiles.ragged, tile.rows, MOST_SPLITS),
     )
+    # Without a limit of its own, ptxas spills a little so as to fit one more block.
+    options = {"warps": tile.warps, "stages": tile.stages, "maxnreg": 168}
     measure, round_off = (
-        Compiled(rotate_weight_kernel, device, *constants, warps=tile.warps, stages=tile.stages)
-        for _ in range(2)
+        Compiled(rotate_weight_kernel, device, *constants, **options) for _ in range(2)
     )
     grid = ceil_div(spec.out_width, tile.rows), tile.splits, 1
 
