@@ -23,7 +23,7 @@ def add_commands(command: AddCommand) -> None:
         "--graphs",
         action="store_const",
         const=True,
-        help="replay checkpointed blocks and decoding steps as CUDA graphs",
+        help="replay training blocks and decoding steps as CUDA graphs",
     )
     parser.add_argument(
         "--matmul",
