@@ -11,7 +11,7 @@ namespace {
 
 using Words = uint64_t __attribute__((vector_size(sizeof(Vector))));
 constexpr int kWords = sizeof(Vector) / 8;
-constexpr int64_t kPiece = 1 << 14;  // bytes, which one thread takes
+constexpr int64_t kPiece = 1 << 12;  // bytes, which one thread takes
 constexpr uint64_t kKeyStep = 0x9E3779B97F4A7C15;
 
 inline Words hash_piece(const uint8_t* data, int64_t size, uint64_t position) {
@@ -53,7 +53,8 @@ Fingerprint fingerprint(const std::vector<Bytes>& parts) {
     }
     for (int i = 0; i < kWords; ++i) to[i] += sum[i];
   };
-  if (size < 1 << 18) {
+  // Threads take the same shares as in the product, which then finds them in its cache.
+  if (size < 1 << 16 || omp_get_max_threads() == 1) {
     add_own_share(0, 1, totals);
   } else {
 #pragma omp parallel reduction(+ : totals)

@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from safeq.adapter import Adapter
 
-_PARTS = ("lora_A", "lora_B", "lora_dropout")
+_PARTS = {"lora_A": ("weight",), "lora_B": ("weight", "bias"), "lora_dropout": ("p", "training")}
 _KEPT = "safeq_batch"
 
 
@@ -40,7 +40,7 @@ class _Kept:
                 entries.append((children[part]._modules, name))
                 if (module := children[part]._modules.get(name)) is not None:
                     self._modules.append(module)
-                    entries += _entries_of(module)
+                    entries += _entries_of(module, _PARTS[part])
         self._tables, self._keys = zip(*entries, strict=True)
         self._values = list(map(dict.get, self._tables, self._keys))
         self._classes = list(map(type, self._modules))
@@ -58,10 +58,9 @@ class _Kept:
         )
 
 
-def _entries_of(module: torch.nn.Module) -> list[tuple[dict[str, Any], str]]:
+def _entries_of(module: torch.nn.Module, keys: Sequence[str]) -> list[tuple[dict[str, Any], str]]:
     state, parameters = vars(module), module._parameters
-    keys = {torch.nn.Linear: ("weight", "bias"), torch.nn.Dropout: ("p", "training")}
-    own = keys.get(type(module), ())  # type: ignore[call-overload]
+    own = () if type(module) is torch.nn.Identity else keys
     return [(state, "forward"), *((parameters if key in parameters else state, key) for key in own)]
 
 

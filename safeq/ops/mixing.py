@@ -9,9 +9,9 @@ from safeq.adapter import Adapter
 from safeq.backends.dispatch import dispatcher
 from safeq.backends.torch_adapters import mixed_terms
 from safeq.ops.checks import require, require_factors
-from safeq.ops.linear import PLAIN, resolve
+from safeq.ops.linear import resolve
 from safeq.ops.planning import Rows, plan_for
-from safeq.ops.precision import dtypes_of
+from safeq.ops.precision import FLOATS, dtypes_of
 from safeq.ops.watching import watched
 
 
@@ -25,21 +25,26 @@ def mix(
     """
     n, k, device = y.shape[-1], x.shape[-1], y.device
     in_torch = watched(x, y) or y.requires_grad or not y.numel()
-    differentiates, resolved, factor_dtype = torch.is_grad_enabled(), [], None
+    differentiates, resolved, factor_dtype, biased = torch.is_grad_enabled(), [], None, False
     for adapter in adapters:
-        require_factors(adapter, n, k, device)
-        A, B, dtype = adapter.A, adapter.B, adapter.A.dtype
-        if not (type(adapter.scaling) is float and B.dtype == dtype):
-            adapter = resolve(adapter, x)
-            A, B = adapter.A, adapter.B
-        if not (A.is_contiguous() and B.is_contiguous()):
-            adapter = adapter._replace(A=A.contiguous(), B=B.contiguous())
-        if type(A) not in PLAIN or type(B) not in PLAIN:
+        A, B, scaling, _, bias, _, _ = adapter
+        shape, dtype = A.shape, A.dtype
+        # What is usual is tested without further calls, since each layer does it for each adapter.
+        if not (
+            type(A) is type(B) is torch.nn.Parameter
+            and len(shape) == 2 and shape[0] and shape[1] == k and B.shape == (n, shape[0])
+            and dtype is B.dtype and dtype in FLOATS and A.device == B.device == device
+            and type(scaling) is float and A.is_contiguous() and B.is_contiguous()
+        ):  # fmt: skip
+            require_factors(adapter, n, k, device)
+            A, B, scaling, *_ = resolve(adapter, x)
+            adapter = Adapter(A.contiguous(), B.contiguous(), scaling)
+            in_torch = in_torch or watched(A, B)
+        if differentiates and (A.requires_grad or B.requires_grad):
             in_torch = True
-        elif differentiates:
-            in_torch = in_torch or A.requires_grad or B.requires_grad
-        if factor_dtype is None or dtype != torch.float16:  # `dtypes_of` asks whether all are
+        if factor_dtype is None or dtype is not torch.float16:  # `dtypes_of` asks whether all are
             factor_dtype = dtype
+        biased = biased or bias is not None
         resolved.append(adapter)
 
     math, _ = dtypes_of(x.dtype, compute_dtype, factor_dtype, "cuda" if x.is_cuda else device.type)
@@ -52,10 +57,7 @@ def mix(
         request = Rows("mix", device, n, y.dtype, math.adapter)
         kernel = dispatcher.plans.get(request) or plan_for(request)
         kernel.launch(y, x.contiguous(), resolved, owners)
-    for adapter in adapters:
-        if adapter.bias is not None:
-            return _with_biases(y, adapters, owners)
-    return y
+    return _with_biases(y, adapters, owners) if biased else y
 
 
 def _with_biases(y: Tensor, adapters: Sequence[Adapter], owners: Sequence[int]) -> Tensor:

@@ -1,6 +1,6 @@
 """DoRA's gain for each output: its magnitude over the norm of its row of W + scaling B A.
 
-As in peft, the norm is a constant to autograd, and W is rounded to the dtype it was quantized from.
+As in peft, the norm is a constant to autograd.
 """
 
 import contextvars

@@ -232,7 +232,10 @@ class RowNorms(NamedTuple):
 
     def build(self, kernels: Kernels) -> Gains:
         profile = dispatcher.profile(self.device)
-        math = self.math.on(profile)._replace(decoded=self.format.dtype)
+        math = self.math.on(profile)
+        # Rounded as peft's copy would be, or for a float32 one as the product's, which is quicker.
+        if not (self.format.dtype == torch.float32 and math.decoded == torch.bfloat16):
+            math = math._replace(decoded=self.format.dtype)
         spec = WeightSpec("norms", profile, self.format, math, self.rank, self.factor_dtype)
         norms = kernels(spec)
         return Gains(norms, cpu.fingerprint() if norms.backend == "cpu" else None, hash(spec))
