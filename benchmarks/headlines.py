@@ -80,6 +80,7 @@ def _layers(runs: Sequence[Run], kinds: dict[str, tuple]) -> str:
             return "failed" if values else NOT_RUN
         return f"{tables.ratio(geometric_mean(known))} ({tables.ratio(min(known))})"
 
+    runs = [run for run in runs if any(targets.select(run, *kind) for kind in kinds.values())]
     rows = [[name, *(summary(run, kind) for run in runs)] for name, kind in kinds.items()]
     return tables.markdown(["Layers", *map(where, runs)], rows if runs else [])
 
@@ -93,7 +94,8 @@ def blocks(runs: Sequence[Run]) -> dict[str, str]:
         "dense models": _cases(gpus, "model", "nf4|int8"),
         "gpu layers": _layers(gpus, GPU_LAYERS),
         "cpu layers": _layers(cpus, CPU_LAYERS),
-        "cpu models": _cases(cpus, "model"),
+        "cpu steps": _cases(cpus, "model", r"\S+ step"),
+        "cpu models": _cases(cpus, "model", r"\S+ token"),
         "experts model": _cases(gpus, "model", "A3B"),
         **{group: _cases(runs, group) for group in [*EXPERT_GROUPS, "loading", "startup"]},
     }
