@@ -29,7 +29,7 @@ def merge(
     dtype: torch.dtype | None = None,
     device: torch.device | str | int | None = None,
 ) -> nn.Module:
-    """Return the dense model, its active adapters summed in float32 and rounded once.
+    """Return the dense model, its active adapters summed in full precision and then rounded.
 
     With `quantized`, the layers keep their format instead, and each weight goes to one of the two
     codes around it, with the odds that keep its mean. `dtype` is then that of the other parameters.

@@ -1,6 +1,7 @@
 """The arithmetic of a merge. It needs no model, so merging in memory and from disk share it.
 
-All of it works on a few rows at a time, in float32.
+All of it works on a few rows at a time, which it holds in float32. Its sums are taken in float64:
+their order depends on the device and the number of threads, which must not show in the result.
 """
 
 from collections.abc import Iterator
@@ -41,9 +42,9 @@ class Sum:
         squares = []
         for rows, values in self.parts():
             total.add_to(rows, values)
-            squares.append(values.square_().sum(0 if self.transposed else 1))
+            squares.append(_wide(values).square_().sum(0 if self.transposed else 1))
         norms = (torch.stack(squares).sum(0) if self.transposed else torch.cat(squares)).sqrt()
-        return step._replace(gain=magnitude.to(norms) / norms)
+        return step._replace(gain=(magnitude.to(norms) / norms).float())
 
     @torch.no_grad()
     def chunks(self, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
@@ -77,8 +78,8 @@ class Sum:
             own = slice(start - first, stop - first)
             for step in steps_of_expert(self.steps, expert, self.experts):
                 left, right = (step.A.T, step.B.T) if self.transposed else (step.B, step.A)
-                # The in-place product is exempt from autocast.
-                part.addmm_(_plain(left[own], part), _plain(right, part), alpha=step.scaling)
+                wide = _wide(part)  # the in-place product is exempt from autocast
+                part.copy_(wide.addmm_(left[own].to(wide), right.to(wide), alpha=step.scaling))
                 if step.gain is not None:
                     part.mul_((step.gain if self.transposed else step.gain[own, None]).to(part))
 
@@ -117,9 +118,9 @@ def _row_major(weight: QuantizedWeight | Tensor) -> QuantizedWeight | Tensor:
     return next(slices(weight, weight.shape.numel())) if tiled else weight  # type: ignore[arg-type]
 
 
-def _plain(factor: Tensor, like: Tensor) -> Tensor:
-    """A fresh copy: a product's last bits can depend on its operands' strides and addresses."""
-    return factor.to(like, copy=True, memory_format=torch.contiguous_format)
+def _wide(values: Tensor) -> Tensor:
+    """Apple's and some of Intel's GPUs have no float64."""
+    return values.double() if values.is_cpu or values.is_cuda else values
 
 
 @dataclass

@@ -9,10 +9,12 @@ from safetensors.torch import load_file, save_file
 
 import safeq
 from safeq.checkpoints import check_checkpoint, shards
+from safeq.nn.sums import Sum
+from safeq.nn.terms import Merged
 from safeq.weights import rounding
 from tests.builders import TINY_SIZES, VOCABULARY, relative_error
 from tests.checkpoints.saved import codes, dense_model, edit_json, rewrite, tiling
-from tests.checkpoints.tuned import config_in, tensors_in, tuned
+from tests.checkpoints.tuned import bits, config_in, tensors_in, tuned
 from tests.experts import models as experts
 
 ADAPTER = "adapter_model.safetensors"
@@ -294,3 +296,20 @@ def test_experts_and_their_adapter_as_transformers_4_saved_them(kind, tmp_path):
     job.dst = tmp_path / "other"
     with pytest.raises(safeq.QuantStateError, match="use_rslora"):
         job.merge()
+
+
+def test_the_number_of_threads_changes_no_bit():
+    threads, results = torch.get_num_threads(), []
+    shapes = [(rows, 256, rank) for rows in (1, 3, 7, 11, 64) for rank in (4, 300)]
+    parts = [
+        (torch.randn(n, k), Merged("a", torch.randn(r, k), torch.randn(n, r), 1.7, None, None))
+        for n, k, r in shapes
+    ]
+    try:
+        for count in (1, 2, 5):
+            torch.set_num_threads(count)
+            sums = [Sum(base, (Sum(base).dora(step, base[:, 0]),)) for base, step in parts]
+            results.append([bits(total.dense(torch.float32)) for total in sums])
+    finally:
+        torch.set_num_threads(threads)
+    assert results[0] == results[1] == results[2]
