@@ -101,7 +101,8 @@ def _base_route(base: Any) -> str:
     if weight is None:
         return OFFLOADED if base.weight.is_meta else "changed, and validated when it runs"
     holder, count = (base.owner, base.shape[0]) if isinstance(base, experts.Stack) else (base, 0)
-    kernels = ops.routes(weight, getattr(holder, "compute_dtype", None), experts=count)
+    in_int8 = getattr(holder, "matmul", None) == "int8"
+    kernels = ops.routes(weight, getattr(holder, "compute_dtype", None), count, in_int8)
     return f"{weight.format.describe()} on {kernels}"
 
 

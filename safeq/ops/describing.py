@@ -12,11 +12,23 @@ from safeq.weights import QuantizedWeight
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 8192)
 
 
-def routes(weight: QuantizedWeight, compute_dtype: torch.dtype | None, experts: int = 0) -> str:
+def routes(
+    weight: QuantizedWeight,
+    compute_dtype: torch.dtype | None,
+    experts: int = 0,
+    in_int8: bool = False,
+) -> str:
     """One line on which backend serves this weight, or this stack of experts, and why."""
     dtype, groups = compute_dtype or torch.bfloat16, Grouping(experts, True) if experts else None
     first = Product(
-        weight.data.device, 1, weight.format, Math.uniform(dtype), dtype, dtype, groups=groups
+        weight.data.device,
+        1,
+        weight.format,
+        Math.uniform(dtype),
+        dtype,
+        dtype,
+        groups=groups,
+        in_int8=in_int8,
     )
 
     def plan(rows: int) -> str:

@@ -21,7 +21,7 @@ from safeq.dropout import MaskKind
 from safeq.groups import Groups
 from safeq.ops.dora_plans import Gains, Scaled
 from safeq.ops.expert_plans import DequantizedExperts, ExpertByExpert
-from safeq.ops.plans import DenseProduct, Dequantized, Folded, Fused, Plan, Widened
+from safeq.ops.plans import DenseProduct, Dequantized, Folded, Fused, InInt8, Plan, Widened
 from safeq.ops.racing import Race, Raced, Verdict
 from safeq.weights import Format, QuantizedWeight
 
@@ -150,7 +150,7 @@ class Product(NamedTuple):
             return plan
         return Raced(race._replace(most_rows=1 << (self.rows - 1).bit_length()), plan, tiles)
 
-    def _int8(self, spec: WeightSpec, kernels: Kernels, tile: int) -> Fused:
+    def _int8(self, spec: WeightSpec, kernels: Kernels, tile: int) -> InInt8:
         # The rotation runs on 16-bit tensor cores, and reads x in the dtype that it has.
         narrow = torch.float16 if spec.math.input == torch.float16 else torch.bfloat16
         math = Math(self.x_dtype, narrow, narrow, spec.math.adapter)
@@ -160,7 +160,7 @@ class Product(NamedTuple):
         if math.adapter == torch.float32:  # its term would not fit the registers beside the sums
             product = product._replace(rank=0, factor_dtype=None, given_xa=False)
         add_term = None if product.rank else self._term(spec, kernels, accumulates=True)
-        return Fused(kernels(product), self.x_dtype, self._project(spec, kernels), add_term)
+        return InInt8(kernels(product), self.x_dtype, self._project(spec, kernels), add_term)
 
     def _unfused_experts(self, spec: WeightSpec, kernels: Kernels) -> Plan:
         profile, dtype, groups = spec.profile, spec.math.product, self.groups

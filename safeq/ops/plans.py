@@ -56,6 +56,15 @@ class Fused:
         return backend if backend == "torch" else f"{backend} fused"
 
 
+class InInt8(Fused):
+    """Its kernel is "multiply_int8"."""
+
+    __slots__ = ()
+
+    def describe(self) -> str:
+        return f"{self.multiply.backend} in int8"
+
+
 @dataclass(frozen=True, slots=True)
 class DenseProduct:
     """torch's product with a dense copy of the weight."""

@@ -67,7 +67,7 @@ class Raced:
         return Verdict(tile, f"int8 was {speed:.2f} times as fast")
 
     def describe(self) -> str:
-        return f"int8 or {self.usual.describe()}"
+        return f"the faster of {self.in_int8[0].describe()} and {self.usual.describe()}"
 
 
 def verdicts(formats: Collection[Format]) -> Iterator[str]:

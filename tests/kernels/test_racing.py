@@ -91,6 +91,12 @@ def test_a_capture_cannot_time_and_decides_nothing(case, clock):
     assert not timer.called and not dispatcher.races
 
 
+def test_the_report_names_both_plans(case):
+    assert ops.routes(case.weight, torch.float16, in_int8=True) == (
+        "cuda fused up to 64 rows, then the faster of triton in int8 and cuda dequantize + cuBLAS"
+    )
+
+
 def test_a_sum_that_could_overflow_stays_in_16_bits(case, monkeypatch):
     assert rotation.LONGEST_SUM * 127**2 < 2**31
     monkeypatch.setattr(planning, "LONGEST_SUM", 127)
