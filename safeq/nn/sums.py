@@ -17,6 +17,7 @@ from safeq.weights import QuantizedWeight
 from safeq.weights.rounding import chunk_values, requantize, require_finite_sum, row_chunks
 
 _SAMPLES, _SAMPLE_VALUES = 4, 1 << 13
+_NOISY_SAMPLE = 1 << 20  # values of a quantized result, over which its rounding evens out
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,8 @@ class Sum:
                 if step.gain is not None:
                     part.mul_((step.gain if self.transposed else step.gain[own, None]).to(part))
 
-    def parts(self, sample: bool = False) -> Iterator[tuple[slice, Tensor]]:
-        """Copies of the base's rows: all of them, or a `sample` that is spread evenly."""
+    def parts(self, sample: bool = False, every: int = 1) -> Iterator[tuple[slice, Tensor]]:
+        """Copies of the base's rows: one part in `every`, or a small `sample` spread evenly."""
         blocksize = self.base.format.blocksize if isinstance(self.base, QuantizedWeight) else 0
         height, columns = self.base.shape[:-1].numel() // self.experts, self.base.shape[-1]
         values = _SAMPLE_VALUES if sample else chunk_values(self.device)
@@ -93,7 +94,7 @@ class Sum:
         firsts = range(0, self.experts * height, height)
         chunks = [slice(first + rows.start, first + rows.stop) for first in firsts for rows in own]
         base = _row_major(self.base)
-        for rows in chunks[:: -(-len(chunks) // _SAMPLES)] if sample else chunks:
+        for rows in chunks[:: -(-len(chunks) // _SAMPLES) if sample else every]:
             yield rows, floats_of(base, rows)
 
 
@@ -132,11 +133,11 @@ class Kept:
 
     @torch.no_grad()
     def add(self, total: Sum, result: QuantizedWeight | torch.dtype) -> None:
-        """Count one weight. Rounding to a dtype is so close that a sample of its rows tells."""
+        """Count one weight, from some of its rows. For a dense result, a few are enough."""
         dense = isinstance(result, torch.dtype)
         found = wanted = torch.zeros((), dtype=torch.float64, device=total.device)
-        count = 0
-        for rows, before in total.parts(sample=dense) if total.steps else ():
+        count, every = 0, max(total.base.shape.numel() // _NOISY_SAMPLE, 1)
+        for rows, before in total.parts(dense, every) if total.steps else ():
             exact = before.clone()
             total.add_to(rows, exact)
             stored = (
