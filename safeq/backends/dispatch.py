@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -21,10 +22,13 @@ from safeq.backends.profile import (
 )
 from safeq.backends.specs import Spec
 from safeq.dropout import MaskKind
-from safeq.errors import BackendError
+from safeq.errors import BackendError, describe, let_interrupts_through
 
 NAMES = ("cuda", "triton", "cpu", "bitsandbytes", "torch")
 LIBRARIES = NAMES[-2:]
+# Where the errors of compilers and launchers are defined.
+_KERNEL_PACKAGES = {"safeq", "torch", "triton", "bitsandbytes", "numpy", *sys.stdlib_module_names}
+_NOT_FAULTS = torch.OutOfMemoryError, MemoryError, RecursionError, TimeoutError, Warning
 Launch = TypeVar("Launch")
 Plan = TypeVar("Plan")
 
@@ -206,7 +210,7 @@ class Dispatcher:
             except Exception as error:
                 if name == "torch" or not _is_kernel_fault(error, spec.profile.device):
                     raise
-                self._set_aside(name, spec, variant, _describe(error))
+                self._set_aside(name, spec, variant, describe(error))
                 return self.kernel(spec).launch(*operands)
             for log in logs:
                 log.append(entry)
@@ -222,7 +226,7 @@ class Dispatcher:
         except Exception as error:
             if not _is_kernel_fault(error, spec.profile.device):
                 raise
-            problem = _describe(error)
+            problem = describe(error)
         if problem is None:
             self._verdicts[self._key(name, spec, variant)] = None
         else:
@@ -244,15 +248,13 @@ class Dispatcher:
             )
 
 
-def _describe(error: Exception) -> str:
-    last_line = (str(error).strip().splitlines() or [""])[-1]
-    return f"{type(error).__name__}: {last_line[:300]}"
-
-
 def _is_kernel_fault(error: Exception, device: torch.device) -> bool:
-    """Running out of memory, or launching into a capture that has failed, is not."""
-    exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return not (exhausted or "out of memory" in str(error) or capturing(device))
+    """The user's own exception is not, nor is a lack of memory, or a capture that has failed."""
+    let_interrupts_through(error)
+    # Another thread can raise in this one, and leaves no trace but the class.
+    package = type(error).__module__.partition(".")[0]
+    foreign = package not in _KERNEL_PACKAGES or isinstance(error, _NOT_FAULTS)
+    return not (foreign or "out of memory" in str(error) or capturing(device))
 
 
 dispatcher = Dispatcher()

@@ -1,4 +1,6 @@
+import functools
 import os
+import signal
 import subprocess
 import sys
 import warnings
@@ -10,6 +12,7 @@ import torch
 import safeq
 from safeq import backends, ops
 from safeq.backends import dispatch, dispatcher, torch_ops
+from safeq.errors import describe
 from tests.builders import relative_error
 from tests.kernels.cards import profile
 from tests.kernels.oracle import Case
@@ -104,6 +107,100 @@ def test_running_out_of_memory_passes_through(plant, device):
     with pytest.raises(torch.OutOfMemoryError):
         assert_right(Case("nf4", device))
     assert backends.set_aside() == []
+
+
+class Preempted(Exception):
+    pass
+
+
+def forgetful_handler(number, frame):
+    del number, frame
+    raise RuntimeError("the user's")
+
+
+def handler_for_one_signal(kind, *_):
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    raise kind("the user's")
+
+
+def interrupt():
+    signal.raise_signal(signal.SIGUSR1)
+
+
+def interrupt_a_compiler():
+    try:
+        interrupt()
+    except Exception:
+        raise ValueError("does not compile") from None
+
+
+@pytest.mark.parametrize("in_self_test", [False, True])
+@pytest.mark.parametrize(
+    ("handler", "event"),
+    [
+        (forgetful_handler, interrupt),
+        (functools.partial(handler_for_one_signal, RuntimeError), interrupt),
+        (forgetful_handler, interrupt_a_compiler),
+    ],
+    ids=["deletes-its-frame", "removes-itself", "wrapped"],
+)
+def test_a_signal_handlers_exception_disables_no_kernel(
+    plant, device, request, handler, event, in_self_test
+):
+    events = [event]
+
+    def interrupted_once(launch, spec):
+        def run(weight):
+            if events and (spec.format.dtype == torch.float32) == in_self_test:
+                events.pop()()
+            return launch(weight)
+
+        return run
+
+    plant(interrupted_once)
+    before = signal.signal(signal.SIGUSR1, handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
+    with pytest.raises(RuntimeError, match="the user's"):
+        assert_right(Case("nf4", device))
+    with backends.record() as launched:
+        assert_right(Case("nf4", device))
+    assert ("dequantize", "cuda") in launched and backends.set_aside() == []
+
+
+def test_a_fault_is_still_set_aside_while_the_program_handles_a_signal(plant, device, request):
+    plant(does_not_compile)
+    before = signal.signal(signal.SIGUSR1, forgetful_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
+    try:
+        interrupt()
+    except RuntimeError:
+        with pytest.warns(RuntimeWarning, match="ptxas fatal"):
+            assert_right(Case("nf4", device))
+
+
+@pytest.mark.parametrize("kind", [Preempted, TimeoutError, UserWarning])
+def test_an_exception_that_no_kernel_raises_passes_through(plant, device, kind):
+    plant(raising_on_real_sizes(kind()))
+    with pytest.raises(kind):
+        assert_right(Case("nf4", device))
+    assert backends.set_aside() == []
+
+
+def test_the_warning_gives_the_cause_and_not_the_advice(plant, device):
+    cuda = "CUDA error: no kernel image is available\nCompile with `TORCH_USE_CUDA_DSA`."
+    plant(raising_on_real_sizes(RuntimeError(cuda)))
+    with pytest.warns(RuntimeWarning, match=r"no kernel image is available\. The next backend"):
+        assert_right(Case("nf4", device))
+
+
+def test_a_compilers_cause_is_found_below_its_first_line():
+    errors = pytest.importorskip("triton.compiler.errors")
+    ptxas = RuntimeError("codegen failed\nptxas fatal : Unsupported .version\nRepro command: ptxas")
+    assert describe(ptxas) == "RuntimeError: codegen failed ptxas fatal : Unsupported .version"
+    node = mock.Mock(lineno=1, col_offset=0)
+    outer = errors.CompilationError("def kernel():", node)
+    outer.__cause__ = errors.CompilationError("def helper():", node, "no dot of this type")
+    assert describe(outer).endswith("(CompilationError: no dot of this type)")
 
 
 @pytest.mark.parametrize("tamper", [wrong, does_not_compile])
