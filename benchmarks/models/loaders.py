@@ -53,6 +53,7 @@ def build(contender: str, model: Model, device: torch.device) -> Any:
 
 def load(folder: str, contender: str, model: Model, device: torch.device) -> Any:
     options: dict[str, Any] = dict(dtype=getattr(torch, model.dtype), device_map={"": device})
+    options["use_kernels"] = False  # or results would depend on the network, and fail without it
     if model.format == "nf4":
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True,

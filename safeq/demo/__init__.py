@@ -80,7 +80,11 @@ def _load(name: str, quant: str) -> tuple[Any, Any]:
         )
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, device_map={"": device}, quantization_config=quantization
+            name,
+            dtype=dtype,
+            device_map={"": device},
+            quantization_config=quantization,
+            use_kernels=False,  # on a GPU, transformers would download them, or fail offline
         )
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError, SafetensorError) as error:
