@@ -37,9 +37,7 @@ def patch(
     where, and why.
     """
     _check_model(model, "patch")
-    check_matmul(matmul)
-    if memory is not None:
-        budget.check_share(memory)
+    check_options(graphs=graphs, matmul=matmul, memory=memory)
     require(NO_PATCH)
     plan, stacks = plan_repairs(model), experts.plan_adoption(model)
     if not (plan.formats or stacks.layers or stacks.findings):
@@ -108,6 +106,15 @@ def unpatch(model: nn.Module) -> None:
     for _, stack in experts.stacks(model):
         release(stack)
     experts.release(model)
+
+
+def check_options(*, graphs: object = False, matmul: object = None, memory: object = None) -> None:
+    """Raise unless `patch` takes these values."""
+    if not isinstance(graphs, bool):
+        raise TypeError(f"graphs must be True or False, not {graphs!r}.")
+    check_matmul(matmul)
+    if memory is not None:
+        budget.check_share(memory)
 
 
 def _check_model(model: object, function: str) -> None:

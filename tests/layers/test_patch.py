@@ -146,6 +146,14 @@ def test_only_modules_are_accepted(function):
         getattr(safeq, function)("path/to/model")
 
 
+@pytest.mark.parametrize("value", ["off", "False", 0, 1, None])
+def test_graphs_takes_only_a_bool(value):
+    layer = quantized_layer()
+    with pytest.raises(TypeError, match=f"graphs must be True or False, not {value!r}"):
+        safeq.patch(layer, graphs=value)
+    assert type(layer) is bnb.nn.Linear4bit
+
+
 def test_checkpointing_switched_on_by_hand_is_repaired(device):
     model, batch = with_lora(tiny_llama("nf4", device)).train(), token_batch(device)
     for block in model.base_model.model.model.layers:
