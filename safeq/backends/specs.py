@@ -9,6 +9,7 @@ from safeq.backends.sizes import ceil_div
 from safeq.dropout import MaskKind
 from safeq.groups import Groups
 from safeq.weights import Format
+from safeq.weights.narrowing import is_spread_evenly
 
 
 class Math(NamedTuple):
@@ -77,13 +78,8 @@ class WeightSpec(NamedTuple):
 
     @property
     def dithers(self) -> bool:
-        """Whether a fold rounds up or down by a dither, rather than to the nearest value.
-
-        The nearest value keeps a small adapter on average only if the weights are spread evenly
-        between 16-bit values. Double-quantized NF4's are. But other scales are 16-bit values
-        themselves, and FP4 multiplies them by simple fractions.
-        """
-        spread = self.format.kind == "nf4" and self.format.nested_blocksize > 0
+        """Whether a fold rounds up or down by a dither, rather than to the nearest value."""
+        spread = is_spread_evenly(self.format)
         return self.kernel == "fold" and not spread and self.math.decoded != torch.float32
 
     def projection(self) -> "AdapterSpec":

@@ -4,18 +4,21 @@ The quantized weights no longer show it. The merge's record does, or else the ch
 Both may be stale, so either counts only if its codes are those of a layer in the model.
 """
 
+import pickle
 import random
 import statistics
+import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import cached_file
 
 from safeq.errors import QuantStateError
 from safeq.merging.record import read_record
@@ -61,15 +64,21 @@ def _by_record(model: Any, kind: Kind) -> float | None:
 def _by_files(model: Any, kind: Kind) -> float | None:
     """For merges that others made, and for a load in the other 4-bit format."""
     quantizer = model.hf_quantizer
-    if quantizer.pre_quantized or type(quantizer).__module__.startswith("safeq."):
+    ours = hasattr(quantizer, "saved_skips")  # `unpatch` changes its class, but leaves this
+    if quantizer.pre_quantized or ours or not model.name_or_path:
         return None
-    try:
-        weights = _saved_weights(model)
-    except (OSError, ValueError, SafetensorError):  # they have been moved or changed since
+    # The files may have been moved or changed since.
+    with suppress(OSError, ValueError, RuntimeError, SafetensorError, pickle.UnpicklingError):
+        for paths in _weight_files(model.name_or_path):
+            if (kept := _share_left(model, _saved_weights(model, paths), kind)) is not None:
+                return kept
+    return None
+
+
+def _share_left(model: Any, weights: list[Tensor], kind: Kind) -> float | None:
+    if not any(grids.judge([weight], kind).decoded for weight in _spread(weights, _FIRST_LOOK)):
         return None
-    if not any(_judge(weight, kind).decoded for weight in _spread(weights, _FIRST_LOOK)):
-        return None
-    verdicts = {weight: _judge(weight, kind) for weight in _spread(weights, _CLOSER_LOOK)}
+    verdicts = {weight: grids.judge([weight], kind) for weight in _spread(weights, _CLOSER_LOOK)}
     if not any(verdict.erased for verdict in verdicts.values()):
         return None
     live = _live_codes(model, kind)
@@ -81,14 +90,36 @@ def _by_files(model: Any, kind: Kind) -> float | None:
     return statistics.median(shares) if shares else None
 
 
-def _saved_weights(model: Any) -> list[Tensor]:
-    """The mapped, unread tensors that have a quantized layer's shape. Nothing is downloaded."""
+def _weight_files(name: str) -> list[list[Path]]:
+    """Those in the model's folder, or else in each subfolder: a model does not note which it was.
+
+    Nothing is downloaded.
+    """
+    root = Path(name)
+    if not root.is_dir():  # without a pattern, every file of the repository must be in the cache
+        root = Path(snapshot_download(name, local_files_only=True, allow_patterns="config.json"))
+
+    def within(folder: Path) -> list[Path]:
+        # A `.bin` from before torch 1.6 cannot be mapped, and is older than 4-bit LoRA.
+        pickled = filter(zipfile.is_zipfile, folder.glob("pytorch_model*.bin"))
+        return sorted(folder.glob("*.safetensors")) or sorted(pickled)
+
+    if paths := within(root):
+        return [paths]
+    return [within(config.parent) for config in sorted(root.glob("*/config.json"))]
+
+
+def _saved_weights(model: Any, paths: list[Path]) -> list[Tensor]:
+    """The mapped, unread tensors that have a quantized layer's shape."""
     layers = [layer for _, layer in quantized_layers(model)]
     transposed = any(getattr(layer, "source_cls", None) is Conv1D for layer in layers)
     shapes = {layer_shape(layer)[:: -1 if transposed else 1] for layer in layers}
-    config = cached_file(model.name_or_path, "config.json", local_files_only=True)
     weights = []
-    for path in sorted(Path(config).parent.glob("*.safetensors")) if config else ():
+    for path in paths:
+        if path.suffix == ".bin":
+            tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
+            weights += [t for t in tensors.values() if getattr(t, "shape", None) in shapes]
+            continue
         with safe_open(path, "pt") as file:
             keys = [
                 key
@@ -102,10 +133,6 @@ def _saved_weights(model: Any) -> list[Tensor]:
 def _spread(weights: list[Tensor], count: int) -> list[Tensor]:
     """By a seeded draw: an even step could meet the same projection in every block."""
     return random.Random(0).sample(weights, min(count, len(weights)))
-
-
-def _judge(weight: Tensor, kind: Kind) -> grids.Verdict:
-    return grids.judge(grids.sample_blocks([weight], kind).float(), kind)
 
 
 def _live_codes(model: nn.Module, kind: Kind) -> list[bytes]:

@@ -11,6 +11,7 @@ from safeq.merging.saving import pretrained_parts
 from safeq.nn.merge_steps import base_of
 from safeq.private.diffusers import LOADED_DTYPE
 from safeq.private.transformers import kept_in_float32
+from safeq.weights.narrowing import narrow
 
 
 class Precision:
@@ -25,15 +26,20 @@ class Precision:
             if self.dtype == torch.float16 or isinstance(getattr(part, "config", None), dict):
                 self.spared.update(kept_in_float32(part))
 
+    def dtype_of(self, tensor: torch.Tensor, name: str) -> torch.dtype:
+        """What a dense layer's parameter becomes. `name` is its path in the model."""
+        spared = any(f".{module}." in f".{name}." for module in self.spared)
+        return torch.float32 if spared and tensor.dtype == torch.float32 else self.dtype
+
     def cast(self, module: nn.Module, path: str, quantized: bool = False) -> None:
         """Dense layers, unlike quantized ones, need their input's dtype. Buffers keep theirs."""
         for name, parameter in module.named_parameters():
             if is_packed(parameter) or not parameter.is_floating_point():
                 continue
-            spared = not quantized and any(f".{s}." in f".{path}.{name}." for s in self.spared)
-            if parameter.dtype == self.dtype or (spared and parameter.dtype == torch.float32):
+            dtype = self.dtype if quantized else self.dtype_of(parameter, f"{path}.{name}")
+            if parameter.dtype == dtype:
                 continue
-            cast = parameter.data.to(self.dtype)
+            cast = narrow(parameter.data, dtype)
             if not (cast.is_meta or is_finite(cast)) and is_finite(parameter):
                 raise ValueError(
                     f"NaNs detected in the merged weights: {name} overflows {self.dtype}. "

@@ -33,8 +33,7 @@ class Record:
         sampled, sums = [], []
         for rows, values in total.parts(sample=True):
             sampled.append(values.clone())
-            total.add_to(rows, values)
-            sums.append(values)
+            sums.append(total.rounded(rows, values, dtype))
         before, after = (
             grids.blocks_of(torch.cat(p), kind).to(dtype).float() for p in (sampled, sums)
         )

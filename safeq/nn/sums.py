@@ -4,8 +4,10 @@ All of it works on a few rows at a time, which it holds in float32. Its sums are
 their order depends on the device and the number of threads, which must not show in the result.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from safeq import ops
 from safeq.backends.decoding import row_range, slices
 from safeq.nn.terms import Merged
 from safeq.weights import QuantizedWeight
+from safeq.weights.narrowing import HALVES, is_spread_evenly, round_stochastically
 from safeq.weights.rounding import chunk_values, requantize, require_finite_sum, row_chunks
 
 _SAMPLES, _SAMPLE_VALUES = 4, 1 << 13
@@ -49,11 +52,44 @@ class Sum:
 
     @torch.no_grad()
     def chunks(self, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-        """The sum's rows in order, still in float32. `ValueError` unless finite in `dtype`."""
+        """The sum's rows in order, rounded to `dtype`. `ValueError` unless they are finite."""
         for rows, values in self.parts():
-            self.add_to(rows, values)
-            require_finite_sum(values, dtype)
-            yield rows, values
+            yield rows, self.rounded(rows, values, dtype)
+
+    def rounded(self, rows: slice, values: Tensor, dtype: torch.dtype) -> Tensor:
+        """One of `parts` with the steps, in `dtype` and without bias. It overwrites `values`."""
+        packed = isinstance(self.base, QuantizedWeight)
+        off_grid = isinstance(self.base, QuantizedWeight) and is_spread_evenly(self.base.format)
+        stochastic = bool(self.steps) and dtype in HALVES and not off_grid
+        before = (
+            values.clone() if stochastic and (packed or self.base.data.dtype != dtype) else None
+        )
+        self.add_to(rows, values)
+        if before is not None:
+            # Training saw dequantized values as `dtype` holds them. Starting from those, the noise
+            # shrinks with the adapter. And a value that no step has changed gets the nearest.
+            held = before.to(dtype).float()
+            starts_there = held.isfinite() if packed else values == before
+            values = torch.where(starts_there, values + (held - before), values)
+        require_finite_sum(values, dtype)
+        if not stochastic:
+            return values.to(dtype)
+        expert, first = divmod(rows.start, self.base.shape[:-1].numel() // self.experts)
+        return round_stochastically(values, dtype, first, self._seeds[expert])
+
+    @cached_property
+    def _seeds(self) -> list[int]:
+        """For each expert, the sum of its factors' bits: the noise of successive merges must not
+        line up, but a tied head, whose factors are the embedding's transposed, must draw alike."""
+        sums = [
+            sum(
+                factor.float().view(torch.int32).sum().to(self.device)
+                for step in steps_of_expert(self.steps, expert, self.experts)
+                for factor in (step.A, step.B)
+            )
+            for expert in range(self.experts)
+        ]
+        return torch.stack(sums).tolist()  # type: ignore[arg-type]
 
     def dense(self, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
         """The sum in the shape of `base`, rounded once, in `out` if that is given."""
@@ -126,32 +162,43 @@ def _wide(values: Tensor) -> Tensor:
 
 @dataclass
 class Kept:
-    """The share of the adapters that merged weights hold: their change along the exact one."""
+    """What merged weights hold of their adapters, and how much noise the rounding has added."""
 
-    found: float = 0.0
-    wanted: float = 0.0
+    found: float = 0.0  # the weights' change times the exact one
+    wanted: float = 0.0  # the exact change, squared
+    stray: float = 0.0  # their difference, squared, over each weight's number of columns
 
     @torch.no_grad()
     def add(self, total: Sum, result: QuantizedWeight | torch.dtype) -> None:
         """Count one weight, from some of its rows. For a dense result, a few are enough."""
         dense = isinstance(result, torch.dtype)
-        found = wanted = torch.zeros((), dtype=torch.float64, device=total.device)
+        sums = torch.zeros(3, dtype=torch.float64, device=total.device)
         count, every = 0, max(total.base.shape.numel() // _NOISY_SAMPLE, 1)
         for rows, before in total.parts(dense, every) if total.steps else ():
             exact = before.clone()
             total.add_to(rows, exact)
-            stored = (
-                exact.to(result) if isinstance(result, torch.dtype) else floats_of(result, rows)
-            )
-            moved, change = (stored - before).flatten(), (exact - before).flatten()
-            found = found + moved.mul_(change).sum()
-            wanted = wanted + change.square_().sum()
-            count += len(change)
-        weight = total.base.shape.numel() / max(count, 1)
-        self.found += weight * float(found)
-        self.wanted += weight * float(wanted)
+            change = exact.sub_(before)
+            if isinstance(result, torch.dtype):
+                moved = total.rounded(rows, before.clone(), result).float() - before.to(result)
+            else:
+                moved = floats_of(result, rows) - before
+            products = moved * change, change.square(), (moved - change).square_()
+            sums += torch.stack([product.sum() for product in products])
+            count += change.numel()
+        found, wanted, stray = (sums * total.base.shape.numel() / max(count, 1)).tolist()
+        self.found += found
+        self.wanted += wanted
+        self.stray += stray / total.base.shape[-1]
 
     @property
     def share(self) -> float | None:
-        """None if the adapters change no weight."""
+        """The weights' change along the exact one. None if the adapters change no weight."""
         return self.found / self.wanted if self.wanted else None
+
+    @property
+    def noise(self) -> float | None:
+        """What the rounding error does to an input, over the most that the adapters could do.
+
+        An adapter acts on a few directions, while the error is spread evenly over all of them.
+        """
+        return math.sqrt(self.stray / self.wanted) if self.wanted else None

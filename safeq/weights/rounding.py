@@ -57,7 +57,7 @@ def _int8(weight: QuantizedWeight, edit: Edit, seed: int) -> QuantizedWeight:
         scales[rows] = values.abs().amax(1)  # as in bitsandbytes, every row reaches ±127
         steps = values.mul_(_inverse(scales[rows, None] / 127))
         below = steps.floor()
-        data[rows] = (below + _happens(steps - below, rows.start, seed)).clamp(-127, 127)
+        data[rows] = (below + happens(steps - below, rows.start, seed)).clamp(-127, 127)
     return replace(weight, format=form._replace(layout="row"), data=data.view(-1), scales=scales)
 
 
@@ -101,7 +101,7 @@ def _four_bit(weight: QuantizedWeight, edit: Edit, seed: int) -> QuantizedWeight
         else:
             new = scales[blocks] = needed
         below, odds = neighbours(values.mul_(_inverse(new)[:, None]).view(-1), levels)
-        below += _happens(odds.view(-1, size), blocks.start, seed).view(-1)
+        below += happens(odds.view(-1, size), blocks.start, seed).view(-1)
         nibbles = codes.to(torch.uint8).index_select(0, below)
         data[pairs] = (nibbles[0::2] << 4 | nibbles[1::2])[: len(packed)]
     return replace(weight, data=data, scales=scales, tables=tables)
@@ -126,7 +126,7 @@ def _draw_scales(
     )
     low = nested_scales(indices[below], tables, group, first)
     odds = torch.where(low > 0, odds, 1)  # a scale of zero could hold nothing
-    higher = _happens(odds[:, None], first, seed)[:, 0]
+    higher = happens(odds[:, None], first, seed)[:, 0]
     return indices[below + higher].to(torch.uint8), low.clamp(min=0), odds * higher
 
 
@@ -148,7 +148,7 @@ def rank_among(values: Tensor, bounds: Tensor) -> Tensor:
     return count.int()
 
 
-def _happens(odds: Tensor, first: int, seed: int) -> Tensor:
+def happens(odds: Tensor, first: int, seed: int) -> Tensor:
     """1 or 0 for each of the odds, whose rows are numbered from `first` on."""
     rows, columns = (
         scramble(

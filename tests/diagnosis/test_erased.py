@@ -10,7 +10,9 @@ import transformers
 from safetensors.torch import load_file
 
 import safeq
+from safeq.experts.packing import quantize_dense
 from safeq.merging.record import RECORD
+from safeq.nn.sums import Sum
 from safeq.weights import grids, quantized_layers
 from tests.builders import TINY_SIZES, exact_weight, quantization_config, token_batch, with_lora
 
@@ -102,6 +104,8 @@ def test_what_load_has_rounded_repeats_and_survives_saving(bases, tmp_path):
     model = by_safeq(tmp_path / "dense", "nf4_nested")
     assert torch.equal(torch.get_rng_state(), state)
     assert torch.equal(weights(by_safeq(tmp_path / "dense", "nf4_nested")), weights(model))
+    safeq.unpatch(model)
+    assert codes(model) == []
     model.save_pretrained(tmp_path / "again")
     again = by_stock(tmp_path / "again", None)
     assert torch.equal(weights(again), weights(model)) and codes(again) == []
@@ -143,6 +147,43 @@ def test_pefts_merge_on_a_dequantized_base(bases, tmp_path):
     change, last = after - before[-len(after) :], slice(-len(after), None)
     assert (weights(ours) - before)[last] @ change / change.square().sum() > 0.9
     assert torch.equal(weights(ours)[: last.start], weights(stocks)[: last.start])
+
+
+@pytest.mark.parametrize("subfolder", ["", "merged"])
+def test_anothers_merge_in_pickled_files_or_a_subfolder(bases, subfolder, tmp_path):
+    folder = tmp_path / subfolder
+    dense_merge(bases / "llama", "nf4", folder)
+    drop_record(folder)
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path,
+        subfolder=subfolder,
+        quantization_config=quantization_config("nf4"),
+        device_map="cpu",
+    )
+    assert codes(model) == ["erased-merge"]
+
+
+@pytest.mark.parametrize("kind", ["nf4", "fp4", "int8"])
+@pytest.mark.parametrize("part", ["expert", "rows", "columns"])
+def test_a_merge_into_a_small_part_of_a_weight_is_kept(kind, part):
+    torch.manual_seed(0)
+    shape, dtype = (32, 64, 512), torch.bfloat16
+
+    def quantized(stack):
+        weight = quantize_dense(stack, shape, kind, double=kind == "nf4")
+        return Sum(weight).dense(torch.float32).view(shape)
+
+    base = quantized(torch.randn(shape, dtype=dtype))
+    assert grids.judge(base, kind, dtype) == grids.UNCHANGED
+    change = torch.zeros(shape)
+    place = {"expert": change[7], "rows": change[20, 5:37], "columns": change[..., 70:78]}[part]
+    place.normal_(0, 0.002 if kind == "int8" else 0.02)
+    moved = quantized((base + change).to(dtype)) - quantized(base.to(dtype))
+    assert (moved * change).sum() / change.square().sum() == pytest.approx(1, abs=0.15)
+    if part != "columns":  # other rows get no noise, but for the few that have no zero to tell
+        assert (moved[25:].norm(dim=-1) / base[25:].norm(dim=-1)).quantile(0.75) < 0.002
 
 
 def test_an_nf4_merge_is_erased_in_fp4_too(bases, tmp_path):
@@ -250,4 +291,4 @@ def test_unusual_weights_are_not_taken_for_a_merge(name):
     torch.manual_seed(0)
     weight = WEIGHTS[name](torch.randn(512, 512)).bfloat16()
     for kind in "nf4", "fp4", "int8":
-        assert not grids.judge(grids.sample_blocks([weight], kind).float(), kind).erased, kind
+        assert not grids.judge([weight], kind).erased, kind

@@ -3,10 +3,13 @@
 import copy
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import BitsAndBytesConfig
+from transformers.quantizers import AutoHfQuantizer
 
 from safeq.checkpoints.contents import Contents
 from safeq.checkpoints.merging.base import Base
@@ -16,45 +19,79 @@ from safeq.experts import interface
 from safeq.experts.packing import quantize_dense
 from safeq.loading.quantizer import Int8Quantizer, Quantizer
 from safeq.loading.settings import prepare_arguments
-from safeq.weights import QuantizedWeight
+from safeq.nn.rollback import configs_within
+from safeq.weights import QuantizedWeight, quantized_layers
+
+
+@dataclass(frozen=True)
+class Training:
+    """How a dense base was loaded for training, as the command's options tell it."""
+
+    format: str | None = None  # such as "nf4-double"; None if it was loaded as it is saved
+    skip: Sequence[str] = ()
+    dtype: torch.dtype | None = None  # None stands for the loader's default
+    stock: bool = False  # by `from_pretrained`, and not by `safeq.load`
+
+    def require_agreement(self, contents: Contents, quantized: bool) -> None:
+        """The options against the base's files."""
+        folder = contents.files.folder
+        saved = {f.kind + "-double" * bool(f.nested_blocksize) for f in contents.formats.values()}
+        details = {"--skip": self.skip, "--trained-in": self.dtype, "--stock": self.stock}
+        given = [option for option, value in details.items() if value]
+        if saved and (given or (self.format and saved != {self.format})):
+            raise CheckpointError(
+                f"{folder} is quantized already, as {' and '.join(sorted(saved))}. Leave out "
+                f"{' and '.join(['--trained-on', *given])}, or name the dense base."
+            )
+        if not (saved or self.format) and (quantized or given):
+            raise CheckpointError(
+                f"{folder} is dense, so {'--quantized' if quantized else given[0]} needs "
+                "--trained-on: the quantization that the adapter was trained on."
+            )
+
+    def as_loaded(self, config: Any, contents: Contents) -> Any:
+        """The config with the dtype that the loader cast the files to, before it quantized them."""
+        # `safeq.load` chooses the dtype only along with its default format.
+        default = self.format == "nf4-double" and not (self.stock or contents.formats)
+        dtype = self.dtype or (torch.bfloat16 if default else None)
+        if dtype is None:
+            return config
+        config = copy.deepcopy(config)
+        for part in config, *configs_within(config):
+            part.dtype = dtype
+        return config
+
+    def quantization(self, base: Base) -> "Quantization":
+        return Quantization(base, self)
 
 
 class Quantization:
-    """A quantized base's own, or for a dense one what `safeq.load` would make of `trained_on`."""
+    """A quantized base's own, or for a dense one what training's loader made of it."""
 
-    def __init__(self, base: Base, trained_on: str | None, skip: Sequence[str]) -> None:
+    def __init__(self, base: Base, training: Training) -> None:
         self.names: set[str] = base.packed
         self.dtype: torch.dtype = base.model.config.dtype
         self.settings: Any = None
-        self.trained_on = trained_on or ""
+        self.trained_on, self.stock = training.format or "", training.stock
         self.kind: Any = self.trained_on.removesuffix("-double")
         self.double = self.kind != self.trained_on
         if base.packed:
             self.settings = _saved_settings(base)
-        elif trained_on:
+        elif self.trained_on:
             self.settings = _settings(self.kind, self.double, self.dtype)
-            self.names = _chosen(base, self.settings, skip)
+            choose = _chosen_by_stock if self.stock else _chosen
+            self.names = choose(base, self.settings, training.skip)
 
     def apply(self, matrices: Any, shape: Sequence[int]) -> QuantizedWeight:
         """`matrices` are [outputs, inputs], or a stack's as they are stored."""
         return quantize_dense(matrices, shape, self.kind, self.double, self.dtype)
 
-
-def require_agreement(
-    contents: Contents, trained_on: str | None, skip: Sequence[str], quantized: bool
-) -> None:
-    """The options against the base's files."""
-    folder = contents.files.folder
-    saved = {f.kind + "-double" * bool(f.nested_blocksize) for f in contents.formats.values()}
-    if saved and (skip or (trained_on and saved != {trained_on})):
-        raise CheckpointError(
-            f"{folder} is quantized already, as {' and '.join(sorted(saved))}. Leave out "
-            "--trained-on and --skip, or name the dense base."
-        )
-    if not (saved or trained_on) and (quantized or skip):
-        raise CheckpointError(
-            f"{folder} is dense, so {'--quantized' if quantized else '--skip'} needs --trained-on: "
-            "the quantization that the adapter was trained on."
+    def describe(self) -> str:
+        """What was done to a dense base."""
+        loader = "from_pretrained" if self.stock else "safeq.load"
+        return (
+            f"loaded in {str(self.dtype).removeprefix('torch.')} as by {loader}, after quantizing "
+            f"{len(self.names)} of its weights to {self.trained_on}"
         )
 
 
@@ -80,7 +117,7 @@ def _chosen(base: Base, settings: BitsAndBytesConfig, skip: Sequence[str]) -> se
     """The parameters that `safeq.load` would quantize."""
     model, files = copy.deepcopy(base.model), base.contents.files
     settings = copy.copy(settings)
-    settings.llm_int8_skip_modules = list(skip)
+    settings.llm_int8_skip_modules = [entry for entry in skip if entry]
     if settings.load_in_8bit:  # experts have no int8 format, so they were dense in training
         experts = [name for name, m in model.named_modules() if interface.is_supported(m)]
         settings.llm_int8_skip_modules += [rf"{re.escape(name)}(?=\.|$)" for name in experts]
@@ -90,3 +127,17 @@ def _chosen(base: Base, settings: BitsAndBytesConfig, skip: Sequence[str]) -> se
         chooser = cls(arguments["quantization_config"], pre_quantized=False)
         chooser.preprocess_model(model, checkpoint_files=list(map(str, files.shards)))
     return {*chooser.stacks, *(f"{name}.weight" for name in chooser.layers)} & base.sources.keys()
+
+
+def _chosen_by_stock(base: Base, settings: BitsAndBytesConfig, skip: Sequence[str]) -> set[str]:
+    """The parameters that transformers would quantize. Any skip list replaces its usual one."""
+    model, settings = copy.deepcopy(base.model), copy.copy(settings)
+    settings.llm_int8_skip_modules = [entry for entry in skip if entry] if skip else None
+    with refusing(), torch.device("meta"):
+        chooser = AutoHfQuantizer.from_config(settings, pre_quantized=False)
+        chooser.preprocess_model(model, device_map=None)
+    # A head that is tied to an embedding gets its floats, whatever the list says.
+    tables = [f"{name}.weight" for name, m in model.named_modules() if isinstance(m, nn.Embedding)]
+    tied = {base.sources.get(name) for name in tables}
+    names = {f"{name}.weight" for name, _ in quantized_layers(model)}
+    return {name for name in names & base.sources.keys() if base.sources[name] not in tied}

@@ -20,8 +20,10 @@ from safeq.merging.record import Record
 from safeq.nn import merge_steps
 from safeq.nn.sums import Kept, Sum, steps_of_expert
 from safeq.nn.terms import Merged, merged_bias
+from safeq.report import Finding
 from safeq.weights import QuantizedWeight
-from safeq.weights.rounding import chunk_values, require_finite_sum, row_chunks
+from safeq.weights.narrowing import narrow, pieces
+from safeq.weights.rounding import require_finite_sum
 
 
 @dataclass
@@ -68,7 +70,7 @@ class Results:
             if isinstance(site.module, Conv1D) and not total.transposed:
                 yield total.dense(dtype).T
             else:
-                yield from (values.to(dtype) for _, values in total.chunks(dtype))
+                yield from (values for _, values in total.chunks(dtype))
 
     def whole(self, name: str, tally: Tally | None = None) -> Tensor:
         result, at = torch.empty_like(self.outline[name], device="cpu").contiguous(), 0
@@ -91,6 +93,18 @@ class Results:
         pairs = zip(self.dense(first), self.dense(second), strict=True)
         return all(torch.equal(*pair) for pair in pairs)
 
+    def findings(self, tally: Tally, quantized: bool) -> Iterator[Finding]:
+        """A warning if the rounding that was needed to keep the adapter drowns it."""
+        if (noise := tally.kept.noise or 0) <= 1:
+            return
+        message = (
+            f"The rounding noise is {noise:.1f} times the size of the adapter, so the result may "
+            "be further from the tuned model than the base alone is."
+        )
+        dense = "without --quantized" if quantized else "with --dtype float32"
+        fix = f"Ship the adapter beside its base, or merge again {dense}."
+        yield Finding("noisy-merge", "", message, fix, "warning")
+
     def _stays_packed(self, name: str) -> bool:
         site = self.adapted.site(name)
         resized = self.base.outline[name].shape != self.outline[name].shape
@@ -102,7 +116,7 @@ class Results:
         if site.saved is not None:
             # Loading rounds it, but not in a float32 model, nor in the copy of a quantized layer.
             exact = self.outline[name].dtype == torch.float32 or name in self.quantization.names
-            return site.saved if exact else site.saved.to(loaded.dtype)
+            return site.saved if exact else narrow(site.saved, loaded.dtype)
         stored = self.base.read(name)
         if isinstance(stored, QuantizedWeight) and name not in self.packed:
             stored = Sum(stored).dense(loaded.dtype)
@@ -141,12 +155,12 @@ class Results:
             yield _cast(values, dtype)
             return
         tokens = torch.tensor(site.tokens, dtype=torch.long)
-        for rows in row_chunks(len(values), values[0].numel(), 1, chunk_values(values.device)):
+        for rows in pieces(values):
             part = values[rows]
             if site.tokens and (inside := (rows.start <= tokens) & (tokens < rows.stop)).any():
                 trained = site.layer.trainable_tokens_delta[NAME][inside].float()
                 part = part.float().index_copy(0, tokens[inside] - rows.start, trained)
-            yield _cast(part, dtype)
+            yield _cast(part, dtype, rows.start)
 
     def _merged_by_peft(self, name: str, site: Site) -> Tensor:
         """For convolutions, which are small."""
@@ -178,8 +192,8 @@ def _steps(site: Site, total: Sum | None = None) -> tuple[Merged, ...]:
     return sum(steps, ())
 
 
-def _cast(values: Tensor, dtype: torch.dtype) -> Tensor:
-    cast = values.to(dtype)
+def _cast(values: Tensor, dtype: torch.dtype, first: int = 0) -> Tensor:
+    cast = narrow(values, dtype, first)
     if cast is not values and not layers.is_finite(cast) and layers.is_finite(values):
         require_finite_sum(values, dtype)
     return cast

@@ -1,7 +1,7 @@
 """Writing the merged weights under the keys that `save_pretrained` would give them."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -35,8 +35,17 @@ class _Done(NamedTuple):
     values: int
 
 
-def write_weights(results: Results, quantized: bool, folder: Path, workers: int) -> Tally:
-    """Also makes the config of `results`' model say which weights are still tied."""
+def write_weights(
+    results: Results,
+    quantized: bool,
+    folder: Path,
+    workers: int,
+    carried: Iterable[Mapping[str, Tensor]] = (),
+) -> Tally:
+    """Also makes the config of `results`' model say which weights are still tied.
+
+    `carried` are tensors outside the model, which are written as they are.
+    """
     model, shards, tally = results.adapted.model, Shards(folder), Tally()
     packed = results.packed if quantized else set()
     with refusing():
@@ -63,6 +72,8 @@ def write_weights(results: Results, quantized: bool, folder: Path, workers: int)
                 shards.add(revert_weight_conversion(model, done.unwritten))
             tally.include(done.tally)
             progress.update(done.values)
+    for tensors in carried:
+        shards.add(tensors)
     shards.finish()
     return tally
 
