@@ -1,17 +1,19 @@
 """`load`: transformers' `from_pretrained`, with the right things quantized."""
 
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any
 
 from accelerate.utils import patch_environment
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import BitsAndBytesConfig
 
+from safeq.loading.classes import default_class
 from safeq.loading.quantizer import Int8Quantizer, Quantizer
 from safeq.loading.readers import Stop
 from safeq.loading.settings import prepare_arguments
-from safeq.patching import patch
+from safeq.patching import check_options, patch
 from safeq.private import NO_LOAD, require
 
 __all__ = ["Int8Quantizer", "Quantizer", "load"]
@@ -22,22 +24,29 @@ Quantizer.__module__ = Int8Quantizer.__module__ = __name__  # what pickles name
 def load(
     name: str | os.PathLike[str],
     *,
-    model_class: Any = AutoModelForCausalLM,
+    model_class: Any = None,
     quantization_config: BitsAndBytesConfig | dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> Any:
     """Load a transformers model quantized, experts included, and patch it.
 
     Without a `quantization_config` it takes the checkpoint's own, or else NF4 with double
-    quantization. `kwargs` go to `model_class.from_pretrained`. A setting that cannot be honoured
-    raises `ValueError` before any weight is read.
+    quantization. Without a `model_class` it builds the causal language model, or the checkpoint's
+    own class where there is none or that would drop the encoder. `graphs`, `matmul` and `memory` go
+    to `patch`, and other `kwargs` to `from_pretrained`. A setting that cannot be honoured raises
+    `ValueError`, and a missing weight `CheckpointError`, before any weight is read.
     """
     require(NO_LOAD)
-    arguments = prepare_arguments(name, model_class, quantization_config, kwargs)
-    return read(functools.partial(model_class.from_pretrained, name), arguments)
+    # Only those that are given, since `safeq run` sets the defaults.
+    names = inspect.signature(check_options).parameters
+    options = {key: kwargs.pop(key) for key in names if key in kwargs}
+    check_options(**options)
+    arguments = prepare_arguments(name, model_class, quantization_config, kwargs, complete=True)
+    model_class = model_class or default_class(arguments["config"])
+    return read(functools.partial(model_class.from_pretrained, name), arguments, **options)
 
 
-def read(from_pretrained: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+def read(from_pretrained: Callable[..., Any], arguments: dict[str, Any], **options: Any) -> Any:
     """Read the weights, with the `arguments` that `prepare_arguments` gave, and patch the model."""
     try:
         # transformers' threads would read all dense experts before the first is quantized.
@@ -45,5 +54,6 @@ def read(from_pretrained: Callable[..., Any], arguments: dict[str, Any]) -> Any:
             result = from_pretrained(**arguments)
     except Stop as stop:
         raise stop.error from None
-    patch(result[0] if isinstance(result, tuple) else result)  # with `output_loading_info`
+    model = result[0] if isinstance(result, tuple) else result  # with `output_loading_info`
+    patch(model, **options)
     return result

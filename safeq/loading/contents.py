@@ -16,9 +16,11 @@ from safeq.loading.routes import Routes
 class Contents:
     """Parameters, by the model's own names."""
 
+    held: set[str] = field(default_factory=set)  # in any form and shape
     dense: set[str] = field(default_factory=set)
     packed: set[str] = field(default_factory=set)
     by_expert: set[str] = field(default_factory=set)  # packed, in several pieces
+    converted: set[str] = field(default_factory=set)  # packed, under a converter of transformers'
 
 
 def survey(
@@ -35,10 +37,12 @@ def survey(
             continue
         (name, *others), converter = route.names, route.converter
         names, expected = {name, *others}, routes.expected[name]
+        contents.held.update(names)
         as_bytes = expected.is_floating_point() and tensor.dtype in (torch.uint8, torch.int8)
         if as_bytes or any(key + suffix in headers for suffix in STATE_SUFFIXES):
             if converter and (others or not builds_stacks(converter)):
                 raise rearranged(name)
+            contents.converted.update(names if converter else ())
             contents.by_expert.update(names & contents.packed)
             contents.packed.update(names)
         elif converter or tensor.shape == expected.shape:

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 from transformers import BitsAndBytesConfig
 from transformers.integrations import replace_with_bnb_linear
@@ -21,6 +22,8 @@ from safeq.experts.interface import BLOCKSIZE, Shape
 from safeq.experts.module import Experts, swap_in
 from safeq.experts.saving import save_as_they_are
 from safeq.loading.contents import Contents, survey
+from safeq.loading.hub_kernels import exclude_kernels, kernels_around, make_kernels_optional
+from safeq.loading.missing import HEADS, refuse_missing
 from safeq.loading.readers import Quantize, Step, with_readers
 from safeq.loading.settings import METHOD_4BIT, METHOD_INT8
 from safeq.merging.layers import device_of
@@ -29,8 +32,8 @@ from safeq.private.transformers import CONVERSIONS
 from safeq.weights import quantized_layers
 
 _OFFLOADED = ("cpu", "disk")
-# The ends of the names of the heads that peft trains in full.
-_HEADS = ("classifier", "score", "qa_outputs")
+# Early releases let a quantizer add conversions, but not change the architecture's own.
+_EDITS_CONVERSIONS = hasattr(HfQuantizer, "update_weight_conversions")
 
 
 class _Chooser(HfQuantizer):
@@ -50,6 +53,14 @@ class _Chooser(HfQuantizer):
         self.contents = survey(model, *files)
         if self.pre_quantized and _split_experts(model, self.contents):
             self.contents = survey(model, *files)
+        if settings.options["complete"]:
+            refuse_missing(model, self.contents.held)
+        if self.contents.converted and not _EDITS_CONVERSIONS:
+            raise RuntimeError(
+                f"The checkpoint holds {min(self.contents.converted)} in 4 bits, in a layout that "
+                f"transformers {transformers.__version__} cannot hand to safeq. Upgrade to "
+                "transformers 5.10 or later, or load the model's 16-bit checkpoint."
+            )
         # The tensors decide. Experts that `replace_parameter_4bit` packed are saved without a
         # quantization config, and a model that was decoded may have kept its own.
         self.pre_quantized = bool(self.contents.packed)
@@ -83,6 +94,9 @@ class _Chooser(HfQuantizer):
             exact = f"(?:{'|'.join(map(re.escape, dense))})$"
             replace_with_bnb_linear(model, [exact], settings, self.pre_quantized)
         self._refuse_offloading(device_map)
+        exclude_kernels(model, {*experts} & {*self.layers})
+        if not settings.options["asks_for_kernels"]:
+            make_kernels_optional(model)
 
     def _choose_experts(self, model: Any, name: str) -> bool:
         settings, module = self.quantization_config, model.get_submodule(name)
@@ -96,7 +110,8 @@ class _Chooser(HfQuantizer):
         reason = interface.obstacle(module, shapes)
         if settings.load_in_8bit:
             reason = "experts have no int8 format, so use load_in_4bit"
-        for option in settings.options["need_dense_experts"]:
+        for_dense = settings.options["asks_for_kernels"] if kernels_around(model, name) else []
+        for option in for_dense + settings.options["need_dense_experts"]:
             reason = f"`{option}` chooses kernels for dense experts, so leave it out"
         for key in sorted(keys.keys() - packed - self.contents.dense):
             reason = reason or f"the checkpoint has no {key} of {list(shapes[keys[key]])}"
@@ -133,7 +148,11 @@ class _Chooser(HfQuantizer):
         return Quantize(self, [super().get_quantize_ops()])
 
     def update_weight_conversions(self, conversions: list[Any], model: Any = None) -> list[Any]:
-        return with_readers(self, conversions)
+        return with_readers(self, conversions, super().get_weight_conversions())
+
+    def get_weight_conversions(self) -> list[Any]:
+        stock = super().get_weight_conversions()
+        return stock if _EDITS_CONVERSIONS else with_readers(self, [], stock)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         settings = self.quantization_config
@@ -199,7 +218,7 @@ class Int8Quantizer(_Chooser, Bnb8BitHfQuantizer):
 def _heads(model: nn.Module) -> list[str]:
     """Entries for the skip list. transformers' own list misses a head that has a bias."""
     last = [name for name, _ in model.named_parameters()][-1].rpartition(".")[0]
-    names = [name for name, _ in model.named_children() if name.endswith(_HEADS)]
+    names = [name for name, _ in model.named_children() if name.endswith(HEADS)]
     if type(model.get_submodule(last)) is nn.Linear:
         names.append(last)
     return [rf"{re.escape(name)}(?=\.|$)" for name in names]

@@ -205,8 +205,11 @@ class ReadStack(Step):
         )
 
 
-def with_readers(quantizer: Any, conversions: list[Any]) -> list[Any]:
-    """`conversions`, with safeq's reader in those that build a stack, and readers for the rest."""
+def with_readers(quantizer: Any, conversions: list[Any], linear: list[Any]) -> list[Any]:
+    """`conversions`, with safeq's reader in those that build a stack, and readers for the rest.
+
+    `linear` are the stock quantizer's conversions, which read bitsandbytes' linear layers.
+    """
 
     def reader(sources: list[str], target: str, stock: list[ConversionOps]) -> WeightConverter:
         patterns = [_pattern(source, end) for source in sources for end in ("", *STATE_SUFFIXES)]
@@ -221,11 +224,13 @@ def with_readers(quantizer: Any, conversions: list[Any]) -> list[Any]:
             and len(old.target_patterns) == 1
         ):
             new = reader(old.source_patterns, old.target_patterns[0], old.operations)
-            new.scope_prefix, new.base_model_prefix = old.scope_prefix, old.base_model_prefix
+            for scope in "scope_prefix", "base_model_prefix":
+                if hasattr(old, scope):  # transformers 5.9 has only the first
+                    setattr(new, scope, getattr(old, scope))
         result.append(new)
     if quantizer.pre_quantized:
         result += [reader([rf"\.{name}"], f".{name}", []) for name in STACK_NAMES]
-    for old in quantizer.get_weight_conversions():  # bitsandbytes' own, for linear layers
+    for old in linear:
         patterns = [_pattern(source) for source in old.source_patterns]
         result.append(WeightConverter(patterns, "weight", [ReadWeight(quantizer, old.operations)]))
     return result

@@ -9,6 +9,7 @@ from transformers import AutoConfig, BitsAndBytesConfig, PreTrainedConfig
 from transformers.quantizers import register_quantization_config
 from transformers.utils import find_adapter_config_file
 
+from safeq.loading.limits import refuse_oversized
 from safeq.ops.precision import FLOATS
 from safeq.weights.packed import STORAGES
 
@@ -22,7 +23,8 @@ _REFUSED = {
     "gguf_file": "GGUF weights are quantized already. Load the model's 16-bit checkpoint.",
     **dict.fromkeys(("tp_plan", "tp_size", "device_mesh", "distributed_config"), _PARALLEL),
 }
-_NEED_DENSE_EXPERTS = ("experts_implementation", "use_kernels", "kernel_config")
+_NEED_DENSE_EXPERTS = ("experts_implementation",)
+_ASK_FOR_KERNELS = ("use_kernels", "kernel_config")
 _FIXED_BY_CHECKPOINT = (
     "bnb_4bit_quant_type",
     "bnb_4bit_use_double_quant",
@@ -57,10 +59,12 @@ def prepare_arguments(
     kwargs: dict[str, Any],
     *,
     adapters: bool = False,
+    complete: bool = False,
 ) -> dict[str, Any]:
     """The keyword arguments of a `from_pretrained` call that runs safeq's quantizer.
 
     With `adapters`, `name` may be an adapter's folder, which transformers loads onto its base.
+    With `complete`, the checkpoint must hold every weight but those of a new head.
     """
     for key, remedy in _REFUSED.items():
         if kwargs.get(key) is not None:
@@ -97,9 +101,9 @@ def prepare_arguments(
         "key_mapping": kwargs.get("key_mapping"),
         "weights_only": kwargs.get("weights_only", True),
         "need_dense_experts": need_dense_experts,
+        "complete": complete,
+        "asks_for_kernels": [key for key in _ASK_FOR_KERNELS if kwargs.get(key)],
     }
-    # Hub kernels, which transformers uses unasked, would multiply the experts' packed bytes.
-    kwargs.setdefault("use_kernels", kwargs.get("kernel_config") is not None)
     if saved is None:
         kwargs["quantization_config"] = Settings(**fields)
     else:
@@ -130,6 +134,8 @@ def _model_config(name: Any, model_class: Any, kwargs: dict[str, Any]) -> tuple[
     if isinstance(source, PreTrainedConfig):
         return copy.deepcopy(source), kwargs
     hub = {key: kwargs[key] for key in _HUB if key in kwargs}
+    saved, _ = PreTrainedConfig.get_config_dict(source or name, **hub)
+    refuse_oversized(saved, source or name)  # parsing alone can take minutes
     config_class = getattr(model_class, "config_class", AutoConfig)
     config, rest = config_class.from_pretrained(source or name, return_unused_kwargs=True, **kwargs)
     rest.pop("name_or_path", None)

@@ -68,7 +68,7 @@ IS_QUANTIZED = "_is_quantized"  # a config's flag, which is never saved
 
 expect(PreTrainedModel, "_keep_in_fp32_modules", without=f"{NO_LOAD} {NO_MERGE}")
 expect(PreTrainedModel, "_keep_in_fp32_modules_strict", "_tied_weights_keys", without=NO_MERGE)
-expect(PreTrainedModel, "_get_dtype_plan", without=NO_LOAD)
+expect(PreTrainedModel, "_get_dtype_plan", "_keys_to_ignore_on_load_missing", without=NO_LOAD)
 expect_in_source("transformers", "modeling_utils.py", "_is_hf_initialized", without=NO_LOAD)
 
 _QUANTIZER_STEPS = (
@@ -91,6 +91,11 @@ def kept_in_float32(model: nn.Module, strictly: bool = False) -> list[str]:
 def dtype_plan(model: Any) -> dict[str, torch.dtype]:
     """The patterns of the parameters that load in another dtype than the model's."""
     return model._get_dtype_plan(model.config.dtype)
+
+
+def optional_keys(model: Any) -> list[str]:
+    """The patterns of the parameters that a model's class does not expect in a checkpoint."""
+    return list(model._keys_to_ignore_on_load_missing or ())
 
 
 def mark_initialized(module: Any) -> None:

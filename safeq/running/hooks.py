@@ -4,6 +4,8 @@ That library is still being imported, so the rest of safeq waits until a model l
 """
 
 import functools
+import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -49,11 +51,29 @@ def patch_with_flags(patching: Any) -> None:
 def patch_if_quantized(result: Any) -> Any:
     """`result` is a model, or with `output_loading_info` a tuple that starts with one."""
     model = result[0] if isinstance(result, tuple) else result
-    if getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False):
+    if not any(getattr(model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8)):
+        return result
+    if uses_zero3():
+        environment.mark_used()
+        warnings.warn(
+            "safeq run: safeq does not support DeepSpeed ZeRO-3, so the model runs on stock "
+            "bitsandbytes, and any experts stay dense. To run on safeq, use DDP or FSDP.",
+            stacklevel=2,
+        )
+    else:
         from safeq.patching import patch
 
         patch(model)
     return result
+
+
+def uses_zero3() -> bool:
+    """Whether a trainer's arguments, or `accelerate launch`, have asked for DeepSpeed ZeRO-3."""
+    from accelerate.utils import DeepSpeedPlugin
+    from transformers.integrations import is_deepspeed_zero3_enabled
+
+    launched = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+    return is_deepspeed_zero3_enabled() or (launched and DeepSpeedPlugin().hf_ds_config.is_zero3())
 
 
 def _load_and_patch(stock: Callable[..., Any], _: type, /, *args: Any, **kwargs: Any) -> Any:

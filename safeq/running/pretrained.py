@@ -14,7 +14,7 @@ from transformers.integrations.peft import maybe_load_adapters
 from transformers.utils.hub import DownloadKwargs
 
 from safeq.private import NO_LOAD, require
-from safeq.running.hooks import patch_if_quantized
+from safeq.running.hooks import patch_if_quantized, uses_zero3
 
 _TEXT_PARTS = ("decoder", "generator", "text_config")  # where `get_text_config` looks
 
@@ -33,6 +33,8 @@ def from_pretrained(
     given, saved = kwargs.get("quantization_config"), _saved(name, kwargs)
     if not _is_bitsandbytes(saved or given):
         return stock(**kwargs)
+    if uses_zero3():
+        return patch_if_quantized(stock(**kwargs))  # which only says that it steps aside
 
     from safeq.loading import read
 
@@ -53,7 +55,9 @@ def _arguments(cls: Any, name: Any, kwargs: dict[str, Any], quantized: bool) -> 
     rest = dict(kwargs)
     given = rest.pop("quantization_config", None)
     source = name if rest.get("config") else _base(name, rest)
-    prepare = functools.partial(prepare_arguments, source, cls, kwargs=rest, adapters=True)
+    prepare = functools.partial(
+        prepare_arguments, source, cls, kwargs=rest, adapters=True, complete=True
+    )
     try:
         return prepare(given)
     except ValueError as error:

@@ -74,7 +74,7 @@ def test_load_leaves_a_trained_head_dense(kind, tmp_path):
 
 
 def test_a_saved_skip_list_matches_no_quantized_layer(tmp_path, monkeypatch):
-    monkeypatch.setattr("safeq.loading.quantizer._HEADS", ())
+    monkeypatch.setattr("safeq.loading.quantizer.HEADS", ())
     model = load(saved(classifier("distilbert"), tmp_path / "dense"), model_class=CLASSIFIER)
     assert packed_names(model)[-1] == "pre_classifier.weight"  # which ends in "classifier"
     again = stock_load(saved(model, tmp_path / "packed"), cls=CLASSIFIER)
