@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,16 +14,29 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
 
 from safeq.checkpoints import dry_run
+from safeq.checkpoints.adapter_config import (
+    CONFIG,
+    RESTORE,
+    load_failed,
+    parse_config,
+    unknown_options,
+)
 from safeq.checkpoints.architecture import badness, not_compared, wrong_shape
 from safeq.checkpoints.contents import Contents
 from safeq.checkpoints.dry_run import LoadFailure
-from safeq.checkpoints.files import ADAPTER_FILES, read_config, read_json
-from safeq.report import Finding
+from safeq.checkpoints.files import ADAPTER_FILES, loaded_sets, read_config, read_json
+from safeq.checkpoints.tensors import Tensors
+from safeq.errors import CheckpointError
+from safeq.experts import peft_layouts
+from safeq.loading.routes import Routes
+from safeq.report import Finding, Severity
 
-CONFIG = "adapter_config.json"
 PREFIX = "base_model.model."
+NAME = "default"  # what peft calls the adapter
+OLD_LAYOUT = "old-expert-layout"
+# What peft puts between a module's name and the name of one of its tensors.
+WRAPPING = r"\.(?:base_layer|original_module|token_adapter|modules_to_save\.[^.]+)(?=\.)"
 _FACTOR = re.compile(r"(?P<layer>.+)\.lora_(?P<embedding>embedding_)?(?P<side>[AB])(?P<rest>\..+)?")
-_RESTORE = f"Restore the {CONFIG} that was saved with these weights."
 _RESAVE = "Save the adapter again, with save_pretrained on a model that peft wrapped once."
 _TASKS = {
     "CAUSAL_LM": "CAUSAL_LM",
@@ -71,26 +84,16 @@ def compare(contents: Contents, base: str | None) -> list[Finding]:
         config = parse_config(saved)
         if not contents.outline:
             return [Finding("missing-tensor", "", "The adapter holds no tensors.", _RESAVE)]
+        if unknown := list(unknown_options(saved, config)):
+            return unknown
         if config.peft_type != "LORA":
             return [
                 not_compared(f"safeq does that for LoRA only, and this is {saved['peft_type']}")
             ]
-        findings = against_config(contents, config)
-        return findings or _against_base(contents, config, base or config.base_model_name_or_path)
+        base, version = base or config.base_model_name_or_path, saved.get("peft_version")
+        return against_config(contents, config) or _against_base(contents, config, base, version)
     except LoadFailure as failure:
         return [load_failed(failure, "Or name another --base.")]
-
-
-def parse_config(saved: dict[str, Any]) -> Any:
-    with dry_run.attempt():
-        if saved.get("peft_type") not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:
-            raise ValueError(f"the installed peft has no type {saved.get('peft_type')!r}")
-        return peft.PeftConfig.from_peft_type(**saved)
-
-
-def load_failed(failure: LoadFailure, alternative: str) -> Finding:
-    message = f"peft cannot load this adapter. {failure}"
-    return Finding("load-failed", CONFIG, message, f"{_RESTORE} {alternative}")
 
 
 def against_config(contents: Contents, config: peft.LoraConfig) -> list[Finding]:
@@ -119,8 +122,6 @@ def _factors(contents: Contents) -> Factors:
 
 
 def _config_findings(contents: Contents, config: peft.LoraConfig) -> Iterator[Finding]:
-    if not isinstance(config.lora_alpha, int | float) or not abs(config.lora_alpha) < torch.inf:
-        raise ValueError(f"lora_alpha is {config.lora_alpha!r}")
     with torch.device("meta"):  # peft validates these only when it builds a layer
         alone = peft.LoraConfig(r=config.r, lora_dropout=config.lora_dropout, target_modules=["0"])
         peft.inject_adapter_in_model(alone, torch.nn.Sequential(torch.nn.Linear(1, 1)))
@@ -130,20 +131,27 @@ def _config_findings(contents: Contents, config: peft.LoraConfig) -> Iterator[Fi
     for layer, keys in layers.items():
         key, name = next(iter(keys.values())), layer.removeprefix(PREFIX)
         named = not key.endswith(("_A", "_B", "_A.weight", "_B.weight"))
-        if named or name == layer or re.search(r"^base_model\.model\.|\b_orig_mod\.", name):
+        if "_orig_mod" in key.split("."):
+            message = (
+                "It was saved from a model under torch.compile, which put _orig_mod. in the key. "
+                "peft would load the adapter without it."
+            )
+            fix = "Remove _orig_mod. from every key, or save the model that was not compiled."
+            yield Finding("unused-tensor", key, message, fix)
+        elif named or name == layer or name.startswith(PREFIX):
             message = "peft would not recognize this key, and would load the adapter without it."
             yield Finding("unused-tensor", key, message, _RESAVE)
         elif config.target_parameters or len(keys) == 1:
             continue  # the key does not tell the parameter, nor the shape how many experts it has
         elif not _is_targeted(name, config):
             message = "target_modules leaves this layer out, so peft would drop its matrices."
-            yield Finding("unused-tensor", layer, message, _RESTORE)
+            yield Finding("unused-tensor", layer, message, RESTORE)
         else:
             ranks = config.rank_pattern or {}
             rank, a = ranks.get(get_pattern_key(list(ranks), name), config.r), keys["A"]
             shape = contents.outline[a].shape
             if len(shape) > 1 and shape[0] != rank:
-                yield wrong_shape(a, shape, (rank, *shape[1:]), _RESTORE)
+                yield wrong_shape(a, shape, (rank, *shape[1:]), RESTORE)
 
 
 def _is_targeted(name: str, config: peft.LoraConfig) -> bool:
@@ -152,7 +160,9 @@ def _is_targeted(name: str, config: peft.LoraConfig) -> bool:
     return bool(check_target_module_exists(config, name))
 
 
-def _against_base(contents: Contents, config: peft.LoraConfig, base: Any) -> list[Finding]:
+def _against_base(
+    contents: Contents, config: peft.LoraConfig, base: Any, version: str | None
+) -> list[Finding]:
     folder = _config_folder(str(base or ""))
     saved = read_config(folder) if folder else None
     if folder is None or saved is None:
@@ -164,25 +174,93 @@ def _against_base(contents: Contents, config: peft.LoraConfig, base: Any) -> lis
         return [not_compared(f"transformers does not know the base model {base}")]
     architecture, config = dry_run.unquantized(architecture), copy.deepcopy(config)
     config.init_lora_weights = True  # PiSSA and its kin read the base's values
-    results: list[list[Finding]] = []
+    results: dict[Any, list[Finding]] = {}
     failure = None
     for cls in classes:
         try:
-            model, _ = dry_run.load(cls, architecture, {})
-            results.append(list(misfits(*offer(model, copy.deepcopy(config), contents.outline))))
+            model, keys = dry_run.load(cls, architecture, {})
+            needed = _needed(model, keys["missing_keys"], folder, architecture)
+            adapted, offered = offer(model, copy.deepcopy(config), contents.outline)
         except LoadFailure as error:
             failure = failure or error
-        if [] in results:
-            return []
+            continue
+        layouts = reorient_experts(adapted, offered, contents, version)
+        if not (faults := list(misfits(adapted, offered))):
+            others = _other_classes(results, model, config)
+            return [*layouts, *others, *_unsaved(model, needed, offered)]
+        results[cls] = faults
     if failure and not results:
         raise failure
-    best = min(results, key=badness)
+    best = min(results.values(), key=badness)
     model, _ = dry_run.load(classes[0], architecture, {})
     if any(f.code == "unused-tensor" for f in best) and _loads_directly(model, config, contents):
         message = "peft's PeftModel would drop some of its keys, which transformers renamed."
         fix = "Load it with transformers: model.load_adapter(PATH)."
         return [Finding("unused-tensor", "", message, fix, "warning")]
     return best
+
+
+def _other_classes(
+    tried: dict[Any, list[Finding]], model: Any, config: peft.LoraConfig
+) -> Iterator[Finding]:
+    """The likelier classes than that of `model`, on which peft would drop the adapter's keys."""
+    names = [c.__name__ for c, fs in tried.items() if any(f.code == "unused-tensor" for f in fs)]
+    if names and config.task_type != "FEATURE_EXTRACTION":  # that task names the bare model
+        fitting = type(model).__name__
+        message = (
+            f"Its keys are those of a {fitting}. On a {' or a '.join(names)}, peft would not "
+            "recognize them, and the adapter would load as nothing."
+        )
+        fix = f"Load the base as a {fitting}, or merge the adapter with safeq merge."
+        yield Finding("other-class", "", message, fix, "warning")
+
+
+def _needed(model: Any, missing: Iterable[str], folder: Path, architecture: Any) -> list[str]:
+    """The parameters that `model` adds to the base, as far as the files in `folder` show."""
+    if type(model).__name__ in (architecture.architectures or ()):
+        return []
+    try:
+        keys = Tensors(loaded_sets(folder)[0])
+    except CheckpointError:  # only the config is on this machine
+        return []
+    routes, parameters = Routes(model), dict(model.named_parameters(remove_duplicate=False))
+    held = {name for key in keys if (route := routes.of(key)) for name in route.names}
+    ties = model.all_tied_weights_keys
+    held |= {name for tie in ties.items() if not held.isdisjoint(tie) for name in tie}
+    return sorted(parameters.keys() & set(missing) - held) if held else []
+
+
+def _unsaved(model: Any, needed: list[str], offered: Iterable[str]) -> Iterator[Finding]:
+    saved = {re.sub(WRAPPING, "", key).removeprefix(PREFIX) for key in offered}
+    fix = "Put the layer in modules_to_save. Save again from the live model, or train again."
+    # A bare model's pooler is often never used.
+    severity: Severity = "warning" if model.base_model is model else "error"
+    for layer in dict.fromkeys(name.rpartition(".")[0] for name in needed if name not in saved):
+        message = (
+            f"A {type(model).__name__} needs {layer}, and neither the base's files nor the adapter "
+            "hold it. Each load draws other random values."
+        )
+        yield Finding("unsaved-layer", layer, message, fix, severity)
+
+
+def reorient_experts(
+    model: Any, offered: dict[str, torch.Tensor], contents: Contents, version: str | None
+) -> list[Finding]:
+    """Brings `offered` into the installed peft's layout, if the shapes show an older one."""
+    if is_by_expert(contents.outline):
+        return []  # peft has just converted those
+    if undecided := peft_layouts.undecided_stacks(model, NAME, version):
+        message, fix = peft_layouts.describe_undecided(version), peft_layouts.UNDECIDED_FIX
+        return [Finding(OLD_LAYOUT, layer, message, fix) for layer in undecided]
+    message = "peft before 0.19.1 saved these factors transposed, and later ones cannot load them."
+    fix = "Merge the adapter with safeq merge, which reads them rightly."
+    layers = peft_layouts.reorient(model, NAME, version, offered)
+    return [Finding(OLD_LAYOUT, layer, message, fix, "warning") for layer in layers]
+
+
+def is_by_expert(keys: Iterable[str]) -> bool:
+    """Whether each expert has factors of its own, as under transformers 4."""
+    return any(re.search(r"experts\.\d+\..*lora_", key) for key in keys)
 
 
 def _loads_directly(base: Any, config: peft.LoraConfig, contents: Contents) -> bool:
@@ -226,7 +304,7 @@ def offer(
 def misfits(model: Any, offered: dict[str, torch.Tensor]) -> Iterator[Finding]:
     """Takes what `offer` returns."""
     base, needed = model.get_base_model(), model.state_dict()
-    fix = f"Check that the base model is the one it was trained on. {_RESTORE}"
+    fix = f"Check that the base model is the one it was trained on. {RESTORE}"
     # A tied head's adapter shares its matrices with the embedding's, and is saved once.
     filled = {needed[key].untyped_storage() for key in offered if key in needed}
     for key, tensor in needed.items():

@@ -24,11 +24,11 @@ NEEDS_SAFEQ_LOAD = "needs-safeq-load"
 _LAYERS = bnb.nn.Linear4bit, bnb.nn.Linear8bitLt
 
 
-def compare(contents: Contents) -> list[Finding]:
+def compare(contents: Contents, by_stock: bool) -> list[Finding]:
     """What would go wrong in `from_pretrained`, or after it."""
     saved = contents.config or {}
     try:
-        config = dry_run.read_architecture(saved, contents.files.folder)
+        config = dry_run.read_architecture(saved, contents.files.folder, contents.tensors)
         if config is None:
             return [_unknown(saved)]
         classes = dry_run.model_classes(config, list(config.architectures or ()))
@@ -36,7 +36,8 @@ def compare(contents: Contents) -> list[Finding]:
             classes = dry_run.usual_classes(config, "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM")
         if not classes:
             return [not_compared(f"transformers has no class {config.architectures}")]
-        findings = min((list(_as_class(cls, config, contents)) for cls in classes), key=badness)
+        results = (list(_as_class(cls, config, contents, by_stock)) for cls in classes)
+        findings = min(results, key=badness)
         return [*findings, *_generation_findings(contents.files)]
     except LoadFailure as failure:
         if isinstance(failure.__cause__, ImportError):
@@ -92,7 +93,7 @@ def _extra_tensors(files: Files, config: PreTrainedConfig) -> dict[str, torch.Te
 
 
 def _as_class(
-    cls: type[PreTrainedModel], config: PreTrainedConfig, contents: Contents
+    cls: type[PreTrainedModel], config: PreTrainedConfig, contents: Contents, by_stock: bool
 ) -> Iterator[Finding]:
     dense, _ = dry_run.load(cls, dry_run.unquantized(config), {})
     outline, stacked = contents.outline, any(map(experts.is_supported, dense.modules()))
@@ -103,7 +104,7 @@ def _as_class(
         return
     if stacked and by_expert:
         yield needs_safeq_load("one by one as transformers 4 did")
-    if contents.stacks or (stacked and by_expert):
+    if contents.stacks or (stacked and by_expert) or (contents.formats and not by_stock):
         # safeq.load takes each weight in the form that it was saved in, so only shapes matter.
         config, outline = dry_run.unquantized(config), contents.dense_outline()
     yield from _differences(cls, config, outline | _extra_tensors(contents.files, config), dense)
@@ -155,19 +156,34 @@ def _is_packed(loaded: torch.Tensor, shape: torch.Size, needed: torch.Tensor) ->
 
 
 def _unused(key: str, model: PreTrainedModel) -> Finding:
-    """Another task's head or an old buffer is harmless. A part of a block or a layer is not."""
+    """A head or an old buffer is harmless. A part of one of the model's own layers is not."""
     *path, attribute = key.split(".")
     owner: Any = model
     if path[:1] == [model.base_model_prefix] and model.base_model is model:
         path = path[1:]  # a bare model, from a checkpoint with a head
+    elif path and not hasattr(model, path[0]):
+        owner = model.base_model  # or the reverse
+    inside = False
     for name in path:
+        if name.isdigit() and owner is not None:
+            if _predicts_ahead(int(name), model.config):
+                owner = None
+                break
+            inside = True
         owner = getattr(owner, name, None)
-    inside = isinstance(owner, nn.Linear) or any(name.isdigit() for name in path)
+    inside |= isinstance(owner, nn.Linear)
     if inside and (attribute == "weight" or (attribute == "bias" and isinstance(owner, nn.Linear))):
         message = f"The config leaves no place for it, so {type(model).__name__} runs without it."
         return Finding("unused-tensor", key, message, RESTORE)
     message = f"{type(model).__name__} does not use this tensor."
     return Finding("unused-tensor", key, message, "None, unless it should be used.", "warning")
+
+
+def _predicts_ahead(block: int, config: PreTrainedConfig) -> bool:
+    """DeepSeek's family saves its draft layers after the model's own."""
+    text = config.get_text_config()
+    drafts = getattr(text, "num_nextn_predict_layers", None)
+    return isinstance(drafts, int) and 0 <= block - text.num_hidden_layers < drafts
 
 
 def _quantized_layer(name: str, layer: Any) -> Iterator[Finding]:

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from tqdm.auto import tqdm
 
 from safeq.checkpoints import copying, inspection
+from safeq.checkpoints.adapters import OLD_LAYOUT
 from safeq.checkpoints.contents import Contents, has_state
 from safeq.checkpoints.files import Files, is_index, loaded_sets, locate, read_json
 from safeq.checkpoints.tensors import Tensors, is_pickled
@@ -22,7 +23,8 @@ from safeq.errors import CheckpointError, QuantStateError
 from safeq.report import Finding, Report
 from safeq.weights.layouts import LAYOUTS
 
-_LOADABLE = ("untrained-adapter", "weight-read")  # errors that leave a copy worth having
+# The errors that leave a copy worth having.
+_LOADABLE = ("untrained-adapter", "weight-read", "unknown-option", OLD_LAYOUT, "unsaved-layer")
 _REPAIRED = "safeq convert repaired it."
 
 
@@ -45,6 +47,7 @@ def convert(
     copying.refuse_inside(target, source)
     sets = [_validated(files, source, layout, report) for files in loaded_sets(source)]
 
+    report.findings += copying.clear_leftovers(target)
     with copying.staging(target) as staged:
         if source.is_dir():
             _write_folder(sets, source, staged, target, layout, report)
@@ -56,11 +59,11 @@ def convert(
     return report
 
 
-def require_loadable(contents: Contents, source: Path) -> list[Finding]:
+def require_loadable(contents: Contents, source: Path, by_stock: bool = True) -> list[Finding]:
     """Raises for what no copy can mend, before anything is written. Returns the lesser faults."""
     if contents.damage:
         raise contents.damage[0]
-    findings = contents.findings + inspection.whole_findings(contents)
+    findings = contents.findings + inspection.whole_findings(contents, by_stock=by_stock)
     for f in inspection.located(findings, contents.files, source):
         if f.severity == "error" and f.code not in _LOADABLE:
             expected, found = "one that stock loads", f"this: {f.message.removesuffix('.')}"

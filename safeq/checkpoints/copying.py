@@ -3,16 +3,20 @@
 import json
 import os
 import shutil
+import socket
 import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from safeq.errors import CheckpointError
+from safeq.report import Finding
 
+_SCRATCH = ".safeq-"
 # They record the source's files by their hashes, and Git's holds the old weights once more.
 _BOOKKEEPING = (".git", ".cache/huggingface")
 
@@ -21,7 +25,7 @@ def walk(folder: Path, target: Path, above: tuple[Path, ...] = ()) -> Iterator[P
     """Every entry, parents first. Links are followed, unless the walk would never end."""
     above = (*above, folder.resolve())
     for path in sorted(folder.iterdir()):
-        if any(map(path.match, _BOOKKEEPING)):
+        if any(map(path.match, _BOOKKEEPING)) or path.name.startswith(_SCRATCH):
             continue
         yield path
         if path.is_dir() and not _leads_back(path, target, above):
@@ -71,16 +75,51 @@ def refuse_existing(target: Path) -> None:
 def staging(target: Path) -> Iterator[Path]:
     """A path on the disk of `target`, which one rename turns into `target` when all went well."""
     try:
-        nearest = next(parent for parent in target.absolute().parents if parent.exists())
-        with tempfile.TemporaryDirectory(prefix=".safeq-", dir=nearest) as scratch:
-            yield Path(scratch, target.name)
-            refuse_existing(target)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            Path(scratch, target.name).rename(target)
+        with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=_nearest(target)) as scratch:
+            lock, unfinished = _parts(Path(scratch))
+            with lock:  # the system releases it, however the process ends
+                unfinished.mkdir()
+                yield unfinished / target.name
+                refuse_existing(target)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                (unfinished / target.name).rename(target)
     except CheckpointError:
         raise
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"Cannot write {target}: {error}") from error
+
+
+def clear_leftovers(target: Path) -> list[Finding]:
+    """Remove what killed runs left where `target` will be staged, and name what may be theirs."""
+    findings = []
+    for scratch in sorted(_nearest(target).glob(f"{_SCRATCH}*/")):
+        lock, unfinished = _parts(scratch)
+        try:
+            # Without `unfinished`, its run may be about to take the lock, or on another machine.
+            if unfinished.is_dir() and not scratch.is_symlink():
+                lock.acquire(blocking=False)
+                lock.release()
+                shutil.rmtree(scratch)
+                message = "A run that was killed left this folder. It has been removed."
+                findings.append(Finding("leftover", str(scratch), message, "", "repaired"))
+                continue
+        except Timeout:
+            continue
+        except OSError:  # such as another user's
+            pass
+        message = "Another run is writing to this folder, or was killed and left it."
+        fix = "Delete it, unless that run is still going."
+        findings.append(Finding("leftover", str(scratch), message, fix, "warning"))
+    return findings
+
+
+def _parts(scratch: Path) -> tuple[FileLock, Path]:
+    """The lock, and the folder that it guards. A shared disk may not show other machines' locks."""
+    return FileLock(scratch / "lock"), scratch / f"on-{socket.gethostname()}"
+
+
+def _nearest(target: Path) -> Path:
+    return next(parent for parent in target.absolute().parents if os.path.exists(parent))
 
 
 def _leads_back(path: Path, target: Path, above: tuple[Path, ...]) -> bool:

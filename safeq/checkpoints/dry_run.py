@@ -10,7 +10,7 @@ import logging
 import re
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
@@ -19,21 +19,22 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from safeq.errors import CheckpointError
-
-_MOST_LAYERS = 4096  # building them takes time, even without values
+from safeq.errors import let_interrupts_through
+from safeq.loading.limits import refuse_oversized
 
 
 class LoadFailure(Exception):
     """What transformers or peft raised, in one line."""
 
 
-def read_architecture(config: dict[str, Any], folder: Path) -> PreTrainedConfig | None:
+def read_architecture(
+    config: dict[str, Any], folder: Path, keys: Iterable[str] | None = None
+) -> PreTrainedConfig | None:
     """None if transformers has no such model type. Code in the folder is never run."""
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         return None
-    _refuse_endless(config, folder)
+    refuse_oversized(config, folder, keys)
     with tempfile.TemporaryDirectory() as alone:
         Path(alone, "config.json").write_text(json.dumps(config))
         with attempt():  # another attention implementation may be a kernel from the Hub
@@ -99,6 +100,7 @@ def attempt() -> Iterator[None]:
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             yield
     except Exception as error:
+        let_interrupts_through(error)
         # A failed conversion names its tensors only in the log.
         logged = "\n".join(record.getMessage() for record in log.buffer)
         failed = re.findall(r"on tensors destined for (\S+)\. ", logged)
@@ -116,11 +118,3 @@ class _Readable(torch.Tensor):
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         return self.as_subclass(torch.Tensor)
-
-
-def _refuse_endless(config: dict[str, Any], folder: Path) -> None:
-    for key, value in config.items():
-        if isinstance(value, dict):
-            _refuse_endless(value, folder)
-        elif re.search(r"layers?$", key) and isinstance(value, int) and value > _MOST_LAYERS:
-            raise CheckpointError(f"{key} in {folder} is {value}; the limit is {_MOST_LAYERS}.")

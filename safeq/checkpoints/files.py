@@ -4,11 +4,12 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safeq.errors import CheckpointError
+from safeq.errors import CheckpointError, let_interrupts_through
 
 # In the order in which transformers and peft prefer them.
 MODEL_FILES = (
@@ -23,6 +24,19 @@ _DIFFUSERS_FILES = tuple(
     for form in ("safetensors", "bin")
     for index in ("", ".index.json")
 )
+# Patterns, in which * also matches "/". Publishers add the same weights for other programs.
+OTHER_FORMATS = (
+    *(f"{folder}/*" for folder in ("original", "metal", "onnx", "openvino", "coreml")),
+    *(f"*.{suffix}" for suffix in ("gguf", "llamafile", "onnx", "onnx_data", "onnx.data")),
+    *(f"*.{suffix}" for suffix in ("h5", "keras", "msgpack", "nemo", "ot", "tflite")),
+    "*.mlpackage/*",
+    "*.ckpt*",
+    "consolidated*",
+    "openvino_model*",
+    "tf_model*",
+    "flax_model*",
+)
+TRAINING_RUN = ("checkpoint-*/*", "last-checkpoint/*", "global_step*/*", "optimizer.*")
 _LARGEST_JSON = 100 << 20
 
 
@@ -49,13 +63,12 @@ class Files:
 def locate(name: str | os.PathLike[str], whole: bool = False, also: Sequence[str] = ()) -> Path:
     """The local folder or file.
 
-    Of a Hub repository it fetches the weights and `also` those patterns, or else the `whole`.
+    Of a Hub repository it fetches one copy of the weights and `also` those patterns, or else the
+    `whole`.
     """
     path = Path(name).expanduser()
     if not os.path.exists(path):
-        path = _download(os.fspath(name), None if whole else ["*.safetensors", "*.json", *also])
-        if not any(path.rglob("*.safetensors")):
-            _download(os.fspath(name), ["*model*.bin"])
+        path = _download(os.fspath(name), None) if whole else _download_one_copy(name, also)
     return path.parent if is_index(path) and path in _entry_points(path.parent) else path
 
 
@@ -111,15 +124,30 @@ def _named_in_config(folder: Path) -> list[str]:
     return [name] if isinstance(name, str) and name == Path(name).name else []
 
 
-def _download(name: str, patterns: list[str] | None) -> Path:
-    hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
-    if not hub_name or name.endswith((".safetensors", ".bin")) or Path(name).parent.is_dir():
+def _download_one_copy(name: str | os.PathLike[str], also: Sequence[str]) -> Path:
+    """safetensors if the repository has them, or else pickles, or else whatever is left."""
+    usual, copies = ["*.safetensors", "*.json", *also], [*OTHER_FORMATS, *TRAINING_RUN]
+    for wanted, unwanted in (
+        (usual, [*copies, "pytorch_model*"]),
+        (["*model*.bin", "*.json"], copies),
+        (["*.safetensors", "*.json"], ["*/*"]),
+    ):
+        folder = _download(os.fspath(name), wanted, unwanted)
+        with suppress(CheckpointError):
+            if all(shard.exists() for files in loaded_sets(folder) for shard in files.shards):
+                break
+    return folder
+
+
+def _download(name: str, wanted: list[str] | None, unwanted: list[str] | None = None) -> Path:
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or name.endswith((".safetensors", ".bin")):
         raise CheckpointError(f"{name} does not exist.")
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=unwanted))
     except Exception as error:  # the client's errors share no base class with its transport's
+        let_interrupts_through(error)
         raise CheckpointError(f"{name} is no local path, and the Hub says: {error}") from error
 
 

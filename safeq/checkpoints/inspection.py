@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from safeq.checkpoints import adapters, architecture
+from safeq.checkpoints.adapter_config import CONFIG
 from safeq.checkpoints.architecture import RESTORE, not_compared
 from safeq.checkpoints.contents import Contents, is_bitsandbytes
 from safeq.checkpoints.files import (
@@ -62,15 +63,20 @@ def repair_findings(contents: Contents, fix: str) -> Iterator[Finding]:
         yield from (Finding(code, prefix.removesuffix("."), text, fix) for text, code in repairs)
 
 
-def whole_findings(contents: Contents, base: str | None = None) -> list[Finding]:
-    """What is wrong between the tensors and their config, once every layer is repaired."""
+def whole_findings(
+    contents: Contents, base: str | None = None, by_stock: bool = True
+) -> list[Finding]:
+    """What is wrong between the tensors and their config, once every layer is repaired.
+
+    Unless it is loaded `by_stock`, the tensors say which layers are quantized, as in `safeq.load`.
+    """
     files, findings = contents.files, list(adapters.factor_findings(contents))
     if contents.stacks:
         findings.append(architecture.needs_safeq_load("as bitsandbytes' fused stacks"))
     if contents.damage or not is_loaded(files):
         return findings
     is_adapter = files.entry.name in ADAPTER_FILES
-    config = adapters.CONFIG if is_adapter else "config.json"
+    config = CONFIG if is_adapter else "config.json"
     if not (files.folder / config).exists():
         return findings
     if is_adapter:
@@ -80,7 +86,7 @@ def whole_findings(contents: Contents, base: str | None = None) -> list[Finding]
         return findings + mismatches
     if contents.settings and not is_bitsandbytes(contents.settings):
         return [*findings, not_compared("it is quantized by another method")]
-    return findings + architecture.compare(contents)
+    return findings + architecture.compare(contents, by_stock)
 
 
 def missing_files(files: Files, config: dict[str, object] | None) -> Iterator[Finding]:
@@ -88,11 +94,11 @@ def missing_files(files: Files, config: dict[str, object] | None) -> Iterator[Fi
     name = files.entry.name
     if files.entry.stem == "pytorch_lora_weights":
         return  # diffusers' adapters come without a config
-    needed = adapters.CONFIG if name in ADAPTER_FILES else "config.json"
+    needed = CONFIG if name in ADAPTER_FILES else "config.json"
     present = {path.name for path in files.folder.glob("adapter_*")}
-    if name in MODEL_FILES and adapters.CONFIG in present and present.isdisjoint(ADAPTER_FILES):
-        message = f"transformers finds {adapters.CONFIG}, and then fails for lack of its weights."
-        fix = f"Delete {adapters.CONFIG} if the adapter is merged. Otherwise restore its weights."
+    if name in MODEL_FILES and CONFIG in present and present.isdisjoint(ADAPTER_FILES):
+        message = f"transformers finds {CONFIG}, and then fails for lack of its weights."
+        fix = f"Delete {CONFIG} if the adapter is merged. Otherwise restore its weights."
         yield Finding("missing-file", ADAPTER_FILES[0], message, fix)
     if not (files.folder / needed).exists():
         fix = (

@@ -13,7 +13,7 @@ import torch
 from safetensors import safe_open
 
 from safeq.checkpoints.files import Files
-from safeq.errors import CheckpointError
+from safeq.errors import CheckpointError, let_interrupts_through
 from safeq.private.torch import file_offset, leaving_data_on_disk
 
 # Pages of a mapped file stay resident until it is closed, and opening it parses its header.
@@ -102,6 +102,7 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a damaged file can make either parser raise almost anything
+        let_interrupts_through(error)
         reason = str(error).partition("\n")[0] or type(error).__name__
         raise CheckpointError(
             f"Cannot read {path}: {reason}. If it is truncated, or is a Git LFS pointer, "

@@ -10,6 +10,8 @@ from typing import Any
 
 from safeq.cli.commands import FAULTY, ONLY_FOR_SAFEQ, SOUND, AddCommand
 
+_DTYPES = ["bfloat16", "float16", "float32"]
+
 
 def add_commands(command: AddCommand) -> None:
     checkpoint = "a folder, a .safetensors or .bin file, or a name on the Hugging Face hub"
@@ -48,8 +50,8 @@ def add_commands(command: AddCommand) -> None:
     )
     merge.add_argument(
         "--dtype",
-        choices=["bfloat16", "float16", "float32"],
-        help="of the result's dense weights (default: the base's)",
+        choices=_DTYPES,
+        help="of the result's dense weights (default: the base's, or training's with --trained-on)",
     )
     merge.add_argument(
         "--trained-on",
@@ -62,6 +64,16 @@ def add_commands(command: AddCommand) -> None:
         default=[],
         metavar="MODULE",
         help="with --trained-on: an entry of llm_int8_skip_modules, such as experts; repeatable",
+    )
+    merge.add_argument(
+        "--trained-in",
+        choices=_DTYPES,
+        help="with --trained-on: the dtype that training loaded BASE in (default: the loader's)",
+    )
+    merge.add_argument(
+        "--stock",
+        action="store_true",
+        help="with --trained-on: from_pretrained loaded BASE for training, and not safeq.load",
     )
 
     for reader in convert, merge:
@@ -109,6 +121,8 @@ def _merge(options: argparse.Namespace) -> int:
             dtype=options.dtype and getattr(torch, options.dtype),
             trained_on=options.trained_on,
             skip=options.skip,
+            trained_in=options.trained_in and getattr(torch, options.trained_in),
+            stock=options.stock,
             layout=options.layout,
         )
     print(f"{outcome}\nWrote {options.destination}")

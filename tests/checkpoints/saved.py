@@ -18,6 +18,19 @@ def dense_model(family="llama", auto="AutoModelForCausalLM", sizes=TINY_SIZES, *
     return getattr(transformers, auto).from_config(config)
 
 
+def multimodal(family="llava"):
+    tower = dict(hidden_size=64, intermediate_size=64, patch_size=4)
+    text = TINY_SIZES | dict(num_hidden_layers=1)
+    if family == "qwen3_5":
+        text |= dict(layer_types=["full_attention"], head_dim=16)
+        tower |= dict(depth=1, num_heads=4, out_hidden_size=64, num_position_embeddings=16)
+    else:
+        tower |= dict(num_hidden_layers=1, num_attention_heads=4, image_size=8)
+    return dense_model(
+        family, "AutoModelForImageTextToText", {}, text_config=text, vision_config=tower
+    )
+
+
 def quantized(dense, kind="nf4_nested", skip=None):
     config = quantization_config(kind, torch.float32)
     config.llm_int8_skip_modules = skip
@@ -56,6 +69,12 @@ def tiling(layout, label):
 
 def contents(folder):
     return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def put(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(json.dumps({"from": folder.name}))
 
 
 def codes(report):

@@ -10,7 +10,15 @@ import transformers
 from safeq.checkpoints import check_checkpoint, convert
 from safeq.cli import main
 from tests.builders import with_lora
-from tests.checkpoints.saved import codes, contents, dense_model, edit_json, errors, rewrite
+from tests.checkpoints.saved import (
+    codes,
+    contents,
+    dense_model,
+    edit_json,
+    errors,
+    multimodal,
+    rewrite,
+)
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 Q = "base_model.model.model.layers.1.self_attn.q_proj"
@@ -126,6 +134,10 @@ SEEN_ALONE = {
     "not gathered": (tensors(lambda t: t.update({A: torch.ones(0)})), "wrong-shape"),
     "rank": (setting(r=4), "wrong-shape"),
     "alpha": (setting(lora_alpha="16"), "load-failed"),
+    "NaN in a pattern": (setting(alpha_pattern={"q_proj": torch.nan}), "load-failed"),
+    "broken pattern": (setting(alpha_pattern={"(q": 4}), "load-failed"),
+    "pattern as a list": (setting(rank_pattern=["q_proj"]), "load-failed"),
+    "unknown option": (setting(use_a_later_variant=True), "unknown-option"),
     "dropout": (setting(lora_dropout=None), "load-failed"),
     "rank as a float": (setting(r=8.0), "load-failed"),
     "type": (setting(peft_type="LORA9"), "load-failed"),
@@ -161,6 +173,38 @@ def test_faults_against_the_base(name, saved, base):
     setting(base_model_name_or_path="elsewhere/model")(saved)
     assert codes(check_checkpoint(saved)) == {"not-compared"}
     assert main(["check", str(saved), "--base", str(base)]) == 1
+
+
+def test_unknown_options_that_are_switched_off_pass(saved):
+    setting(later_config=None, use_a_later_variant=False)(saved)
+    assert check_checkpoint(saved).findings == []
+
+
+def test_keys_from_a_compiled_model_are_explained(saved):
+    renamed("base_model.model.", "base_model.model._orig_mod.")(saved)
+    assert "torch.compile" in str(check_checkpoint(saved))
+
+
+def test_keys_of_another_class_are_named(base, tmp_path):
+    save(with_lora(load(base, "AutoModel")), tmp_path / "bare")
+    setting(task_type=None, auto_mapping=None)(tmp_path / "bare")
+    multimodal("qwen3_5").save_pretrained(tmp_path / "base")
+    model = load(tmp_path / "base")
+    save(with_lora(model, task_type="CAUSAL_LM", target_modules=["q_proj"]), tmp_path / "text")
+    for name, fitting in ("bare", "LlamaModel"), ("text", "Qwen3_5ForCausalLM"):
+        (finding,) = check_checkpoint(tmp_path / name).findings
+        assert finding.code == "other-class" and fitting in finding.fix
+
+
+@pytest.mark.parametrize("also_saved", [[], ["pooler"]])
+def test_a_new_layer_that_was_not_saved(also_saved, src, tmp_path):
+    dense_model("bert", "AutoModelForMaskedLM").save_pretrained(tmp_path / "base")
+    model = load(tmp_path / "base", "AutoModelForSequenceClassification")
+    save(with_lora(model, task_type="SEQ_CLS", modules_to_save=[*also_saved]), src)
+    expected = set() if also_saved else {("unsaved-layer", "bert.pooler.dense")}
+    assert errors(check_checkpoint(src)) == expected
+    (tmp_path / "base" / "model.safetensors").unlink()  # the config alone cannot show it
+    assert check_checkpoint(src).findings == []
 
 
 def test_one_untrained_layer_is_a_warning(saved):

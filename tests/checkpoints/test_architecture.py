@@ -183,6 +183,7 @@ def test_an_integer_compute_dtype_is_named_where_stock_uses_it(saved, original):
 
 HARMLESS = {
     "value head": added("v_head.summary.weight", torch.ones(1, 64)),
+    "draft head": added("mtp.layers.0.mlp.up_proj.weight", torch.ones(1, 64)),
     "old buffer": added("model.layers.0.self_attn.rotary_emb.inv_freq", torch.ones(8)),
     "old mask": added("model.layers.0.self_attn.masked_bias", torch.tensor(-torch.inf)),
     "no prefix": renamed(lambda key: key.removeprefix("model.")),
@@ -251,7 +252,20 @@ def test_code_in_the_folder_is_not_run(model_type, saved):
     assert report.ok and codes(report) == {"not-compared"} and not (saved / "ran").exists()
 
 
-def test_an_endless_config_is_refused(saved):
-    setting(num_hidden_layers=10**9)(saved)
-    with pytest.raises(CheckpointError, match="limit"):
+@pytest.mark.parametrize(
+    ("name", "size", "cause"),
+    [
+        ("num_hidden_layers", 4000, "hold 2 layers"),
+        ("num_labels", 10**8, "limit"),
+        ("vision_config", {"depth": 10**9}, "depth"),
+    ],
+)
+def test_an_endless_config_is_refused(name, size, cause, saved):
+    setting(**{name: size})(saved)
+    with pytest.raises(CheckpointError, match=cause):
         check_checkpoint(saved)
+
+
+def test_draft_layers_after_the_models_own_are_harmless(saved):
+    setting(num_hidden_layers=1, num_nextn_predict_layers=1)(saved)
+    assert check_checkpoint(saved).ok

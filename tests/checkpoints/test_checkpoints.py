@@ -6,15 +6,17 @@ import weakref
 
 import pytest
 import torch
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import save_file
 
 import safeq
 from safeq import QuantStateError
 from safeq.checkpoints import check_checkpoint, convert
 from safeq.checkpoints import contents as reader
+from safeq.checkpoints.files import locate
 from safeq.errors import CheckpointError
 from tests.builders import load_llama, quantized_layer, tiny_llama, token_batch
-from tests.checkpoints.saved import WEIGHTS, codes, contents, rewrite, tiling
+from tests.checkpoints.saved import WEIGHTS, codes, contents, put, rewrite, tiling
 
 LAYER = "model.layers.1.mlp.down_proj"
 
@@ -158,6 +160,21 @@ def test_hub_names_are_downloaded(src, monkeypatch):
     assert check_checkpoint("a/b").routes
     with pytest.raises(CheckpointError, match="Hub"):
         check_checkpoint("a/c")
+
+
+@pytest.mark.parametrize(
+    "offered", [["model.safetensors", "pytorch_model.bin"], ["pytorch_model.bin"], []]
+)
+def test_one_copy_of_the_weights_is_downloaded(offered, src, monkeypatch):
+    files = [*offered, "consolidated.safetensors", "original/model.safetensors", "onnx/model.onnx"]
+
+    def download(name, **patterns):
+        put(src, *filter_repo_objects(files, **patterns))
+        return src
+
+    src.mkdir()
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert list(contents(locate("org/name"))) == files[:1]
 
 
 def test_one_layer_is_held_at_a_time(src, monkeypatch):

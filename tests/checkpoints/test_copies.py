@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from safeq.checkpoints import check_checkpoint, conversion, convert
+from safeq.checkpoints import check_checkpoint, conversion, convert, copying
 from safeq.cli import main
 from safeq.errors import CheckpointError
 from tests.builders import tiny_llama
@@ -144,6 +144,19 @@ def test_a_failing_write_gives_exit_2(target, tiled, tmp_path, capsys):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert code == 2 and "too large" in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [tiled]
+
+
+def test_a_killed_runs_folder_is_removed_and_a_live_ones_is_not(tiled, tmp_path):
+    with copying.staging(tmp_path / "live") as live:
+        live.write_text("unfinished")
+        # A copy is what a killed run leaves: the same files, and no lock on them.
+        killed = shutil.copytree(live.parents[1], tmp_path / ".safeq-killed")
+        (remote := tmp_path / ".safeq-remote" / "on-another-machine").mkdir(parents=True)
+        report = convert(tiled, tmp_path / "new")
+    found = {f.where: f.severity for f in report.findings if f.code == "leftover"}
+    assert found == {str(killed): "repaired", str(remote.parent): "warning"}
+    assert remote.exists() and not killed.exists()
+    assert (tmp_path / "live").read_text() == "unfinished"
 
 
 def test_sigterm_leaves_nothing_behind(tiled, tmp_path, monkeypatch):

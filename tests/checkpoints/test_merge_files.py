@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from safeq.checkpoints.shards import Shards
 from safeq.cli import main
 from tests.builders import VOCABULARY
-from tests.checkpoints.saved import contents, dense_model, edit_json, rewrite
+from tests.checkpoints.saved import contents, dense_model, edit_json, put, rewrite
 from tests.checkpoints.tuned import Tuned, config_in, tensors_in, tuned, word_tokenizer
 
 ADAPTER, CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -46,8 +46,8 @@ def test_the_command_tells_its_base_its_progress_and_the_share_kept(job, capsys)
     assert f"Base: {job.base}, as it is saved: NF4, double quant" in out
     assert "Kept 100.0% of the adapter" in out and "Merging: 100%" in err
     written = contents(job.dst)
-    assert set(written) - set(contents(job.base)) == set() and "README.md" not in written
-    for name in "LICENSE", "tokenizer.json", "chat_template.jinja", "generation_config.json":
+    assert set(written) - set(contents(job.base)) == set()
+    for name in written.keys() - {"config.json", "model.safetensors"} | {"LICENSE", "README.md"}:
         assert written[name] == before[f"base/{name}"]
     assert config_in(job.dst)["dtype"] == "float32"
     shutil.rmtree(job.dst)
@@ -93,19 +93,25 @@ def test_a_padding_token_without_an_embedding_stays_out_of_the_config(job):
 
 
 def test_names_on_the_hub(job, monkeypatch):
-    def download(name, allow_patterns):
+    def download(name, allow_patterns, ignore_patterns):
         repository, cached = job.folder / name.removeprefix("someone/"), job.folder / "hub" / name
         for file in huggingface_hub.utils.filter_repo_objects(
-            os.listdir(repository), allow_patterns=allow_patterns
+            contents(repository), allow_patterns=allow_patterns, ignore_patterns=ignore_patterns
         ):
-            cached.mkdir(parents=True, exist_ok=True)
+            (cached / file).parent.mkdir(parents=True, exist_ok=True)
+            (cached / file).unlink(missing_ok=True)
             (cached / file).symlink_to(repository / file)
         return cached
 
+    put(job.base, "1_Pooling/config.json", "README.md")
+    wanted = contents(job.base).keys()
+    put(job.base, "consolidated.safetensors", "original/model.safetensors", "pytorch_model.bin")
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.chdir(job.folder)
+    (job.folder / "someone").mkdir()
     assert main(["merge", "someone/base", "someone/adapter", str(job.dst)]) == 0
-    assert contents(job.dst).keys() == contents(job.base).keys()
-    assert not any(path.is_symlink() for path in job.dst.iterdir())
+    assert contents(job.dst).keys() == contents(job.folder / "hub/someone/base").keys() == wanted
+    assert not any(path.is_symlink() for path in job.dst.rglob("*"))
 
 
 def configured(**settings):
@@ -165,6 +171,18 @@ REFUSED = {
         "IA3",
         lambda job: (job.adapter / CONFIG).write_text('{"peft_type": "IA3"}'),
     ),
+    "an unknown option": (1, "use_a_later_variant", configured(use_a_later_variant=True)),
+    "NaN as alpha": (1, "lora_alpha is nan", configured(lora_alpha=torch.nan)),
+    "NaN in a pattern": (1, "alpha_pattern", configured(alpha_pattern={"q_proj": torch.nan})),
+    "a broken pattern": (1, "rank_pattern holds '*.q'", configured(rank_pattern={"*.q": 4})),
+    "a broken target": (1, "target_modules holds", configured(target_modules="(q_proj")),
+    "another model's config": (
+        1,
+        "describes another model",
+        lambda job: (job.adapter / "config.json").write_text('{"model_type": "bert"}'),
+    ),
+    "endless labels": (2, "num_labels", base_with(num_labels=10**8)),
+    "endless layers": (2, "hold 1 layers", base_with(num_hidden_layers=900)),
     "an unknown method": (1, "'NEW'", configured(peft_type="NEW")),
     "another quantizer": (1, "gptq", base_with(quantization_config={"quant_method": "gptq"})),
     "code of its own": (
@@ -201,6 +219,11 @@ def test_options_that_contradict_the_base(job, tmp_path, capsys):
     dense = tuned(tmp_path / "dense", dense_model(num_hidden_layers=1), None)
     assert main(dense.arguments("--quantized")) == 2
     assert "needs --trained-on" in capsys.readouterr().err
+    for entry, cause in ("vison_tower", "vison_tower matches no module"), ("(", "broken"):
+        assert (
+            main(dense.arguments("--trained-on", "nf4", "--skip", "q_proj", "--skip", entry)) == 2
+        )
+        assert cause in capsys.readouterr().err
 
 
 def test_a_bias_that_has_no_place(tmp_path, capsys):

@@ -34,9 +34,12 @@ class Tuned:
     def merge(self, **options):
         return merge_checkpoint(self.base, self.adapter, self.dst, **options)
 
-    def assert_as_in_memory(self, trained_on=None, skip=(), **options):
+    def assert_as_in_memory(
+        self, trained_on=None, skip=(), trained_in=None, stock=False, **options
+    ):
         """The same tensors under the same keys, and the same config."""
-        outcome = self.merge(trained_on=trained_on, skip=skip, **options)
+        training = dict(trained_on=trained_on, skip=skip, trained_in=trained_in, stock=stock)
+        outcome = self.merge(**training, **options)
         expected = self.folder / "expected"
         safeq.merge(self.model, **options).save_pretrained(expected)
         ours, theirs = tensors_in(self.dst), tensors_in(expected)

@@ -5,7 +5,6 @@ peft thus matches the patterns, sizes the factors and sets their scalings, as in
 
 import contextlib
 import copy
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +15,8 @@ from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from torch import Tensor, nn
 
 from safeq.checkpoints import adapters, dry_run
+from safeq.checkpoints.adapter_config import CONFIG, load_failed
+from safeq.checkpoints.adapters import NAME
 from safeq.checkpoints.architecture import wrong_shape
 from safeq.checkpoints.contents import Contents
 from safeq.checkpoints.dry_run import LoadFailure
@@ -33,7 +34,6 @@ from safeq.merging.layers import adapter_layers
 from safeq.nn.merge_steps import base_of, is_adapter_layer
 from safeq.report import Finding
 
-NAME = "default"  # what peft calls the adapter
 _OTHER_BASE = "Check that BASE is the model that the adapter was trained on."
 
 
@@ -67,17 +67,21 @@ class Adapted:
     """`model` is the architecture of the result, and `faults` say why the adapter does not fit."""
 
     def __init__(self, base: Base, adapter: SavedAdapter) -> None:
-        self.base, self.model = base, copy.deepcopy(base.model)
+        self.base, self.model, self._parts = base, copy.deepcopy(base.model), adapter.parts
         if size := adapter.vocabulary(self.model):
             with dry_run.attempt(), torch.device("meta"):
                 self.model.resize_token_embeddings(size, mean_resizing=False)
         self.outline: dict[str, Tensor] = self.model.state_dict()
         copied = copy.deepcopy(self.model)
         self.peft, offered = adapters.offer(copied, adapter.config, adapter.tensors)
+        layouts = adapters.reorient_experts(
+            self.peft, offered, adapter.contents, adapter.peft_version
+        )
         # What has no place comes first, since it is usually why something else is missing.
         misfits = adapters.misfits(self.peft, offered)
         self.faults = sorted(misfits, key=lambda finding: finding.code != "unused-tensor")
         if not self.faults:
+            refuse_errors(layouts)
             _assign(self.peft, offered)
             self.faults = [fault for name in self.outline for fault in self._gaps(name)]
 
@@ -96,6 +100,10 @@ class Adapted:
         """The result's tensors. Loading computes the others, such as sinusoidal positions."""
         held = self.base.sources
         return [n for n in self.outline if n in held or self.site(n).saved is not None]
+
+    def was_loaded(self, name: str) -> bool:
+        """Whether the model in training had this tensor. A language model has no vision tower."""
+        return not self._parts or name.startswith(tuple(f"{part}." for part in self._parts))
 
     def _gaps(self, name: str) -> Iterator[Finding]:
         site, needed = self.site(name), self.outline[name].shape
@@ -128,7 +136,7 @@ def fit(base: Contents, adapter: SavedAdapter, architecture: Any) -> Adapted:
                     return adapted
                 attempts.append(adapted.faults)
         except LoadFailure as failure:
-            attempts.append([adapters.load_failed(failure, _OTHER_BASE)])
+            attempts.append([load_failed(failure, _OTHER_BASE)])
     if not attempts:
         raise refusal("config.json", f"transformers has no class {architecture.architectures}.")
     with contextlib.suppress(LoadFailure):  # its findings name the usual causes
@@ -190,11 +198,11 @@ def _refuse_wrong_results(adapted: Adapted, adapter: SavedAdapter) -> None:
                 refusals.check_layer(with_values(layer, _stand_in), None, saves=True)
     with refusing():
         refusals.check_model(adapted.peft, None)
-    by_expert = any(re.search(r"experts\.\d+\..*lora_", key) for key in adapter.tensors)
+    by_expert = adapters.is_by_expert(adapter.tensors)
     fused = any(isinstance(layer, lora.ParamWrapper) for layer in model.modules())
     if by_expert and fused and (config.use_rslora or config.alpha_pattern):
         raise refusal(
-            adapters.CONFIG,
+            CONFIG,
             "The adapter has factors for each expert, from transformers 4, and peft's conversion "
             "of them would not keep the scaling that use_rslora or alpha_pattern gave them.",
             "Merge it with transformers 4.",

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from safeq import ops
 from safeq.checkpoints import adapters
-from safeq.checkpoints.adapters import CONFIG, PREFIX
+from safeq.checkpoints.adapter_config import CONFIG, load_failed, parse_config, unknown_options
+from safeq.checkpoints.adapters import PREFIX, WRAPPING
 from safeq.checkpoints.contents import Contents
 from safeq.checkpoints.dry_run import LoadFailure
 from safeq.checkpoints.files import ADAPTER_FILES, Files, read_json
@@ -25,8 +26,6 @@ from safeq.weights import QuantizedWeight
 
 _CHANGE_THE_BASE = ("pissa", "corda", "astra", "olora", "loftq", "lora_ga")
 _FROM_DATA = ("eva", "orthogonal")  # initializations that leave no trace but the saved factors
-# What peft puts between a module's name and the name of one of its tensors.
-_WRAPPING = r"\.(?:base_layer|original_module|token_adapter|modules_to_save\.[^.]+)(?=\.)"
 _LORA_KEY = re.compile(rf"{re.escape(PREFIX)}(?P<layer>.+?)\.lora_.+")
 
 
@@ -51,6 +50,8 @@ class SavedAdapter:
     config: Any
     tensors: dict[str, Tensor]  # mapped from the file
     warnings: list[Finding]
+    peft_version: str | None  # as saved: `config` has the installed one in place of None
+    parts: tuple[str, ...] = ()  # the modules that training loaded, if not the whole model
 
     @property
     def folder(self) -> Path:
@@ -60,10 +61,12 @@ class SavedAdapter:
     def read(cls, source: Path) -> "SavedAdapter":
         """Refuses all that shows without the base, which may be a long download."""
         contents = Contents(_find_files(source))
+        saved = read_json(contents.files.folder / CONFIG)
         try:
-            config = adapters.parse_config(read_json(contents.files.folder / CONFIG))
+            config = parse_config(saved)
         except LoadFailure as failure:
-            raise refusal_of([adapters.load_failed(failure, "Or upgrade peft.")]) from failure
+            raise refusal_of([load_failed(failure, "Or upgrade peft.")]) from failure
+        refuse_errors(unknown_options(saved, config))
         _refuse_unsupported(config)
         if contents.damage:
             raise contents.damage[0]
@@ -76,16 +79,22 @@ class SavedAdapter:
             weight = QuantizedWeight.of(contents.read(prefix).weight)
             values = ops.decode(weight, torch.float32).view(contents.shape_of(prefix))
             tensors[contents.keys_of(prefix)[0]] = values
-        return cls(contents, config, tensors, [replace(f, severity="warning") for f in findings])
+        warnings = [replace(finding, severity="warning") for finding in findings]
+        return cls(contents, config, tensors, warnings, saved.get("peft_version"))
 
     def variants(self, model: Any) -> Iterator["SavedAdapter"]:
-        """The adapter as saved, and then under the names that transformers has given since.
+        """The adapter as saved, and then under the names that its modules have in `model`.
 
+        transformers may have renamed them since, or training loaded only the language model.
         peft renames the keys of some architectures itself, and never the config's patterns.
         """
         routes, config = Routes(model), copy.deepcopy(self.config)
         modules = {_module_of(key) for key in self.tensors if key.startswith(PREFIX)}
         moved = {old: new for old in modules if (new := _renamed(old, routes)) != old}
+        parts = {} if moved else _language_model(model, modules)
+        for old in modules if parts else ():
+            first = old.partition(".")[0]
+            moved[old] = parts[first] + old.removeprefix(first)
         for pattern in config.rank_pattern, config.alpha_pattern:
             keys = {old: get_pattern_key(list(pattern or ()), old) for old in moved}
             for old, key in keys.items():
@@ -102,7 +111,7 @@ class SavedAdapter:
             layers = {match["layer"] for match in map(_LORA_KEY.fullmatch, tensors) if match}
             config.target_modules = "|".join(map(re.escape, sorted(layers)))
             config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
-        yield replace(self, config=config, tensors=tensors)
+        yield replace(self, config=config, tensors=tensors, parts=tuple(parts.values()))
 
     def labels(self, model: Any) -> int | None:
         """The number of labels of the adapter's head, if that is not the model's."""
@@ -125,7 +134,7 @@ class SavedAdapter:
         modules = dict(model.named_modules())
         for key, tensor in self.tensors.items():
             module = modules.get(name := _module_of(key))
-            role = re.sub(_WRAPPING, "", key).removeprefix(f"{PREFIX}{name}.")
+            role = re.sub(WRAPPING, "", key).removeprefix(f"{PREFIX}{name}.")
             axis = {"weight": 0, "lora_B.weight": 0, "lora_embedding_A": 1}.get(role)
             if (
                 module is not None
@@ -140,7 +149,7 @@ class SavedAdapter:
 
 def _module_of(key: str) -> str:
     """The name that the key's module has in the model without peft."""
-    name = re.split(rf"{_WRAPPING}|\.lora_", key.removeprefix(PREFIX), maxsplit=1)
+    name = re.split(rf"{WRAPPING}|\.lora_", key.removeprefix(PREFIX), maxsplit=1)
     return name[0] if len(name) > 1 else name[0].rpartition(".")[0]
 
 
@@ -149,6 +158,19 @@ def _renamed(module: str, routes: Routes) -> str:
     if route is None or route.converter or not route.names[0].endswith(".weight"):
         return module
     return route.names[0].removesuffix(".weight")
+
+
+def _language_model(model: Any, modules: set[str]) -> dict[str, str]:
+    """Where a multimodal model keeps the two parts of a causal one, if `modules` are from that."""
+    names = {module: name for name, module in model.named_modules()}
+    if model.config.get_text_config() is model.config or modules <= {*names.values()}:
+        return {}
+    parts = {
+        "model": names.get(model.get_decoder()),
+        "lm_head": names.get(model.get_output_embeddings()),
+    }
+    fits = all(parts.values()) and all(name.partition(".")[0] in parts for name in modules)
+    return parts if fits else {}
 
 
 def _refuse_unsupported(config: Any) -> None:

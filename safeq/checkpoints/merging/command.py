@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 from safeq.checkpoints import copying, dry_run, inspection
 from safeq.checkpoints.architecture import needs_safeq_load
@@ -19,9 +21,11 @@ from safeq.checkpoints.files import ADAPTER_FILES, loaded_sets, locate, read_jso
 from safeq.checkpoints.merging import companions
 from safeq.checkpoints.merging.adapted import fit
 from safeq.checkpoints.merging.adapter import SavedAdapter
-from safeq.checkpoints.merging.quantization import Quantization, require_agreement
+from safeq.checkpoints.merging.carried import CarriedFiles, CarriedTensors
+from safeq.checkpoints.merging.quantization import Quantization, Training
 from safeq.checkpoints.merging.refusal import IN_MEMORY, refusal
 from safeq.checkpoints.merging.results import Results, Tally
+from safeq.checkpoints.merging.training_config import TrainingConfig
 from safeq.checkpoints.merging.weights import write_weights
 from safeq.checkpoints.merging.workers import taking_torchs_threads
 from safeq.diagnosis.skip_list import skips_for
@@ -37,13 +41,18 @@ class Outcome:
     result: str
     tokenizer: str
     kept: float | None  # None if the adapter's factors change nothing
+    noise: float | None  # that of the rounding, in units of the adapter's size
     findings: list[Finding]
+    settings: list[str]  # those that come from the config beside the adapter
 
     def __str__(self) -> str:
         lines = [str(Report(self.findings))] if self.findings else []
         lines += [f"Base: {self.base}", f"Result: {self.result}", f"Tokenizer: {self.tokenizer}"]
+        if self.settings:
+            lines.append(f"From the config beside the adapter: {', '.join(self.settings)}")
         if self.kept is not None:
-            lines.append(f"Kept {self.kept:.1%} of the adapter")
+            noise = f"with rounding noise of {self.noise:.2f} times its size"
+            lines.append(f"Kept {self.kept:.1%} of the adapter, {noise}")
         return "\n".join(lines)
 
 
@@ -57,38 +66,60 @@ def merge_checkpoint(
     dtype: torch.dtype | None = None,
     trained_on: str | None = None,
     skip: Sequence[str] = (),
+    trained_in: torch.dtype | None = None,
+    stock: bool = False,
     layout: str | None = None,
 ) -> Outcome:
     """Write to the new folder `dst` what `safeq.merge` and `save_pretrained` would.
 
     A dense `base` is first quantized as `trained_on` says, such as "nf4-double", but for the
-    modules in `skip`. Raises `QuantStateError` for a damaged base or an adapter that cannot be
-    merged into it, and `CheckpointError` for trouble with files; `dst` then does not exist.
+    modules in `skip`: in the dtype `trained_in`, and as `safeq.load` or else `stock` would.
+    Raises `QuantStateError` for a damaged base or an adapter that cannot be merged into it, and
+    `CheckpointError` for trouble with files; `dst` then does not exist.
     """
     target = Path(dst).expanduser()
     copying.refuse_existing(target)
     with taking_torchs_threads() as workers:
         saved = SavedAdapter.read(locate(adapter, also=companions.OF_ADAPTER))
         copying.refuse_inside(target, saved.folder)
-        contents, architecture = _read_base(locate(base, also=companions.OF_BASE), target, layout)
-        require_agreement(contents, trained_on, skip, quantized)
-        beside = companions.Companions(contents.files.folder, saved.folder)
-        adapted = fit(contents, saved, architecture)
-        results = Results(adapted, Quantization(adapted.base, trained_on, skip), dtype)
+        contents, original = _read_base(locate(base, also=["*"]), target, layout)
+        training = Training(trained_on, skip, trained_in, stock)
+        training.require_agreement(contents, quantized)
+        files = CarriedFiles(contents, saved.folder, target)
+        beside = companions.Companions(files, saved.folder)
+        trained = TrainingConfig(original, saved.folder)
+        adapted = fit(contents, saved, training.as_loaded(trained.architecture, contents))
+        _refuse_unmatched(skip, adapted.model)
+        quantization = training.quantization(adapted.base)
+        if not contents.formats:  # training cannot have quantized what it did not load
+            quantization.names = set(filter(adapted.was_loaded, quantization.names))
+        results = Results(adapted, quantization, dtype)
+        carried = CarriedTensors(adapted.base, original)
 
+        leftovers = copying.clear_leftovers(target)
         with copying.staging(target) as staged:
             staged.mkdir()
-            beside.write(adapted.model, staged)
-            tally = write_weights(results, quantized, staged, workers)
-            _write_config(results, quantized, tally, staged)
+            trained.finish(adapted.model.config)
+            beside.write(adapted.model, staged, target)
+            tensors = carried.read(quantized, results.precision.dtype)
+            tally = write_weights(results, quantized, staged, workers, tensors)
+            _write_config(results, carried, quantized, tally, staged)
 
-    findings = [*saved.warnings, *_notes(results, quantized, beside)]
+    findings = [
+        *saved.warnings,
+        *_notes(results, quantized, beside),
+        *results.findings(tally, quantized),
+    ]
+    findings += [*carried.findings(), *files.findings(), *leftovers]
     form = "quantized as the base is, the rest in" if quantized else "dense, in"
     result = (
         f"{type(adapted.model).__name__}, {form} {str(results.precision.dtype).partition('.')[2]}"
     )
     used = f"{base}, {_describe(contents, results.quantization)}"
-    return Outcome(used, result, beside.describe(), tally.kept.share, findings)
+    kept = tally.kept
+    return Outcome(
+        used, result, beside.describe(), kept.share, kept.noise, findings, trained.changed
+    )
 
 
 def _read_base(source: Path, target: Path, layout: str | None) -> tuple[Contents, Any]:
@@ -108,31 +139,53 @@ def _read_base(source: Path, target: Path, layout: str | None) -> tuple[Contents
         method = contents.settings.get("quant_method")
         problem = f"safeq merge takes bitsandbytes' weights or dense ones, not those of {method}."
         raise refusal(str(source), problem, "Name the model's 16-bit checkpoint.")
-    require_loadable(contents, folder)
-    architecture = dry_run.read_architecture(saved, folder)
+    require_loadable(contents, folder, by_stock=False)
+    architecture = dry_run.read_architecture(saved, folder, contents.tensors)
     if architecture is None:
         problem = "transformers does not know this model, and safeq runs no code from its folder."
         raise refusal(str(source), problem, IN_MEMORY)
     return contents, dry_run.unquantized(architecture)
 
 
-def _write_config(results: Results, quantized: bool, tally: Tally, folder: Path) -> None:
+def _refuse_unmatched(skip: Sequence[str], model: nn.Module) -> None:
+    """A misspelt entry would give another base than the one that was trained on."""
+    names = [*dict(model.named_modules()), *model.state_dict()]
+    try:
+        unmatched = [e for e in skip if e and all(should_convert_module(n, [e]) for n in names)]
+    except re.error as error:
+        raise CheckpointError(
+            f"--skip takes regular expressions, and one is broken: {error}"
+        ) from error
+    if unmatched:
+        layers = [
+            name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)
+        ]
+        raise CheckpointError(
+            f"--skip {', '.join(unmatched)} matches no module of {type(model).__name__}, whose "
+            f"layers have names such as {(layers or names)[0]}. Correct it, or leave it out."
+        )
+
+
+def _write_config(
+    results: Results, carried: CarriedTensors, quantized: bool, tally: Tally, folder: Path
+) -> None:
     model = results.adapted.model
     saving.forget_quantization_and_adapters(model, results.precision.dtype)
     saving.leave_record(model, None if quantized else tally.record.entry())
     if quantized:
-        model.config.quantization_config = _settings(results)
+        model.config.quantization_config = _settings(results, carried)
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
 
 
-def _settings(results: Results) -> Any:
+def _settings(results: Results, carried: CarriedTensors) -> Any:
     """The base's quantization config, with every layer that is now dense on its skip list."""
     settings = copy.copy(results.quantization.settings)
     packed = {name.rpartition(".")[0] for name in results.packed}
     modules = results.adapted.model.named_modules()
     layers = [n for n, m in modules if isinstance(m, nn.Linear | Conv1D) or is_supported(m)]
     dense, listed = [n for n in layers if n not in packed], settings.llm_int8_skip_modules
+    dense, packed = dense + carried.layers(packed=False), packed.union(carried.layers(packed=True))
     settings.llm_int8_skip_modules = skips_for(dense, sorted(packed), listed)
     # With it, stock takes whatever a later load puts on the CPU for dense.
     settings.llm_int8_enable_fp32_cpu_offload = False
@@ -143,9 +196,6 @@ def _notes(results: Results, quantized: bool, beside: companions.Companions) -> 
     base = results.base
     for finding in inspection.repair_findings(base.contents, ""):
         yield replace(finding, severity="repaired")
-    message = f"{type(base.model).__name__} does not use this tensor of BASE, so it is left out."
-    for key in base.unused:
-        yield Finding("unused-tensor", key, message, "None, unless it should be used.", "warning")
     vocabularies = [
         getattr(m.config.get_text_config(), "vocab_size", 0)
         for m in (base.model, results.adapted.model)
@@ -163,6 +213,5 @@ def _describe(contents: Contents, quantization: Quantization) -> str:
         formats = {form._replace(layout="row").describe() for form in contents.formats.values()}
         return f"as it is saved: {'; '.join(sorted(formats))}"
     if quantization.names:
-        count = len(quantization.names)
-        return f"after quantizing {count} of its weights to {quantization.trained_on}"
+        return quantization.describe()
     return "dense as it is saved. If the adapter was trained on it quantized, see --trained-on"

@@ -1,6 +1,5 @@
-"""The files beside the merged weights: the configs, the tokenizer and the chat template."""
+"""The files beside the merged weights: the adapter's tokenizer and settings, or the base's."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from safeq.checkpoints import copying, dry_run
 from safeq.checkpoints.dry_run import LoadFailure
 from safeq.checkpoints.files import read_config, read_json
+from safeq.checkpoints.merging.carried import CarriedFiles
 from safeq.errors import CheckpointError
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -33,40 +33,49 @@ _TOKENIZER = (
 )
 _TEMPLATES = ("chat_template.*", "additional_chat_templates/*")
 _SETTINGS = ("*processor_config.json", "normalizer.json", GENERATION_CONFIG_NAME)
-_ONLY_THE_BASES = ("LICEN[CS]E*", "NOTICE*", "USE_POLICY*", "*.py")  # its config may name the code
+# sentence-transformers saves its further modules, which may be trained, in numbered folders.
+_MODULES = ("modules.json", "[0-9]_*/*")
+_SENTENCES = (*_MODULES, "sentence_*_config.json", "config_sentence_transformers.json")
 _PARSED = ("config.json", "tokenizer.json", "tokens_map.json", "tokens.json", "template.json")
-OF_ADAPTER = (*_TOKENIZER, *_TEMPLATES, *_SETTINGS)
-OF_BASE = (*OF_ADAPTER, *_ONLY_THE_BASES)
+OF_ADAPTER = (*_TOKENIZER, *_TEMPLATES, *_SETTINGS, *_SENTENCES)
 
 
 class Companions:
     """The adapter's files, which were saved by its training, and for the rest the base's."""
 
-    def __init__(self, base: Path, adapter: Path) -> None:
-        self.base, self.adapter = base, adapter
-        self.files, newer = _find(base, OF_BASE), _find(adapter, OF_ADAPTER)
+    def __init__(self, carried: CarriedFiles, adapter: Path) -> None:
+        base = self.base = carried.folder
+        self.adapter, self.newer = adapter, _find(adapter, OF_ADAPTER)
         # Leftovers of the older tokenizer or template would override parts of the newer one.
         self.tokenizer = adapter if _find(adapter, _VOCABULARY) else base
         stale = _find(base, _TOKENIZER) if self.tokenizer == adapter else {}
         settings = read_config(adapter, _TOKENIZER_CONFIG) or {}
         if _find(adapter, _TEMPLATES) or settings.get("chat_template"):
             stale |= _find(base, _TEMPLATES)
-        self.files = {name: at for name, at in self.files.items() if name not in stale} | newer
-        for name, path in self.files.items():
-            if name.endswith(_PARSED):
-                read_json(path)
+        if "modules.json" in self.newer:
+            stale |= _find(base, _MODULES)
+        replaced = {base / name for name in stale | self.newer}
+        self.older = [path for path in carried.paths if path not in replaced]
+        older = {name: at for name, at in _find(base, OF_ADAPTER).items() if at in self.older}
+        self.parsed = {n: path for n, path in (older | self.newer).items() if n.endswith(_PARSED)}
+        for path in self.parsed.values():
+            read_json(path)
 
     def describe(self) -> str:
         found = _find(self.tokenizer, _VOCABULARY)
         return f"from {self.tokenizer}" if found else "none, since neither folder has one"
 
-    def write(self, model: Any, folder: Path) -> None:
-        """All files but the model's config, which this brings into line with them."""
-        for name, path in self.files.items():
+    def write(self, model: Any, folder: Path, target: Path) -> None:
+        """All files but the model's config, which this brings into line with them.
+
+        `folder` will be renamed to `target`.
+        """
+        copying.copy_entries(self.older, self.base, folder, target)
+        for name in self.newer:
             (folder / name).parent.mkdir(exist_ok=True)
-            copy = copying.copy_as_utf8 if name.endswith(_PARSED) else shutil.copyfile
-            copy(path, folder / name)
-        self._name_labels(model.config)
+        copying.copy_entries(list(self.newer.values()), self.adapter, folder, target)
+        for name, path in self.parsed.items():
+            copying.copy_as_utf8(path, folder / name)
         try:
             with dry_run.attempt():
                 self._settle_generation(model, folder)
@@ -86,13 +95,6 @@ class Companions:
             settings.to_json_file(path)
         if not model.can_generate():
             path.unlink()
-
-    def _name_labels(self, config: Any) -> None:
-        """Some trainers save the model's config beside the adapter."""
-        names = (read_config(self.adapter) or {}).get("id2label")
-        if isinstance(names, dict) and set(names) == set(map(str, range(config.num_labels))):
-            config.id2label = {int(number): name for number, name in names.items()}
-            config.label2id = {name: number for number, name in config.id2label.items()}
 
     def _align_special_tokens(self, model: Any, folder: Path) -> bool:
         """As Trainer does, or a model that was taught a new end of turn would never stop."""

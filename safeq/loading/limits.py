@@ -1,0 +1,48 @@
+"""Refusing a config whose model would take minutes to build, even without values."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from safeq.errors import CheckpointError
+
+MOST_LABELS = 100_000  # transformers makes up a name for each
+MOST_LAYERS = 1_000
+# Some models share one layer's weights. Up to here, a real shortfall is reported tensor by tensor.
+_MOST_UNSAVED_LAYERS = 128
+_COUNTS_LAYERS = re.compile(r"(\w+_)?(?<!window_)layers|(n|num)_(layer|blocks)|(\w+_)?depths?")
+
+
+def refuse_oversized(
+    config: Mapping[str, Any], where: object, keys: Iterable[str] | None = None
+) -> None:
+    """`config` is the content of config.json, before transformers parses it.
+
+    `keys` are those of the saved tensors, if they are known. They then set the limit on layers.
+    """
+    most, reason = MOST_LAYERS, f"the limit is {MOST_LAYERS:,}"
+    if keys is not None:
+        numbers = (re.search(r"(?:^|\.)(\d{1,9})\.", key) for key in keys)
+        saved = len({match[1] for match in numbers if match})
+        most, reason = max(saved, _MOST_UNSAVED_LAYERS), f"the weights hold {saved} layers"
+    for name, size in _sizes(config):
+        if name == "num_labels" and size > MOST_LABELS:
+            problem = f"the limit is {MOST_LABELS:,}, unless id2label lists them instead"
+        elif _COUNTS_LAYERS.fullmatch(name) and size > most:
+            problem = reason
+        else:
+            continue
+        raise CheckpointError(
+            f"{name} in the config of {where} is {size:,}, but {problem}. "
+            "Restore the config.json that was saved with the weights."
+        )
+
+
+def _sizes(config: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
+    for name, value in config.items():
+        if isinstance(value, dict):
+            yield from _sizes(value) if name != "label2id" else ()
+        elif isinstance(value, int):
+            yield str(name), value
+        elif name == "depths" and isinstance(value, list):  # the layers of each stage
+            yield from ((name, size) for size in value if isinstance(size, int))
