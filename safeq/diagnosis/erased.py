@@ -4,22 +4,20 @@ The quantized weights no longer show it. The merge's record does, or else the ch
 Both may be stale, so either counts only if its codes are those of a layer in the model.
 """
 
-import pickle
 import random
 import statistics
-import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
+from safeq.diagnosis.saved_files import UNREADABLE, weight_files
 from safeq.errors import QuantStateError
 from safeq.merging.record import read_record
 from safeq.nn.sums import Sum
@@ -67,9 +65,8 @@ def _by_files(model: Any, kind: Kind) -> float | None:
     ours = hasattr(quantizer, "saved_skips")  # `unpatch` changes its class, but leaves this
     if quantizer.pre_quantized or ours or not model.name_or_path:
         return None
-    # The files may have been moved or changed since.
-    with suppress(OSError, ValueError, RuntimeError, SafetensorError, pickle.UnpicklingError):
-        for paths in _weight_files(model.name_or_path):
+    with suppress(*UNREADABLE):
+        for paths in weight_files(model.name_or_path):
             if (kept := _share_left(model, _saved_weights(model, paths), kind)) is not None:
                 return kept
     return None
@@ -88,25 +85,6 @@ def _share_left(model: Any, weights: list[Tensor], kind: Kind) -> float | None:
         if verdict != grids.UNCHANGED and _is_among(grids.leading_codes(weight, kind), live)
     ]
     return statistics.median(shares) if shares else None
-
-
-def _weight_files(name: str) -> list[list[Path]]:
-    """Those in the model's folder, or else in each subfolder: a model does not note which it was.
-
-    Nothing is downloaded.
-    """
-    root = Path(name)
-    if not root.is_dir():  # without a pattern, every file of the repository must be in the cache
-        root = Path(snapshot_download(name, local_files_only=True, allow_patterns="config.json"))
-
-    def within(folder: Path) -> list[Path]:
-        # A `.bin` from before torch 1.6 cannot be mapped, and is older than 4-bit LoRA.
-        pickled = filter(zipfile.is_zipfile, folder.glob("pytorch_model*.bin"))
-        return sorted(folder.glob("*.safetensors")) or sorted(pickled)
-
-    if paths := within(root):
-        return [paths]
-    return [within(config.parent) for config in sorted(root.glob("*/config.json"))]
 
 
 def _saved_weights(model: Any, paths: list[Path]) -> list[Tensor]:

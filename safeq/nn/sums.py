@@ -85,7 +85,8 @@ class Sum:
             sum(
                 factor.float().view(torch.int32).sum().to(self.device)
                 for step in steps_of_expert(self.steps, expert, self.experts)
-                for factor in (step.A, step.B)
+                for factor in (step.A, step.B, step.change)
+                if factor is not None
             )
             for expert in range(self.experts)
         ]
@@ -114,6 +115,9 @@ class Sum:
             part = values[start - rows.start : stop - rows.start]
             own = slice(start - first, stop - first)
             for step in steps_of_expert(self.steps, expert, self.experts):
+                if step.change is not None:
+                    part.add_(step.change[own].to(part))
+                    continue
                 left, right = (step.A.T, step.B.T) if self.transposed else (step.B, step.A)
                 wide = _wide(part)  # the in-place product is exempt from autocast
                 part.copy_(wide.addmm_(left[own].to(wide), right.to(wide), alpha=step.scaling))

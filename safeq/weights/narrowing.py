@@ -58,9 +58,11 @@ def pieces(values: Tensor) -> list[slice]:
 def _is_beside_grid(values: Tensor, dtype: torch.dtype) -> bool:
     if any(torch.equal(values.to(half).float(), values) for half in HALVES):
         return False  # only widened
-    # Of values that owe nothing to the grid, half lie within a quarter of a step from it.
-    count, far = values.numel(), int((_neighbours(values, dtype)[2] >= 0.25).sum())
-    return count - 2 * far > _SIGMAS * count**0.5
+    # Of values that owe nothing to the grid, half lie within a quarter of a step from it. Those
+    # right on it, such as zeros, tell nothing and count as neither.
+    _, _, odds = _neighbours(values, dtype)
+    near, far = torch.stack([(odds < 0.25).sum(), (odds >= 0.25).sum()]).tolist()
+    return bool(near - far > _SIGMAS * (near + far) ** 0.5)
 
 
 def _neighbours(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

@@ -65,7 +65,12 @@ def test_the_draws_follow_the_adapter_and_not_the_chunks(monkeypatch):
 @pytest.mark.parametrize("dtype", HALVES)
 def test_narrow_keeps_a_small_change_and_otherwise_only_casts(dtype):
     values = torch.randn(3, 200, SIZE)
-    for unchanged in values, values.bfloat16().float() * 2**-12, values.half().float():
+    for unchanged in (
+        values,
+        values.relu(),
+        values.bfloat16().float() * 2**-12,
+        values.half().float(),
+    ):
         assert torch.equal(narrow(unchanged, dtype), unchanged.to(dtype))
     base = values.to(dtype).float()
     change = 0.03 * torch.finfo(dtype).eps * base * torch.randn_like(base)

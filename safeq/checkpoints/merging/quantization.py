@@ -16,7 +16,7 @@ from safeq.checkpoints.merging.base import Base
 from safeq.checkpoints.merging.refusal import refusing
 from safeq.errors import CheckpointError
 from safeq.experts import interface
-from safeq.experts.packing import quantize_dense
+from safeq.experts.packing import quantize_dense, quantize_nearest
 from safeq.loading.quantizer import Int8Quantizer, Quantizer
 from safeq.loading.settings import prepare_arguments
 from safeq.nn.rollback import configs_within
@@ -84,7 +84,8 @@ class Quantization:
 
     def apply(self, matrices: Any, shape: Sequence[int]) -> QuantizedWeight:
         """`matrices` are [outputs, inputs], or a stack's as they are stored."""
-        return quantize_dense(matrices, shape, self.kind, self.double, self.dtype)
+        quantize = quantize_nearest if self.stock else quantize_dense
+        return quantize(matrices, shape, self.kind, self.double, self.dtype)
 
     def describe(self) -> str:
         """What was done to a dense base."""
