@@ -103,6 +103,11 @@ def mark_initialized(module: Any) -> None:
     module._is_hf_initialized = True
 
 
+def is_initialized(owner: Any) -> bool:
+    """Whether a tensor came from the checkpoint, or a module has all its values."""
+    return getattr(owner, "_is_hf_initialized", False)
+
+
 def declare_ties(model: Any, ties: dict[str, str]) -> None:
     model._tied_weights_keys = ties
 
