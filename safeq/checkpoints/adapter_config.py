@@ -10,6 +10,7 @@ import peft
 
 from safeq.checkpoints import dry_run
 from safeq.checkpoints.dry_run import LoadFailure
+from safeq.loading.limits import MOST_LAYERS
 from safeq.report import Finding
 
 CONFIG = "adapter_config.json"
@@ -58,10 +59,13 @@ def _problems(saved: dict[str, Any]) -> Iterator[str]:
         is_lora = saved["peft_type"] == "LORA"  # other methods keep lists there
         if is_lora and type(value) not in (int, float):
             yield f"{name} is {value!r:.80}, and must be a number"
+    ranges = saved.get("layer_replication") or ()
+    if (layers := sum(stop - start for start, stop in ranges)) > MOST_LAYERS:
+        yield f"layer_replication makes {layers:,} layers, and the limit is {MOST_LAYERS:,}"
     for name, pattern in _regular_expressions(saved):
         try:
             re.compile(pattern)
-        except re.error as error:
+        except (re.error, OverflowError) as error:
             yield f"{name} holds {pattern!r:.80}, which is not a regular expression: {error}"
 
 

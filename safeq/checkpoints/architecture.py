@@ -8,6 +8,7 @@ import bitsandbytes as bnb
 import torch
 from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from safeq import experts
@@ -16,6 +17,7 @@ from safeq.checkpoints.contents import Contents
 from safeq.checkpoints.dry_run import LoadFailure
 from safeq.checkpoints.files import Files, read_config
 from safeq.diagnosis.bypass import find_bypasses
+from safeq.loading.routes import Routes
 from safeq.report import Finding
 from safeq.weights import quantized_layers
 
@@ -106,8 +108,18 @@ def _as_class(
         yield needs_safeq_load("one by one as transformers 4 did")
     if contents.stacks or (stacked and by_expert) or (contents.formats and not by_stock):
         # safeq.load takes each weight in the form that it was saved in, so only shapes matter.
-        config, outline = dry_run.unquantized(config), contents.dense_outline()
+        config, outline = dry_run.unquantized(config), _dequantized(contents, dense)
     yield from _differences(cls, config, outline | _extra_tensors(contents.files, config), dense)
+
+
+def _dequantized(contents: Contents, dense: nn.Module) -> dict[str, torch.Tensor]:
+    """The shapes before quantization, which transposes a `Conv1D`'s weight."""
+    outline, routes = contents.dense_outline(), Routes(dense)
+    for key in (contents.keys_of(prefix)[0] for prefix in contents.formats):
+        owner = route.names[0].rpartition(".")[0] if (route := routes.of(key)) else ""
+        if isinstance(dense.get_submodule(owner), Conv1D):
+            outline[key] = outline[key].T
+    return outline
 
 
 def _differences(

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from tqdm.auto import tqdm
 
 from safeq.checkpoints import copying, inspection
-from safeq.checkpoints.adapters import OLD_LAYOUT
+from safeq.checkpoints.adapter_fit import OLD_LAYOUT
 from safeq.checkpoints.contents import Contents, has_state
 from safeq.checkpoints.files import Files, is_index, loaded_sets, locate, read_json
 from safeq.checkpoints.tensors import Tensors, is_pickled
@@ -24,7 +24,7 @@ from safeq.report import Finding, Report
 from safeq.weights.layouts import LAYOUTS
 
 # The errors that leave a copy worth having.
-_LOADABLE = ("untrained-adapter", "weight-read", "unknown-option", OLD_LAYOUT, "unsaved-layer")
+_LOADABLE = ("untrained-adapter", "weight-read", "unknown-option", OLD_LAYOUT, "random-layer")
 _REPAIRED = "safeq convert repaired it."
 
 

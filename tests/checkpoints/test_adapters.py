@@ -137,6 +137,7 @@ SEEN_ALONE = {
     "NaN in a pattern": (setting(alpha_pattern={"q_proj": torch.nan}), "load-failed"),
     "broken pattern": (setting(alpha_pattern={"(q": 4}), "load-failed"),
     "pattern as a list": (setting(rank_pattern=["q_proj"]), "load-failed"),
+    "endless copies": (setting(layer_replication=[[0, 2]] * 1000), "load-failed"),
     "unknown option": (setting(use_a_later_variant=True), "unknown-option"),
     "dropout": (setting(lora_dropout=None), "load-failed"),
     "rank as a float": (setting(r=8.0), "load-failed"),
@@ -201,7 +202,7 @@ def test_a_new_layer_that_was_not_saved(also_saved, src, tmp_path):
     dense_model("bert", "AutoModelForMaskedLM").save_pretrained(tmp_path / "base")
     model = load(tmp_path / "base", "AutoModelForSequenceClassification")
     save(with_lora(model, task_type="SEQ_CLS", modules_to_save=[*also_saved]), src)
-    expected = set() if also_saved else {("unsaved-layer", "bert.pooler.dense")}
+    expected = set() if also_saved else {("random-layer", "bert.pooler.dense")}
     assert errors(check_checkpoint(src)) == expected
     (tmp_path / "base" / "model.safetensors").unlink()  # the config alone cannot show it
     assert check_checkpoint(src).findings == []

@@ -133,6 +133,14 @@ def test_the_config_beside_the_adapter_is_the_one_that_was_trained(tmp_path):
     assert_is_the_trained_model(job)
 
 
+def test_that_config_tells_how_training_loaded_a_dense_base(tmp_path):
+    options = dict(saved_quantized=False, dtype=torch.float32, skip=["k_proj"])
+    job = tuned(tmp_path, dense_model(num_hidden_layers=1), **options)
+    job.model.config.save_pretrained(job.adapter)
+    job.merge(trained_on="nf4-double")
+    assert_is_the_trained_model(job)
+
+
 @pytest.mark.parametrize("quantized", [False, True])
 def test_a_skip_list_in_the_names_of_transformers_4(quantized, tmp_path):
     skip = ["model.vision_tower", "model.language_model.layers.0.mlp"]

@@ -14,9 +14,9 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from torch import Tensor, nn
 
-from safeq.checkpoints import adapters, dry_run
+from safeq.checkpoints import adapter_fit, adapters, dry_run
 from safeq.checkpoints.adapter_config import CONFIG, load_failed
-from safeq.checkpoints.adapters import NAME
+from safeq.checkpoints.adapter_fit import NAME
 from safeq.checkpoints.architecture import wrong_shape
 from safeq.checkpoints.contents import Contents
 from safeq.checkpoints.dry_run import LoadFailure
@@ -73,12 +73,12 @@ class Adapted:
                 self.model.resize_token_embeddings(size, mean_resizing=False)
         self.outline: dict[str, Tensor] = self.model.state_dict()
         copied = copy.deepcopy(self.model)
-        self.peft, offered = adapters.offer(copied, adapter.config, adapter.tensors)
-        layouts = adapters.reorient_experts(
+        self.peft, offered = adapter_fit.offer(copied, adapter.config, adapter.tensors)
+        layouts = adapter_fit.reorient_experts(
             self.peft, offered, adapter.contents, adapter.peft_version
         )
         # What has no place comes first, since it is usually why something else is missing.
-        misfits = adapters.misfits(self.peft, offered)
+        misfits = adapter_fit.misfits(self.peft, offered)
         self.faults = sorted(misfits, key=lambda finding: finding.code != "unused-tensor")
         if not self.faults:
             refuse_errors(layouts)
@@ -128,7 +128,7 @@ class Adapted:
 def fit(base: Contents, adapter: SavedAdapter, architecture: Any) -> Adapted:
     """The adapter on the first of the base's classes that has a place for all its tensors."""
     attempts: list[list[Finding]] = []
-    for cls in adapters.likely_classes(architecture, adapter.config):
+    for cls in adapter_fit.likely_classes(architecture, adapter.config):
         try:
             for adapted in _attempts(base, cls, architecture, adapter):
                 if not adapted.faults:
@@ -198,7 +198,7 @@ def _refuse_wrong_results(adapted: Adapted, adapter: SavedAdapter) -> None:
                 refusals.check_layer(with_values(layer, _stand_in), None, saves=True)
     with refusing():
         refusals.check_model(adapted.peft, None)
-    by_expert = adapters.is_by_expert(adapter.tensors)
+    by_expert = adapter_fit.is_by_expert(adapter.tensors)
     fused = any(isinstance(layer, lora.ParamWrapper) for layer in model.modules())
     if by_expert and fused and (config.use_rslora or config.alpha_pattern):
         raise refusal(

@@ -14,7 +14,7 @@ from torch import Tensor
 from safeq import ops
 from safeq.checkpoints import adapters
 from safeq.checkpoints.adapter_config import CONFIG, load_failed, parse_config, unknown_options
-from safeq.checkpoints.adapters import PREFIX, WRAPPING
+from safeq.checkpoints.adapter_fit import PREFIX, WRAPPING
 from safeq.checkpoints.contents import Contents
 from safeq.checkpoints.dry_run import LoadFailure
 from safeq.checkpoints.files import ADAPTER_FILES, Files, read_json

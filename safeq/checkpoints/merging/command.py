@@ -88,6 +88,8 @@ def merge_checkpoint(
         files = CarriedFiles(contents, saved.folder, target)
         beside = companions.Companions(files, saved.folder)
         trained = TrainingConfig(original, saved.folder)
+        if trained_on and not contents.formats:
+            training = trained.complete(training)
         adapted = fit(contents, saved, training.as_loaded(trained.architecture, contents))
         _refuse_unmatched(skip, adapted.model)
         quantization = training.quantization(adapted.base)

@@ -2,14 +2,18 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from safeq.checkpoints import dry_run
+from safeq.checkpoints.contents import quantization_settings
 from safeq.checkpoints.dry_run import LoadFailure
 from safeq.checkpoints.files import read_config
+from safeq.checkpoints.merging.quantization import Training
 from safeq.checkpoints.merging.refusal import refusal
 from safeq.merging.record import RECORD
+from safeq.ops.precision import FLOATS
 
 _NOT_TAKEN = {
     # The merge derives these from the tensors and from its options.
@@ -29,16 +33,25 @@ class TrainingConfig:
         self.architecture, self.path = base, folder / "config.json"
         self.changed: list[str] = []
         self._pad: int | None = None
+        self._dtype: Any = None
+        self._skip: Any = None
         saved = read_config(folder) or {}
         if "model_type" not in saved:
             return
         try:
             trained, settings = dry_run.read_architecture(saved, folder), _settings(base)
             self._overlay(*self._counterparts(base, settings, trained), "")
+            self._dtype = getattr(trained, "dtype", None)
+            self._skip = quantization_settings(saved).get("llm_int8_skip_modules")
             if self.changed:
                 self.architecture = dry_run.read_architecture(settings, folder)
         except LoadFailure as failure:
             raise self._refusal(f"transformers cannot read it. {failure}") from failure
+
+    def complete(self, training: Training) -> Training:
+        """With the dtype and the skip list that the config records, unless options give them."""
+        dtype = training.dtype or (self._dtype if self._dtype in FLOATS else None)
+        return replace(training, dtype=dtype, skip=training.skip or self._skip or ())
 
     def finish(self, config: Any) -> None:
         """A new padding token can be named only once the embedding has grown to hold it."""
