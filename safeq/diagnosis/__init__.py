@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from safeq.diagnosis.checkpointing import find_checkpointing_faults
+from safeq.diagnosis.first_call import first_calls_forgotten
 from safeq.diagnosis.state import report_state
 from safeq.diagnosis.structure import find_structural_faults
 from safeq.diagnosis.trial import try_step
@@ -35,7 +36,8 @@ def check(model: nn.Module, batch: Any = None) -> Report:
     if batch is not None:
         # The trial runs on one device, and without DDP's exchange of gradients.
         wrappers = nn.DataParallel, nn.parallel.DistributedDataParallel
-        findings = try_step(model.module if isinstance(model, wrappers) else model, batch)
+        with first_calls_forgotten(model):
+            findings = try_step(model.module if isinstance(model, wrappers) else model, batch)
         _add_new(report, findings)
     return report
 

@@ -3,15 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from torch import nn
 
+from safeq.diagnosis.adapted import adapter_parameters, is_whole, read_together
 from safeq.report import Finding
 from safeq.weights import quantized_layers
+
+_ORDINARY_UPDATE = 2e-4  # LoRA's usual learning rate, which is about the size of Adam's steps
+_SAMPLED = 1024  # values of each parameter
+_TO_FLOAT32 = "Before making the optimizer, set p.data = p.data.float() for each trainable p."
 
 
 def find_adapter_faults(model: nn.Module) -> Iterator[Finding]:
@@ -19,7 +23,11 @@ def find_adapter_faults(model: nn.Module) -> Iterator[Finding]:
     yield from _wrapped_as_plain(model)
     yield from _not_finite(model)
     yield from _frozen(model)
-    yield from _float16(model)
+    # As loaded, every dense parameter requires a gradient until peft freezes it.
+    if any(isinstance(module, BaseTunerLayer) for module in model.modules()):
+        trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        yield from _float16(trainable)
+        yield from _rounded_updates(trainable)
 
 
 def _wrapped_twice(model: nn.Module) -> Iterator[Finding]:
@@ -51,23 +59,11 @@ def _wrapped_as_plain(model: nn.Module) -> Iterator[Finding]:
             yield Finding("wrapped-as-plain", parent, message, fix)
 
 
-def _adapter_parameters(layer: Any) -> Iterator[tuple[str, nn.Parameter]]:
-    """(adapter's name, parameter) for the parameters that peft has added to a layer."""
-    for role in getattr(type(layer), "adapter_layer_names", ()):
-        if (container := layer._modules.get(role)) is not None:
-            for name, parameter in container.named_parameters():
-                yield name.partition(".")[0], parameter
-
-
 def _not_finite(model: nn.Module) -> Iterator[Finding]:
-    # Reading a shard's values would make every process of FSDP wait for this one.
-    whole = {
-        id(parameter)
-        for module in model.modules()
-        for _, parameter in _adapter_parameters(module)
-        if type(parameter) is nn.Parameter and parameter.data_ptr()
-    }
-    finite = {name: p.isfinite().all() for name, p in model.named_parameters() if id(p) in whole}
+    added = {p for module in model.modules() for _, p in adapter_parameters(module) if is_whole(p)}
+    finite = read_together(
+        {n: p.isfinite().all() for n, p in model.named_parameters() if p in added}
+    )
     if bad := [name for name, verdict in finite.items() if not verdict]:
         message = f"{len(bad)} of {len(finite)} adapter parameters hold NaN or infinity."
         fix = "Load an earlier checkpoint. If training diverged, lower the rate or use bfloat16."
@@ -82,7 +78,7 @@ def _frozen(model: nn.Module) -> Iterator[Finding]:
         configs = vars(module).get("peft_config", {})
         for_inference |= {name for name, config in configs.items() if config.inference_mode}
         if isinstance(module, BaseTunerLayer) and not module.disable_adapters:
-            for adapter, parameter in _adapter_parameters(module):
+            for adapter, parameter in adapter_parameters(module):
                 if adapter in module.active_adapters:
                     trains[adapter] |= parameter.requires_grad
     fix = (
@@ -95,14 +91,28 @@ def _frozen(model: nn.Module) -> Iterator[Finding]:
             yield Finding("frozen-adapter", "", message, fix, "warning")
 
 
-def _float16(model: nn.Module) -> Iterator[Finding]:
-    if not any(isinstance(module, BaseTunerLayer) for module in model.modules()):
-        return  # as loaded, every dense parameter requires a gradient until peft freezes it
-    names = [n for n, p in model.named_parameters() if p.requires_grad and p.dtype == torch.float16]
-    if names:
+def _float16(trainable: dict[str, nn.Parameter]) -> Iterator[Finding]:
+    if names := [name for name, p in trainable.items() if p.dtype == torch.float16]:
         message = (
             f"{len(names)} trainable parameters are float16. The gradient scaler of fp16=True "
             "refuses them, and without one Adam's steps can underflow to NaN."
         )
-        fix = "Before making the optimizer, set p.data = p.data.float() for each trainable p."
-        yield Finding("float16-trainable", names[0], message, fix, "warning")
+        yield Finding("float16-trainable", names[0], message, _TO_FLOAT32, "warning")
+
+
+def _rounded_updates(trainable: dict[str, nn.Parameter]) -> Iterator[Finding]:
+    stuck = {}
+    for name, parameter in trainable.items():
+        if parameter.dtype in (torch.bfloat16, torch.float16) and is_whole(parameter):
+            values = parameter.detach().flatten()
+            # An odd stride does not stay in one column.
+            sample = values[:: len(values) // _SAMPLED | 1].abs()
+            stuck[name] = (sample + _ORDINARY_UPDATE == sample).float().mean()
+    if names := [name for name, share in read_together(stuck).items() if share > 0.75]:
+        dtype = str(trainable[names[0]].dtype).removeprefix("torch.")
+        message = (
+            f"{len(names)} trainable parameters are {dtype}, which rounds an update of "
+            f"{_ORDINARY_UPDATE} away from most of their values. They will not learn, unless the "
+            "optimizer keeps float32 copies or rounds stochastically."
+        )
+        yield Finding("rounded-updates", names[0], message, _TO_FLOAT32, "warning")

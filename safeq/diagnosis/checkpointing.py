@@ -1,6 +1,9 @@
-"""Gradient checkpointing that was asked for by setting a flag, and so never set up."""
+"""Gradient checkpointing that was never set up, or whose kind loses gradients."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -13,6 +16,7 @@ _FLAG = "gradient_checkpointing"
 _ENABLE = "activation_checkpointing_enable"
 if not hasattr(PreTrainedModel, _ENABLE):  # transformers 5.23 renamed it
     _ENABLE = "gradient_checkpointing_enable"
+NOT_REENTRANT = f"Call model.{_ENABLE}(dict(use_reentrant=False)), or give Trainer the same option."
 
 
 def find_checkpointing_faults(model: nn.Module, severity: Severity = "error") -> list[Finding]:
@@ -36,6 +40,51 @@ def repair_checkpointing(model: nn.Module) -> list[Finding]:
             setattr(target, _FLAG, True)
             vars(target).setdefault(CHECKPOINT_FUNCTION, function)
     return findings
+
+
+def find_lost_gradients(model: nn.Module) -> Iterator[Finding]:
+    """Blocks that hand tensors to later ones beside their outputs, as Gemma 4's do."""
+    sharing = [
+        name
+        for name, block in checkpointed(model).items()
+        if is_reentrant(block) and any(vars(m).get("is_kv_shared_layer") for m in block.modules())
+    ]
+    if sharing and any(parameter.requires_grad for parameter in model.parameters()):
+        message = (
+            "This block takes its keys and values from an earlier one. Reentrant checkpointing "
+            "sends no gradient back along that path, so the earlier blocks' gradients are wrong."
+        )
+        yield Finding("wrong-gradient", sharing[0], message, NOT_REENTRANT)
+
+
+def checkpointed(model: nn.Module) -> dict[str, nn.Module]:
+    """The innermost modules that checkpoint."""
+    found = {
+        n: m for n, m in model.named_modules() if _flagged(m) and CHECKPOINT_FUNCTION in vars(m)
+    }
+    return {n: m for n, m in found.items() if not any(map(_flagged, _blocks(m)))}
+
+
+def is_reentrant(block: nn.Module) -> bool:
+    return bool(getattr(vars(block)[CHECKPOINT_FUNCTION], "keywords", {}).get("use_reentrant"))
+
+
+@contextmanager
+def nothing_recomputed(model: nn.Module) -> Iterator[None]:
+    """The flags stay on, so that the forward pass makes the same choices, such as about a cache."""
+    states = [vars(module) for module in model.modules() if CHECKPOINT_FUNCTION in vars(module)]
+    functions = [state[CHECKPOINT_FUNCTION] for state in states]
+    try:
+        for state in states:
+            state[CHECKPOINT_FUNCTION] = _call
+        yield
+    finally:
+        for state, function in zip(states, functions, strict=True):
+            state[CHECKPOINT_FUNCTION] = function
+
+
+def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def _half_enabled(model: nn.Module) -> dict[str, nn.Module]:

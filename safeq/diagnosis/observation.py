@@ -4,7 +4,8 @@ Hooks take layers off their fused path, so this is a pass of its own, apart from
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +15,11 @@ from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from safeq import experts
-from safeq.diagnosis.bypass import bypassed_adapter, skip_it
+from safeq.diagnosis.bypass import bypassed_adapter, other_kernels, skip_it
+from safeq.diagnosis.other_kernels import taken_over
+from safeq.diagnosis.parents import Read
+from safeq.errors import let_interrupts_through
+from safeq.nn.merge_steps import base_of
 from safeq.private.torch import is_sharded
 from safeq.report import Finding
 from safeq.weights import quantized_layers
@@ -22,6 +27,7 @@ from safeq.weights.live import LAYER_TYPES, holds_floats
 from safeq.weights.signatures import signed_objects
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max
+_CASTS = ("to", "type")
 
 
 class Observation(TorchFunctionMode):
@@ -29,9 +35,10 @@ class Observation(TorchFunctionMode):
 
     def __init__(self, model: nn.Module, forward: Callable[[], object]) -> None:
         super().__init__()
+        self._model = model
         self._names = {module: name for name, module in model.named_modules()}
         self._running: list[nn.Module] = []
-        self._ran: set[nn.Module] = set()
+        self.ran: set[nn.Module] = set()
         self._finite: list[tuple[nn.Module, torch.Tensor]] = []  # for each output, in order
         self._peaks: list[tuple[nn.Module, torch.Tensor]] = []  # of linear layers' ins and outs
         self._experts = set(filter(experts.is_supported, self._names))
@@ -39,30 +46,61 @@ class Observation(TorchFunctionMode):
         # Layers by the addresses of their tensors.
         self._bytes = {address: m for m in layers for address in _addresses([m.weight])}
         self._scales = {address: m for m in layers for address in _addresses(signed_objects(m))}
-        self._readers: dict[nn.Module, str] = {}  # who used a layer's bytes outside its call
+        self._packed = set(layers)
+        adapted = (base_of(module) for module in self._names if isinstance(module, BaseTunerLayer))
+        dense = [m for m in adapted if isinstance(m, nn.Linear) and m not in self._packed]
+        self._floats = {address: m for m in dense for address in _addresses([m.weight])}
+        self._readers: dict[nn.Module, str] = {}  # who used a layer's weight outside its call
+        self._asked: Any = None  # the layer whose packed dtype was taken last
+        self._casters: dict[nn.Module, str] = {}  # who cast floats to a layer's packed dtype
         self._decoded: set[nn.Module] = set()  # the layers whose scales were used there too
         with ExitStack() as hooks, torch.no_grad(), torch.compiler.set_stance("force_eager"):
             for module in self._names:
                 hooks.enter_context(module.register_forward_pre_hook(self._enter))
                 hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
-            with self, suppress(Exception):  # the trial step reports it; what led to it is wanted
-                forward()
+            try:
+                with self:
+                    forward()
+            except Exception as error:  # the real call reports it; what led to it is wanted
+                let_interrupts_through(error)
 
     def first_not_finite(self) -> str | None:
         return next((self._names[module] for module, finite in self._finite if not finite), None)
 
+    def misreads(self) -> list[Read]:
+        """The quantized layers whose bytes were taken for floats, or their dtype for a float's."""
+        called = set(map(base_of, self.ran))
+        reads = {m: Read(m, who, False, True) for m, who in self._casters.items()}
+        for layer, who in self._readers.items():
+            if layer in self._packed and layer not in self._decoded:
+                reads[layer] = Read(layer, who, True, layer not in called)
+        return list(reads.values())
+
     def findings(self, without_gradient: set[nn.Module]) -> Iterator[Finding]:
         """`without_gradient` holds the adapter layers that the trial step did not train."""
-        for layer, reader in self._readers.items():
-            if layer not in self._decoded:
-                name = self._names[layer]
-                message = f"{reader} computed with this layer's packed .weight, without its scales."
-                yield Finding("weight-read", name, message, skip_it(name))
-        used = self._ran | set(self._readers)
+        for read in self.misreads():
+            name = self._names[read.layer]
+            message = f"{read.reader} cast floats to the integer dtype of this layer's .weight."
+            if read.values:
+                message = (
+                    f"{read.reader} computed with this layer's packed .weight, without its scales."
+                )
+            yield Finding("weight-read", name, message, skip_it(name))
+        used, called = self.ran | set(self._readers), set(map(base_of, self.ran))
+        # The known frameworks have a finding already, with a better remedy.
+        own_kernels = (
+            self._decoded.intersection(self._readers) - called - {*taken_over(self._model)}
+        )
         for module, name in self._names.items():
-            skipped = module in without_gradient and module not in self._ran
-            if skipped and module.get_base_layer() in used:  # type: ignore[operator]
-                yield bypassed_adapter(name, "The model used this layer's base without calling it")
+            base = base_of(module)
+            if module in without_gradient and module not in self.ran and base in used:
+                finding = bypassed_adapter(
+                    name, "The model used this layer's base without calling it"
+                )
+                quantized = isinstance(base, LAYER_TYPES)
+                yield finding if quantized else replace(finding, severity="warning")
+            elif base is not module and base in own_kernels:
+                yield other_kernels(name, self._readers[base])
         yield from self._overflow()
 
     def _overflow(self) -> Iterator[Finding]:
@@ -78,7 +116,7 @@ class Observation(TorchFunctionMode):
 
     def _enter(self, module: nn.Module, _: Any) -> None:
         self._running.append(module)
-        self._ran.add(module)
+        self.ran.add(module)
 
     def _leave(self, module: nn.Module, inputs: Any, output: Any) -> None:
         output = output[0] if isinstance(output, tuple) and output else output
@@ -100,16 +138,29 @@ class Observation(TorchFunctionMode):
             return gated
         if any(isinstance(module, (*LAYER_TYPES, BaseTunerLayer)) for module in self._running):
             return func(*args, **kwargs)
-        used = _addresses([*args, *kwargs.values()])
+        reader = type(self._running[-1] if self._running else self._model).__name__
+        # These take only a tensor's shape, dtype and device.
+        blank = func.__name__.startswith("new_") or func.__name__.endswith("_like")
+        used = set() if blank else _addresses([*args, *kwargs.values()])
         try:
             result = func(*args, **kwargs)
+            self._follow_dtype(func, args, result, reader)
             made = _addresses([result])
             used = used - made if made else set()  # a view or a size computes nothing
             return result
         finally:
-            reader = type(self._running[-1]).__name__ if self._running else "The model"
-            self._readers.update((self._bytes[a], reader) for a in used if a in self._bytes)
+            for weights in self._bytes, self._floats:
+                self._readers.update((weights[a], reader) for a in used if a in weights)
             self._decoded.update(self._scales[a] for a in used if a in self._scales)
+
+    def _follow_dtype(self, func: Any, args: Any, result: Any, reader: str) -> None:
+        if isinstance(result, torch.dtype) and not result.is_floating_point:
+            for address in _addresses(args) & self._bytes.keys():
+                self._asked = self._bytes[address]
+        elif self._asked is not None and func.__name__ in _CASTS:
+            packed = self._asked.weight.dtype
+            if _is_float(args[0]) and getattr(result, "dtype", None) == packed:
+                self._casters[self._asked] = reader
 
 
 def _is_float(value: Any) -> bool:

@@ -3,30 +3,36 @@
 Once that weight is quantized they get its packed bytes, and no adapter on the layer takes part.
 """
 
-import inspect
+import weakref
 from collections.abc import Iterator
+from inspect import unwrap
 from types import FunctionType
 from typing import Any, NamedTuple
 
-import torch
 from peft.tuners import lora
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from safeq.diagnosis.source import accesses, holds
-from safeq.private.accelerate import OLD_FORWARD
+from safeq.diagnosis.code_names import own_names
+from safeq.diagnosis.known_parents import USES
+from safeq.nn.merge_steps import base_of
 from safeq.weights.floats import sharers
 
-_METADATA = {"device", "shape", "size", "ndim", "dim", "numel", "requires_grad", "grad"}
+_LIBRARIES = ("transformers", "diffusers", "torch.")  # the first includes the Hub's remote code
 
 
 class Read(NamedTuple):
     """One use of a layer's weight by a parent."""
 
     layer: nn.Module  # as the parent holds it, which may be inside an adapter layer
-    reader: str  # the function's name
+    reader: str  # the parent's class
     values: bool  # False if only the dtype is taken
     always: bool  # False if only some calls reach it
+
+
+# For each layer that a first call was seen to read: the rest of its `Read`.
+seen_reads: weakref.WeakKeyDictionary[nn.Module, tuple[str, bool, bool]]
+seen_reads = weakref.WeakKeyDictionary()
 
 
 def must_stay_dense(model: nn.Module) -> list[str]:
@@ -46,12 +52,8 @@ def must_stay_dense(model: nn.Module) -> list[str]:
 
 
 def bypassed_lora(model: nn.Module) -> dict[str, Read]:
-    """The linear LoRA layers whose parent always takes the weight without the adapter, by name."""
+    """The linear LoRA layers whose parent takes the weight and never calls the layer, by name."""
     reads: dict[Any, Read] = {r.layer: r for r in weight_reads(model) if r.values and r.always}
-    for name, module in model.named_modules():
-        # Each of its paths reads the weight. peft's own layer around it adds the adapter first.
-        if type(module) is nn.MultiheadAttention and not name.endswith("base_layer"):
-            reads[module.out_proj] = Read(module.out_proj, "MultiheadAttention.forward", True, True)
     return {
         name: reads[module]
         for name, module in model.named_modules()
@@ -60,65 +62,30 @@ def bypassed_lora(model: nn.Module) -> dict[str, Read]:
 
 
 def weight_reads(model: nn.Module) -> Iterator[Read]:
-    """What the source of each module's `forward`, and of the methods that it calls, shows."""
-    for module in model.modules():
-        if _is_models_own(module):
-            # accelerate's hooks keep the real forward aside; Liger binds its own to the module.
-            own = vars(module).get(OLD_FORWARD, vars(module).get("forward"))
-            forward = getattr(own, "__func__", None) or type(module).forward
-            yield from _reads(module, forward, True, ())
+    """Those of the known parents, and those that were seen."""
+    for name, module in model.named_modules():
+        if name.endswith("base_layer"):
+            continue  # peft's layer around a MultiheadAttention adds the adapter before the read
+        if (seen := seen_reads.get(base_of(module))) is not None:
+            yield Read(module, *seen)
+        for kind in type(module).mro() if module._modules else ():
+            if kind.__name__ in USES and kind.__module__.startswith(_LIBRARIES):
+                yield from _known_reads(module, kind.__name__)
+            forward = vars(kind).get("forward")
+            if isinstance(forward, FunctionType) and "super" not in own_names(unwrap(forward)):
+                break
 
 
-def _reads(
-    module: nn.Module, method: Any, always: bool, callers: tuple[Any, ...]
-) -> Iterator[Read]:
-    function = inspect.unwrap(method)
-    if not isinstance(function, FunctionType) or function in callers:
-        return
-    for path, conditions, aliased, spares_int8 in accesses(function):
-        owner = module if path[0] == "super" else _descend(module, path[:-1])
-        called = _method(owner, function, path)
-        if called is None and "weight" not in path[1:]:
-            continue
-        reached = holds(conditions, function, module)
-        if reached is False:
-            continue
-        surely = always and reached is True
-        if called is not None:
-            yield from _reads(owner, called, surely, (*callers, function))
-            continue
-        at = path.index("weight")
-        layer = _descend(module, path[:at])
-        if layer is None or (spares_int8 and layer.weight.dtype == torch.int8):
-            continue
-        use = next((step for step in path[at + 1 :] if step != "data"), "")
-        if use == "dtype" and surely:  # it is taken to cast the input, which becomes integers
-            yield Read(layer, function.__qualname__, values=False, always=True)
-        elif use != "dtype" and use not in _METADATA and not use.startswith(("is_", "_")):
-            yield Read(layer, function.__qualname__, values=True, always=surely and not aliased)
+def _known_reads(parent: nn.Module, kind: str) -> Iterator[Read]:
+    for use in USES[kind]:
+        for path in use.layers.split():
+            layer = _descend(parent, path.split("."))
+            linear = layer is not None and isinstance(base_of(layer), nn.Linear | Conv1D)
+            if linear and not isinstance(layer, lora.ParamWrapper) and use.when(parent, layer):
+                yield Read(layer, kind, use.values, use.always)
 
 
-def _method(module: nn.Module, caller: FunctionType, path: tuple[str, ...]) -> Any:
-    """The function behind `self.name`, `self.child.name` or `super().name`, if any."""
-    if not _is_models_own(module):
-        return None
-    classes, name = type(module).mro(), path[-1]
-    if path[:-1] == ("super",):
-        names = [kind.__qualname__ for kind in classes]
-        owner = caller.__qualname__.rpartition(".")[0]
-        classes = classes[names.index(owner) + 1 :] if owner in names else []
-    found = next((vars(k)[name] for k in classes if k is not nn.Module and name in vars(k)), None)
-    return found if isinstance(found, FunctionType) else None
-
-
-def _is_models_own(module: nn.Module | None) -> bool:
-    """Whether this is a parent, and not one of the adapter layers that know about quantization."""
-    if module is None or not module._modules:
-        return False
-    return not type(module).__module__.startswith(("peft.", "safeq."))
-
-
-def _descend(module: Any, path: tuple[str, ...] | list[str]) -> Any:
+def _descend(module: Any, path: list[str]) -> Any:
     """The submodule at `path`, or None."""
     for step in path:
         module = getattr(module, "_modules", {}).get(step)

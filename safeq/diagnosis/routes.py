@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from safeq import backends, experts, ops
+from safeq.diagnosis.bypass import find_late_repairs
 from safeq.diagnosis.other_kernels import taken_over
 from safeq.diagnosis.structure import find_structural_faults
 from safeq.nn import LoraLinear, QuantizedLinear, adoption
@@ -69,7 +70,7 @@ def _findings(model: nn.Module) -> list[Finding]:
     fix = "Use bitsandbytes' own class, and call safeq.patch before replacing any forward."
     names = [name for name, _, base in layers_of(model) if _runs_its_own_code(base)]
     left = [Finding("not-patched", name, message, fix, "warning") for name in names]
-    return left + find_structural_faults(model)
+    return [*find_late_repairs(model), *left, *find_structural_faults(model)]
 
 
 def _runs_its_own_code(base: nn.Module) -> bool:

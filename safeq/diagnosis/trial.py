@@ -1,5 +1,6 @@
 """A trial training step that leaves no trace, and what it shows about loss and gradients."""
 
+import math
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -10,23 +11,34 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
+from safeq.diagnosis.adapted import is_whole, read_together
+from safeq.diagnosis.checkpointing import (
+    NOT_REENTRANT,
+    checkpointed,
+    is_reentrant,
+    nothing_recomputed,
+)
 from safeq.diagnosis.loss import find_loss, find_misnamed_labels
 from safeq.diagnosis.observation import Observation
-from safeq.errors import QuantStateError
-from safeq.private.transformers import CHECKPOINT_FUNCTION
+from safeq.errors import QuantStateError, let_interrupts_through
 from safeq.report import Finding
 from safeq.weights.snapshot import preserved_state
+
+# A gradient is wrong if it is off by this share of its norm, beyond a share of all gradients' norm.
+# Both passes run the same kernels, so only the order of some sums differs.
+_OFF, _NEGLIGIBLE = 0.05, 1e-3
 
 
 def try_step(model: nn.Module, batch: Any) -> list[Finding]:
     """Run `batch` forward and backward in training mode, and put everything back."""
-    with _undisturbed(model), torch.inference_mode(False), torch.enable_grad():
+    with undisturbed(model), torch.inference_mode(False), torch.enable_grad():
         try:
             batch = _on_device(batch, model)
             return _step(model, batch)
         except QuantStateError as error:
             return [Finding.from_error(error)]
         except Exception as error:  # whatever ends the first step is what the user asked about
+            let_interrupts_through(error)
             fix = "Run the step itself for the traceback."
             failure = Finding("step-failed", "", f"{type(error).__name__}: {error}", fix)
         causes = _observe(model, batch).findings(set())
@@ -34,6 +46,7 @@ def try_step(model: nn.Module, batch: Any) -> list[Finding]:
 
 
 def _step(model: nn.Module, batch: Any) -> list[Finding]:
+    start = _random_state()
     loss, findings = _forward(model, batch)
     if loss is None:
         return findings
@@ -50,7 +63,52 @@ def _step(model: nn.Module, batch: Any) -> list[Finding]:
                 hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
             loss.mean().backward()
     causes = _observe(model, batch).findings(set(filter(_is_untrained, model.modules())))
-    return [*causes, *_blame_gradient(gradients), *_unreached(model, trainable)]
+    findings = [*causes, *_blame_gradient(gradients), *_unreached(model, trainable)]
+    if checkpointed(model) and all(finding.severity != "error" for finding in findings):
+        _set_random_state(start)  # for the same dropout masks
+        findings += _compare_with_plain_pass(model, batch, trainable)
+    return findings
+
+
+def _compare_with_plain_pass(
+    model: nn.Module, batch: Any, trainable: dict[str, nn.Parameter]
+) -> Iterator[Finding]:
+    """One without checkpointing. Where that is off, the step is a plain pass already."""
+    found = {name: p.grad for name, p in trainable.items()}
+    model.zero_grad()
+    try:
+        with nothing_recomputed(model):
+            loss, _ = _forward(model, batch)
+            assert loss is not None
+            loss.mean().backward()
+    except torch.OutOfMemoryError:
+        message = (
+            "The batch does not fit without checkpointing, so the gradients were not compared."
+        )
+        yield Finding("gradients-not-compared", "", message, "Check a shorter batch.", "warning")
+        return
+    scalars = {}
+    for name, parameter in trainable.items():
+        plain, ours = parameter.grad, found[name]
+        if plain is not None and not plain.is_sparse and is_whole(plain):
+            scalars[name, "size"] = size = plain.float().norm()
+            scalars[name, "error"] = size if ours is None else (ours - plain).float().norm()
+    norms = read_together(scalars)
+    sizes, errors = ({n: v for (n, k), v in norms.items() if k == of} for of in ("size", "error"))
+    total = math.hypot(*sizes.values())
+    if wrong := [n for n in sizes if errors[n] > _OFF * sizes[n] + _NEGLIGIBLE * total > 0]:
+        reentrant = any(map(is_reentrant, checkpointed(model).values()))
+        message = (
+            f"Under {'reentrant ' * reentrant}checkpointing the gradients are "
+            f"{math.hypot(*errors.values()) / total:.0%} off those of a plain pass. They differ in "
+            f"{len(wrong)} of {len(sizes)} parameters, and most in this one."
+        )
+        fix = (
+            "A block must compute the same when it runs again: keep preserve_rng_state=True, and "
+            "change no state in its forward."
+        )
+        worst = max(wrong, key=errors.__getitem__)
+        yield Finding("wrong-gradient", worst, message, NOT_REENTRANT if reentrant else fix)
 
 
 def _observe(model: nn.Module, batch: Any) -> Observation:
@@ -98,7 +156,7 @@ def _blame_loss(loss: torch.Tensor, batch: Any, first: str | None) -> Finding:
 
 
 def _blame_gradient(gradients: list[tuple[str, torch.Tensor]]) -> Iterator[Finding]:
-    bad = [name for name, finite in gradients if not finite]
+    bad = [name for name, finite in read_together(dict(gradients)).items() if not finite]
     if bad:
         message = (
             f"The backward pass first gives a gradient that is not finite here ({len(bad)} of "
@@ -112,10 +170,7 @@ def _unreached(model: nn.Module, trainable: dict[str, nn.Parameter]) -> Iterator
     adapters = {name: p for name, p in trainable.items() if "lora_" in name} or trainable
     missed = [name for name, parameter in adapters.items() if parameter.grad is None]
     if missed:
-        reentrant = any(
-            getattr(vars(module).get(CHECKPOINT_FUNCTION), "keywords", {}).get("use_reentrant")
-            for module in model.modules()
-        )
+        reentrant = any(map(is_reentrant, checkpointed(model).values()))
         fix = (
             "Reentrant checkpointing needs an input that requires a gradient: call "
             "model.enable_input_require_grads(), or checkpoint with use_reentrant=False."
@@ -141,27 +196,41 @@ def _on_device(batch: Any, model: nn.Module) -> Any:
 
 
 @contextmanager
-def _undisturbed(model: nn.Module) -> Iterator[None]:
-    """Training mode and empty gradients, until the modes, gradients, buffers and seeds return."""
+def undisturbed(model: nn.Module, training: bool = True) -> Iterator[None]:
+    """This mode and empty gradients, until modes, gradients, buffers, settings and seeds return."""
     modes = [(module, module.training) for module in model.modules()]
     parameters = [(p, p.grad) for p in model.parameters()]
     buffers = [(module, dict(module._buffers)) for module in model.modules()]
-    seeds = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with torch.random.fork_rng(gpus), preserved_state(model):
+    # Such as the length of a buffer that a forward pass has grown.
+    numbers = [(m, {k: v for k, v in vars(m).items() if type(v) in (int, float)}) for m, _ in modes]
+    seeds = _random_state()
+    with preserved_state(model):
         try:
-            model.train()
+            model.train(training)
             for parameter, _ in parameters:
                 parameter.grad = None
             for module, held in buffers:  # running statistics are updated in place
                 module._buffers.update({k: v.clone() for k, v in held.items() if v is not None})
             yield
         finally:
-            for module, training in modes:
-                module.training = training
+            for module, mode in modes:
+                module.training = mode
             for parameter, gradient in parameters:
                 parameter.grad = gradient
             for module, held in buffers:
                 module._buffers.update(held)
-            random.setstate(seeds[0])
-            np.random.set_state(seeds[1])
+            for module, values in numbers:
+                vars(module).update(values)
+            _set_random_state(seeds)
+
+
+def _random_state() -> tuple[Any, ...]:
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return random.getstate(), np.random.get_state(), torch.get_rng_state(), gpus
+
+
+def _set_random_state(state: tuple[Any, ...]) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+    torch.set_rng_state(state[2])
+    torch.cuda.set_rng_state_all(state[3])

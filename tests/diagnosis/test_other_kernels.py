@@ -1,6 +1,6 @@
 """A framework that computes a layer by itself, as axolotl's LoRA kernels do, is named."""
 
-from types import MethodType
+from types import FunctionType, MethodType
 
 import bitsandbytes as bnb
 import pytest
@@ -23,13 +23,13 @@ def project(layer, x):
 
 def fused_mlp(self, x):
     gated = self.act_fn(project(self.gate_proj, x)) * project(self.up_proj, x)
-    return self.down_proj(gated)
+    return project(self.down_proj, gated)
 
 
-def by_name(*names):
+def by_name(*names, last):
     def fused_by_name(self, x):
         gate, up = (project(getattr(self, name), x) for name in names)
-        return self.down_proj(self.act_fn(gate) * up)
+        return project(getattr(self, last), self.act_fn(gate) * up)
 
     return fused_by_name
 
@@ -43,31 +43,35 @@ def calling_mlp(self, x):
     return self.down_proj(self.act_fn(call(self.gate_proj, x)) * self.up_proj(x))
 
 
+def from_axolotl(function):
+    scope = globals() | {"__name__": "axolotl.kernels.lora"}
+    return FunctionType(function.__code__, scope, closure=function.__closure__)
+
+
+@pytest.mark.parametrize("known", [False, True])
 @pytest.mark.parametrize(
     ("forward", "bypassed"),
-    [(fused_mlp, 2), (by_name("gate_proj", "up_proj"), 2), (calling_mlp, 0)],
+    [(fused_mlp, 3), (by_name("gate_proj", "up_proj", last="down_proj"), 3), (calling_mlp, 0)],
 )
-def test_the_report_names_the_layers_that_are_not_called(device, forward, bypassed):
+def test_the_report_names_the_layers_that_are_not_called(device, forward, bypassed, known):
     base = builders.tiny_llama("nf4", device, dtype=torch.float32)
     report = safeq.patch(base)
-    model, batch = (
-        builders.with_lora(base, target_modules="all-linear"),
-        builders.token_batch(device),
-    )
+    model = builders.with_lora(base, target_modules="all-linear")
+    batch = builders.token_batch(device)
     expected = model(**batch).logits
     mlp = base.model.layers[1].mlp
-    mlp.forward = MethodType(forward, mlp)
+    mlp.forward = MethodType(from_axolotl(forward) if known and bypassed else forward, mlp)
     with operations() as seen:
         assert_exact(model(**batch).logits, expected)
     assert len(seen) == 14 - bypassed
 
-    names = ["model.layers.1.mlp.gate_proj", "model.layers.1.mlp.up_proj"][:bypassed]
-    for findings in report.findings, safeq.check(base, batch).findings:
-        assert [(f.code, f.where) for f in findings] == [("other-kernels", n) for n in names]
-        assert all(f"{__name__}.{forward.__name__} decodes" in f.message for f in findings)
+    names = [f"model.layers.1.mlp.{role}_proj" for role in ("gate", "up", "down")][:bypassed]
+    findings = safeq.check(base, batch).findings
+    assert [(f.code, f.where) for f in findings] == [("other-kernels", n) for n in names]
+    assert all(("lora_mlp_kernel" in f.fix) == known for f in findings)
+    assert report.findings == (findings if known else [])
     routes = {name: route for route, layers in report.routes.items() for name in layers}
-    assert [name for name, route in routes.items() if "adapter fused" not in route] == names
-    assert report.ok
+    assert [name for name, route in routes.items() if "adapter fused" not in route] == names * known
 
 
 @pytest.mark.parametrize(("package", "path"), [("swift.tuners.peft", "fused"), ("mine", "base")])

@@ -1,6 +1,10 @@
 """Parents that read a layer's weight, or go around the layer."""
 
+import copy
+import pickle
+import re
 import types
+from pathlib import Path
 
 import bitsandbytes as bnb
 import pytest
@@ -9,14 +13,17 @@ import transformers
 from torch import nn
 
 import safeq
+from safeq.diagnosis.known_parents import USES
 from safeq.diagnosis.parents import must_stay_dense
 from tests.builders import (
     TINY_SIZES,
     Projection,
     exact_weight,
+    load_llama,
     quantization_config,
     quantized_layer,
     relative_error,
+    tiny_llama,
     token_batch,
     with_lora,
 )
@@ -71,6 +78,28 @@ class CallsTheBase(Projection):
         return self.proj.base_layer(x).square().mean()
 
 
+class Mentions(Projection):
+    def forward(self, x):
+        y = self.proj(x.to(self.proj.weight.device))
+        return (y + self.proj.weight.new_zeros(1, dtype=x.dtype)).square().mean()
+
+
+class AsksForTheDtype(Projection):
+    def forward(self, x):
+        dtype = self.proj.weight.dtype
+        return self.proj(x.to(dtype) if dtype.is_floating_point else x).square().mean()
+
+
+class ReadsInTraining(Reads):
+    def forward(self, x):
+        return (self.multiply(x) if self.training else self.proj(x)).square().mean()
+
+
+class ReadsTwo(Reads):
+    def forward(self, x):
+        return (self.multiply(x) + x @ self.second.weight.T.float()).square().mean()
+
+
 def build(cls, kind, device):
     return cls(quantized_layer(kind, device, dtype=torch.float32))
 
@@ -84,33 +113,158 @@ def x(device):
     return torch.randn(4, 128, device=device)
 
 
+def exact_loss(model, x):
+    return (x.double() @ exact_weight(model.proj).T).square().mean()
+
+
 @both_kinds
-@pytest.mark.parametrize("cls", [Reads, Inherits, Casts, "a forward of the instance's"])
-def test_a_weight_that_is_always_read_is_decoded(cls, kind, x, device):
+@pytest.mark.parametrize(
+    "cls", [Reads, Inherits, Casts, ReadsElsewhere, ReadsInTraining, "a forward of the instance's"]
+)
+def test_a_weight_that_is_really_read_is_dequantized_on_the_first_call(cls, kind, x, device):
     model = build(Projection if isinstance(cls, str) else cls, kind, device)
     if isinstance(cls, str):
         model.forward = types.MethodType(Casts.forward, model)
-    exact = (x.double() @ exact_weight(model.proj).T).square().mean()
-    assert found(safeq.check(model)) == {("weight-read", "error")}
-    assert found(safeq.patch(model)) == {("weight-read", "repaired")}
-    assert relative_error(model(x), exact) < 1e-6
-    assert not found(safeq.check(model, x))
+    exact = exact_loss(model, x)
+    (finding,) = [f for f in safeq.check(model, x).findings if f.code == "weight-read"]
+    assert (finding.where, finding.severity) == ("proj", "error")
+    assert type(model).__name__ in finding.message
+
+    report = safeq.patch(model)
+    assert not found(report) and not found(safeq.check(model, x)) - {("no-gradient", "error")}
+    assert not model.proj.weight.is_floating_point()  # nothing has run yet, but for the trial
+    twin = copy.deepcopy(model)
+    for each in model.eval(), model.train(), twin:
+        assert relative_error(each(x), exact) < 1e-6
+    assert found(report) == {("weight-read", "repaired")} and not model._forward_pre_hooks
 
 
 @both_kinds
-def test_a_read_on_some_paths_is_judged_by_the_settings_and_the_step(kind, x, device):
+@pytest.mark.parametrize("cls", [Mentions, AsksForTheDtype])
+def test_a_mention_changes_nothing(cls, kind, x, device):
+    model = build(cls, kind, device)
+    exact, report = exact_loss(model, x), safeq.patch(model)
+    assert not found(safeq.check(model, x))
+    assert relative_error(model(x), exact) < 1e-5
+    assert not model.proj.weight.is_floating_point() and not found(report)
+
+
+def test_a_read_behind_one_that_fails(x, device):
+    model = build(ReadsTwo, "nf4", device)
+    model.second = quantized_layer("nf4", device, dtype=torch.float32, seed=1)
+    exact = (x.double() @ (exact_weight(model.proj) + exact_weight(model.second)).T).square().mean()
+    safeq.patch(model)
+    assert relative_error(model(x), exact) < 1e-6
+
+
+@both_kinds
+def test_a_read_on_a_path_that_the_first_call_left_out_is_found_by_a_step(kind, x, device):
     model = build(ReadsIfTold, kind, device)
-    assert not found(safeq.patch(model)) and not found(safeq.check(model, x))
+    safeq.patch(model)
+    model(x)
     model.slow = True
-    assert found(safeq.patch(model)) == {("weight-read", "warning")}
     assert found(safeq.check(model, x)) - {("step-failed", "error")} == {("weight-read", "error")}
 
 
-@both_kinds
-def test_a_read_that_only_the_step_shows(kind, x, device):
-    report = safeq.check(build(ReadsElsewhere, kind, device), x)
-    (finding,) = [f for f in report.findings if f.code == "weight-read"]
-    assert finding.where == "proj" and "ReadsElsewhere" in finding.message
+def test_the_rehearsal_leaves_no_trace(x, device):
+    class Stateful(Mentions):
+        def forward(self, x, history):
+            self.calls += 1
+            history.append(x.mul_(2))
+            return super().forward(nn.functional.dropout(x, 0.5))
+
+    losses = []
+    for patched in False, True:
+        model = build(Stateful, "nf4", device)
+        model.calls, history = 0, [x.clone().requires_grad_() * 2]
+        if patched:
+            safeq.patch(model)
+            assert model._forward_pre_hooks
+        torch.manual_seed(0)
+        losses.append(model(x.clone(), history=history))
+        assert model.calls == 1 and len(history) == 2
+    assert relative_error(*losses) < 1e-5
+
+
+def test_an_adapter_trains_in_a_first_call_under_autocast(x, device):
+    model = with_lora(build(Mentions, "nf4", device), target_modules=["proj"])
+    safeq.patch(model)
+    model.base_model.model.proj.base_layer.register_forward_hook(lambda *_: None)  # peft's forward
+    with torch.autocast(device.type, torch.bfloat16):
+        model(x).backward()
+    assert all(p.grad.any() for p in model.parameters() if p.requires_grad)
+
+
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_a_parent_that_peft_calls_past_its_hooks(patched_first, x, device):
+    model = build(Reads, "int8", device)
+    exact = exact_loss(model, x)
+    if patched_first:
+        safeq.patch(model)
+    model = with_lora(model, target_modules=["proj"])
+    if not patched_first:
+        safeq.patch(model)
+    assert relative_error(model(x), exact) < 1e-6
+    assert ("adapter-bypassed", "error") in found(safeq.check(model))
+    with pytest.raises(ValueError, match=r"Reads uses its \.weight"):
+        safeq.merge(model)
+
+
+def test_a_read_that_cannot_be_repaired_is_an_error_every_time(x, device):
+    model = with_lora(build(Reads, "int8", device), target_modules=["proj"])
+    safeq.patch(model)
+    model.merge_adapter()
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"Reads uses the \.weight of proj"):
+            model(x)
+
+
+def test_unpatch_takes_the_hook_off(device):
+    safeq.patch(model := build(Mentions, "nf4", device))
+    safeq.unpatch(model)
+    assert b"safeq" not in pickle.dumps(model)
+
+
+def test_a_compiled_parent_is_rehearsed_too(x, device):
+    model = build(Reads, "int8", device)
+    exact = exact_loss(model, x)
+    safeq.patch(model)
+    assert relative_error(torch.compile(model, backend="eager")(x), exact) < 1e-6
+
+
+def test_a_late_repair_reaches_the_saved_config(device, tmp_path):
+    def forward(self, x):
+        return nn.functional.linear(self.up_proj(x), self.down_proj.weight)
+
+    model = tiny_llama("nf4", device, dtype=torch.float32)
+    model.model.layers[1].mlp.forward = types.MethodType(forward, model.model.layers[1].mlp)
+    safeq.patch(model)
+    assert safeq.check(model, token_batch(device)).ok
+    assert model.config.quantization_config.llm_int8_skip_modules is None
+    model(**token_batch(device))
+    model.save_pretrained(tmp_path)
+    mlp = load_llama(tmp_path, device).model.layers[1].mlp
+    assert type(mlp.down_proj) is nn.Linear and type(mlp.up_proj) is bnb.nn.Linear4bit
+
+
+@pytest.mark.slow
+def test_the_table_has_every_class_of_transformers_that_takes_a_linear_layers_weight():
+    """Any other that is listed here was read, and is safe on quantized layers."""
+    safe = re.compile(
+        r"FlashAttention2$|HunYuanMoEV1Gate|InklingVisionModel|NllbMoeDenseActDense|"
+        r"SeamlessM4T(v2)?FeedForwardNetwork|Qwen2VisionTransformerPretrainedModel"
+    )
+    readers = set()
+    for file in Path(transformers.__file__).parent.glob("models/*/modeling_*.py"):
+        for text in file.read_text("utf-8").split("\nclass ")[1:]:
+            layers = "|".join(re.findall(r"self\.(\w+) = nn\.Linear\(", text))
+            methods = re.split(r"\n    def ", text)[1:]
+            calls = [m for m in methods if not re.match(r"\w*(init|tie|resize|reset|load)", m)]
+            read = rf"self\.({layers})\.weight\b(?!\.(device|shape|size|is_|requires))"
+            if layers and any(re.search(read, method) for method in calls):
+                readers.add(re.match(r"\w+", text)[0])
+    assert "MambaMixer" in readers
+    assert not {name for name in readers - USES.keys() if not safe.search(name)}
 
 
 def test_a_parent_that_decodes_the_weight_is_sound(x, device):
@@ -120,7 +274,8 @@ def test_a_parent_that_decodes_the_weight_is_sound(x, device):
 
 @pytest.mark.parametrize("cls", [Reads, Decodes, CallsTheBase])
 def test_an_adapter_that_is_bypassed(cls, x, device):
-    report = safeq.check(with_lora(build(cls, "nf4", device), target_modules=["proj"]), x)
+    safeq.patch(model := with_lora(build(cls, "nf4", device), target_modules=["proj"]))
+    report = safeq.check(model, x)
     places = [f.where for f in report.findings if f.code == "adapter-bypassed"]
     assert places == ["base_model.model.proj"]
 

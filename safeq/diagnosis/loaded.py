@@ -1,0 +1,138 @@
+"""Adapters that were loaded as nothing, or as something else."""
+
+import re
+import weakref
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import peft
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+from safeq.diagnosis.adapted import Adapted, adapted_parts, is_whole, plain_name, read_together
+from safeq.experts import peft_layouts
+from safeq.report import Finding
+
+Incoming = Mapping[Tensor, Tensor]  # the values that a load is about to give to parameters
+
+_FACTORS = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
+_RENAME = "Remove that from the keys in the adapter's file, or save the unwrapped model again."
+
+# For each model and adapter whose last load was incomplete: the keys that found no place.
+_unplaced: weakref.WeakKeyDictionary[nn.Module, dict[str, list[str]]] = weakref.WeakKeyDictionary()
+
+
+def note_load(
+    tuner: Any, state_dict: MutableMapping[str, Tensor], prefix: str, unexpected: list[str]
+) -> Incoming:
+    """Look at the tensors that `tuner` is about to load, and turn an older peft's the right way."""
+    tensors = {key.removeprefix(prefix): tensor for key, tensor in state_dict.items()}
+    for adapter, config in tuner.peft_config.items():
+        if peft_layouts.reorient(tuner, adapter, config.peft_version, tensors):
+            state_dict.update({prefix + key: tensor for key, tensor in tensors.items()})
+            config.peft_version = peft.__version__
+
+    parameters = dict(tuner.named_parameters(remove_duplicate=False))
+    incoming = {parameters[key]: tensors[key] for key in tensors.keys() & parameters.keys()}
+    strays = [*unexpected, *(prefix + key for key in tensors if key not in parameters)]
+    strays = [key for key in strays if ".lora_" in key]
+    filled = {
+        adapter: [p in incoming for own in _factors(tuner, adapter).values() for p in own]
+        for adapter in tuner.peft_config
+    }
+    # peft adds an adapter just before it loads it.
+    meant = [adapter for adapter in filled if any(filled[adapter])]
+    records = _unplaced.setdefault(tuner.model, {})
+    for adapter in meant or ([*filled][-1:] if strays else []):
+        records.pop(adapter, None)
+        if not all(filled[adapter]):
+            records[adapter] = strays
+    return incoming
+
+
+def forget_load(tuner: Any, adapter: str) -> None:
+    """For a new adapter, which may have a deleted one's name."""
+    _unplaced.get(tuner.model, {}).pop(adapter, None)
+
+
+def find_load_faults(model: nn.Module, incoming: Incoming | None = None) -> Iterator[Finding]:
+    for part in adapted_parts(model):
+        for adapter, config in part.configs.items():
+            if config.peft_type != peft.PeftType.LORA:
+                continue
+            strays = _unplaced.get(part.model, {}).get(adapter)
+            doubtful = peft_layouts.undecided_stacks(part.model, adapter, config.peft_version)
+            # peft sets these two only in a config that it saves.
+            loaded = strays is not None or config.inference_mode or config.auto_mapping
+            if not (loaded or doubtful):
+                continue
+            layers = _factors(part.model, adapter)
+            zero = _zero_layers(layers, incoming or {})
+            if zero and loaded:
+                yield _zero_finding(part, adapter, zero, len(layers), strays or [])
+            message = peft_layouts.describe_undecided(config.peft_version)
+            for name in (name for name in doubtful if name not in zero):
+                place = part.place(name)
+                yield Finding("old-expert-layout", place, message, peft_layouts.UNDECIDED_FIX)
+
+
+def _factors(model: nn.Module, adapter: str) -> dict[str, list[Tensor]]:
+    """The adapter's two matrices in each layer that has it."""
+    layers = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, LoraLayer):
+            held = [
+                getattr(layer, role)[adapter]
+                for role in _FACTORS
+                if adapter in getattr(layer, role)
+            ]
+            if held:
+                layers[name] = [getattr(factor, "weight", factor) for factor in held]
+    return layers
+
+
+def _zero_layers(layers: dict[str, list[Tensor]], incoming: Incoming) -> list[str]:
+    values = {(name, p): incoming.get(p, p) for name, own in layers.items() for p in own}
+    used = read_together({(n, id(p)): t.any() for (n, p), t in values.items() if is_whole(t)})
+    return list(dict.fromkeys(name for (name, _), nonzero in used.items() if not nonzero))
+
+
+def _zero_finding(
+    part: Adapted, adapter: str, zero: list[str], total: int, strays: list[str]
+) -> Finding:
+    extent = "every layer" if len(zero) == total else f"{len(zero)} of {total} layers"
+    message = (
+        f"The adapter {adapter!r} was loaded, but is all zero in {extent}, and does nothing there."
+    )
+    cause, fix = _cause(part, adapter, zero[0], strays)
+    # An image tower's adapter rightly stays zero in training on text.
+    if strays or len(zero) == total:
+        severity: Any = "error" if strays else "warning"
+        return Finding("zero-adapter", part.place(zero[0]), f"{message} {cause}", fix, severity)
+    message += " Either training never reached them, or their keys in the file matched no layer."
+    return Finding("partly-zero-adapter", part.place(zero[0]), message, fix, "warning")
+
+
+def _cause(part: Adapted, adapter: str, layer: str, strays: list[str]) -> tuple[str, str]:
+    saved = (part.configs[adapter].auto_mapping or {}).get("base_model_class")
+    other = saved if saved and saved != type(part.model).__name__ else "another model class"
+    reload = "Load the base with the class that the adapter was trained on (model_class=)."
+    if not strays:
+        cause = (
+            "Either it was never trained, or its keys matched no layer: it was saved under "
+            f"torch.compile (`_orig_mod.` in the keys), or from {other}."
+        )
+        return cause, "Run `safeq check` on the adapter's folder, which compares its keys."
+    key = strays[0]
+    if re.search(r"\b_orig_mod\.", key):
+        return "It was saved under torch.compile, so its keys have `_orig_mod.` in them.", _RENAME
+    if key.startswith("module."):
+        return "It was saved under DDP, so its keys begin with `module.`.", _RENAME
+    if key.count("base_model.model.") > 1:
+        return "peft had wrapped its model twice, so its keys repeat `base_model.model.`.", _RENAME
+    theirs = key.partition(".lora_")[0].removeprefix("base_model.model.")
+    cause = (
+        f"Its file names layers such as {theirs}, where this {type(part.model).__name__} has "
+        f"{plain_name(layer)}. It was probably saved from {other}."
+    )
+    return cause, reload
