@@ -12,13 +12,14 @@ from safeq.nn.sums import Sum
 from safeq.weights import current_weight
 from safeq.weights.floats import keep_dense
 from safeq.weights.live import LAYER_TYPES, plain_torch
+from safeq.weights.watch import final_weight
 
 
 @torch.no_grad()
 def unmerged(layer: Any, device: torch.device | None = None) -> tuple[Sum, torch.Tensor | None]:
     """The layer's weight with the adapters that it has merged, and a float32 bias without them."""
     with loaded(layer):
-        packed = current_weight(layer) if isinstance(layer, LAYER_TYPES) else None
+        packed = final_weight(layer) if isinstance(layer, LAYER_TYPES) else None
         if isinstance(layer, MergeTarget):
             packed = layer.unmerged_weight(packed)
             floats, bias = layer.unmerged_float("weight"), layer.unmerged_float("bias")

@@ -39,7 +39,7 @@ def dora_output(
             gains.append(None)
             continue
         math, usual = dtypes_of(x.dtype, compute_dtype, adapter.A.dtype, device_type)
-        gains.append(ops.gains(weight, adapter, math, next_token))
+        gains.append(ops.gains(weight, adapter, math))
         if torch.is_autocast_enabled():  # peft then leaves the result as its arithmetic makes it
             dtype = torch.promote_types(usual, adapter.magnitude.dtype)
     if adapters[0].dropout and gains[0] is not None:

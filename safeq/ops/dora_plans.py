@@ -8,7 +8,7 @@ such a hash without waiting, and keeps nothing.
 
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -24,13 +24,8 @@ from safeq.weights import QuantizedWeight
 _ADAPTERS = 4  # whose gains are kept for each weight; the oldest leave first
 
 
-@dataclass(slots=True)
-class _Shelf:
-    packed: bytes = b""  # the hash of the bytes that all of its gains came from
-    gains: dict[Hashable, Tensor] = field(default_factory=dict)
-
-
-_shelves: dict[int, _Shelf] = {}  # by the identity of a weight's scales, for as long as they live
+# By the identity of a weight's scales, for as long as they live.
+_shelves: dict[int, dict[Hashable, Tensor]] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,12 +34,8 @@ class Gains:
     fingerprint: Callable[..., bytes] | None  # on a CPU
     identity: int  # equal for plans that compute the same bits
 
-    def of(self, weight: QuantizedWeight, adapter: Adapter, next_token: bool) -> Tensor:
-        """The gains, or without a magnitude the norms, for operands that are ready for kernels.
-
-        Reading the packed bytes would take half as long as one token's product, so the call for
-        the `next_token` leaves them to the layer's validation.
-        """
+    def of(self, weight: QuantizedWeight, adapter: Adapter) -> Tensor:
+        """The gains, or without a magnitude the norms, for operands that are ready for kernels."""
         fingerprint = self.fingerprint
         if fingerprint is None:
             return self._compute(weight, adapter)
@@ -54,23 +45,17 @@ class Gains:
             A.data_ptr(), A.nbytes, B.data_ptr(), B.nbytes, scales.data_ptr(), scales.nbytes,
             *((0, 0) if tables is None else (tables.data_ptr(), tables.nbytes)),
             *((0, 0) if magnitude is None else (magnitude.data_ptr(), magnitude.nbytes)),
+            data.data_ptr(), data.nbytes,  # last, so that the product finds them in the cache
         )  # fmt: skip
         dtype = None if magnitude is None else magnitude.dtype
-        key = contents, self.identity, adapter.scaling, dtype, data.data_ptr()
-        shelf = _shelves.get(id(scales))
-        if shelf is None:
-            shelf = _shelves[id(scales)] = _Shelf()
+        key = contents, self.identity, adapter.scaling, dtype
+        if (shelf := _shelves.get(id(scales))) is None:
+            shelf = {}
             weakref.finalize(scales, _shelves.pop, id(scales), None)
-        found = shelf.gains.get(key)
-        if found is not None and next_token:
-            return found
-        packed = fingerprint(data.data_ptr(), data.nbytes)
-        if packed != shelf.packed:
-            found, shelf.gains, shelf.packed = None, {}, packed
-        if found is None:
+        if (found := shelf.get(key)) is None:
             with torch.inference_mode(False):  # a later call may save them for its backward pass
                 found = self._compute(weight, adapter)
-            shelf.gains = dict([*shelf.gains.items(), (key, found)][-_ADAPTERS:])
+            _shelves[id(scales)] = dict([*shelf.items(), (key, found)][-_ADAPTERS:])
         return found
 
     def _compute(self, weight: QuantizedWeight, adapter: Adapter) -> Tensor:
@@ -92,7 +77,7 @@ class Scaled:
     ) -> None:  # fmt: skip
         assert adapter is not None
         require_magnitude(adapter, weight.format.out_features, out.device)
-        gains, z = self.gains.of(weight, adapter, True), torch.empty_like(out, dtype=torch.float32)
+        gains, z = self.gains.of(weight, adapter), torch.empty_like(out, dtype=torch.float32)
         self.in_float32.run(z, x, weight, None, adapter, None, None)
         self.scale.launch(out, z, gains, bias)
 

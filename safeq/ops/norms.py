@@ -29,31 +29,28 @@ holder: contextvars.ContextVar[Callable[[QuantizedWeight, Adapter, Math], Tensor
 holder = contextvars.ContextVar("holder", default=None)
 
 
-def _launch(weight: QuantizedWeight, adapter: Adapter, math: Math, next_token: bool) -> Tensor:
+def _launch(weight: QuantizedWeight, adapter: Adapter, math: Math) -> Tensor:
     request = RowNorms(adapter.A.device, weight.format, math, len(adapter.A), adapter.A.dtype)
     plan: Gains = dispatcher.plans.get(request) or plan_for(request)
-    return plan.of(ready_weight(weight), ready_adapter(adapter), next_token)
+    return plan.of(ready_weight(weight), ready_adapter(adapter))
 
 
-@torch.library.custom_op(
-    "safeq::norms", mutates_args=(), schema=f"(bool next_token, {registered.SHARED}) -> Tensor"
-)
-def _registered_norms(next_token: bool, *shared: Any) -> Tensor:
+@torch.library.custom_op("safeq::norms", mutates_args=(), schema=f"({registered.SHARED}) -> Tensor")
+def _registered_norms(*shared: Any) -> Tensor:
     weight, adapter, math, *_ = registered.unflatten(shared)
     assert adapter is not None
-    return _launch(weight, adapter, math, next_token).clone()  # a compiler may write to it
+    return _launch(weight, adapter, math).clone()  # a compiler may write to it
 
 
 @_registered_norms.register_fake
-def _allocate(next_token: bool, A: Tensor, B: Tensor, *shared: Any) -> Tensor:
+def _allocate(A: Tensor, B: Tensor, *shared: Any) -> Tensor:
     return B.new_empty(B.shape[0], dtype=torch.float32)
 
 
-def gains(weight: QuantizedWeight, adapter: Adapter, math: Math, next_token: bool) -> Tensor:
-    """In float32. The adapter's dropout does not count.
-
-    `next_token` says that the call has one row for each of a few sequences.
-    """
+def gains(
+    weight: QuantizedWeight, adapter: Adapter, math: Math, next_token: bool = False
+) -> Tensor:
+    """In float32. The adapter's dropout does not count."""
     magnitude, n, device = adapter.magnitude, weight.format.out_features, weight.data.device
     assert magnitude is not None
     require_factors(adapter, n, weight.format.in_features, device)
@@ -65,16 +62,16 @@ def gains(weight: QuantizedWeight, adapter: Adapter, math: Math, next_token: boo
         adapter = resolve(adapter._replace(dropout=0.0), magnitude)._replace(magnitude=magnitude)
     in_sight = watched(adapter.A, adapter.B, magnitude)
     if not (in_sight or differentiates) and magnitude.is_contiguous():
-        return _launch(weight, adapter, math, next_token)
+        return _launch(weight, adapter, math)
 
     A, B, scaling = adapter.A.detach(), adapter.B.detach(), adapter.scaling
     if not in_sight:
-        return magnitude / _launch(weight, Adapter(A, B, scaling), math, next_token)
+        return magnitude / _launch(weight, Adapter(A, B, scaling), math)
     if transformed():
         dense = decode(weight, weight.format.dtype).float() + scaling * (B.float() @ A.float())
         return magnitude / torch.linalg.vector_norm(dense, dim=1)
     operands = registered.flatten(weight, Adapter(A, B, scaling), math)
-    return magnitude / _registered_norms(next_token, *operands)
+    return magnitude / _registered_norms(*operands)
 
 
 def is_plain_step(x: Tensor, bias: Tensor | None, adapter: Adapter) -> bool:

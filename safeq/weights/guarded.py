@@ -25,7 +25,7 @@ from safeq.weights.moving import Conversion, carry, move_state
 from safeq.weights.serialized import STATE_KEYS
 from safeq.weights.stock import relink, stock_data, stock_state, write
 from safeq.weights.view import WeightView
-from safeq.weights.watch import WATCH, Watch, current_weight, settle, watch_of
+from safeq.weights.watch import WATCH, Watch, current_weight, final_weight, settle, watch_of
 
 
 class GuardedLayer(nn.Module):
@@ -60,7 +60,7 @@ class GuardedLayer(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if is_writable(self) and not holds_floats(self) and not self.weight.is_meta:
             try:
-                current_weight(self)
+                final_weight(self)
             except QuantStateError as error:
                 # Raising would also keep the adapter, which may be hours of work, from being saved.
                 warnings.warn(f"Saving a damaged layer without its scales. {error}", stacklevel=2)
@@ -106,12 +106,13 @@ class GuardedLayer(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         settle(self)
         watch = watch_of(self)  # as plain data, so that a pickle names only public classes
-        return super().__getstate__() | {WATCH: (watch.name, watch.sample and tuple(watch.sample))}
+        plain = watch.name, watch.sample and tuple(watch.sample), watch.guards
+        return super().__getstate__() | {WATCH: plain}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if isinstance(state.get(WATCH), tuple):  # 0.2.0 pickled the `Watch` itself
-            name, sample = state[WATCH]
-            state = state | {WATCH: Watch(name, sample and Sample(*sample))}
+            name, sample, *guards = state[WATCH]  # 0.4.0 had no sentinels
+            state = state | {WATCH: Watch(name, sample and Sample(*sample), *guards)}
         super().__setstate__(state)
         relink(self)
         settle(self)
@@ -146,7 +147,7 @@ def _start_afresh(layer: Any) -> None:
     """Validate the layer without comparing it with its former weight."""
     former = watch_of(layer)
     former.parameter = None  # its callback is a cycle, which would keep the old bytes for a while
-    layer.__dict__[WATCH] = Watch(former.name)
+    layer.__dict__[WATCH] = Watch(former.name, guards=former.guards)
     settle(layer)
 
 

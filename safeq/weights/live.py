@@ -95,9 +95,15 @@ def keeps_floats(layer: Any) -> bool:
     return holds_floats(layer)
 
 
+def is_partitioned(layer: nn.Module) -> bool:
+    """Whether DeepSpeed's ZeRO-3 owns the weight. It gathers the data for a call, and drops it."""
+    return hasattr(getattr(layer, "weight", None), "ds_id")
+
+
 def is_writable(layer: nn.Module) -> bool:
-    """FSDP's parameters and a DataParallel replica's tensors are not the layer's to change."""
-    return isinstance(layer._parameters.get("weight"), nn.Parameter) and not is_sharded(layer)
+    """Sharded parameters and a DataParallel replica's tensors are not the layer's to change."""
+    own = isinstance(layer._parameters.get("weight"), nn.Parameter)
+    return own and not (is_sharded(layer) or is_partitioned(layer))
 
 
 @contextmanager
@@ -164,6 +170,8 @@ def _read_4bit(layer: Any) -> Reading:
     legacy = isinstance(state, list | tuple)
     fields = _list_fields(weight, state) if legacy else _state_fields(weight, state)
     fields.layer_shape = layer_shape(layer)
+    if isinstance(fields.shape, tuple) and fields.shape == vars(layer).get("shape"):
+        fields.shape = fields.layer_shape  # a stack of experts
     fields.layer_blocksize = getattr(weight, "blocksize", None)
     fields.layer_quant_type = getattr(weight, "quant_type", None)
     fields.layer_storage = storage_of(layer)

@@ -20,6 +20,7 @@ from safeq.weights.live import (
     find_state,
     has_fp16_weights,
     holds_floats,
+    is_partitioned,
     keeps_floats,
     layers_and_stacks,
     plain_torch,
@@ -69,6 +70,8 @@ def why_unread(layer: Any) -> str | None:
     """Why the layer has no quantized weight to validate now, if it has none."""
     if is_sharded(layer):
         return "sharded by FSDP, and validated when it runs"
+    if is_partitioned(layer):
+        return "partitioned by ZeRO-3, and validated when it runs"
     if layer.weight.is_meta and holds_floats(layer):
         return "not loaded yet, and validated when it runs"
     if has_fp16_weights(layer):
@@ -85,9 +88,12 @@ class Plan:
     _steps: list[tuple[str, Any, Reading | None]] = field(default_factory=list)
 
     def apply(self) -> None:
+        packed = [name for name, form in self.formats.items() if isinstance(form, Format)]
+        guards = {*packed[:1], *packed[len(packed) // 2 :][:1], *packed[-1:]}
         with plain_torch():
             for name, layer, reading in self._steps:
-                watch_of(layer).name = name
+                watch = watch_of(layer)
+                watch.name, watch.guards = name, name in guards
                 if isinstance(self.formats[name], Format):
                     adopt(layer, reading or examine(layer))
                     relink(layer)

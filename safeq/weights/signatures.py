@@ -14,7 +14,8 @@ def signature(layer: Any) -> Signature:
     """Identities, addresses and versions: one tuple for the packed bytes, one for their state.
 
     Each starts with the main tensor's address, then what counts edits in place.
-    It reads no tensor values, so edits through `.data` or to inference tensors leave it as it is.
+    It reads no tensor values, so edits through `.data`, to inference tensors or by some of CUDA's
+    `_foreach` operations leave it as it is: see `sentinels.py`.
     Identities can be reused once their objects die: see `signed_objects`.
     """
     attributes = layer.__dict__

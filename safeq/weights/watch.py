@@ -16,12 +16,14 @@ from safeq.weights.history import checksum, refuse_mismatch
 from safeq.weights.live import (
     find_state,
     holds_floats,
+    is_partitioned,
     is_writable,
     keeps_floats,
     plain_torch,
     read_layer,
 )
 from safeq.weights.quantized import QuantizedWeight
+from safeq.weights.sentinels import Sentinel, sentinel_for
 from safeq.weights.signatures import Signature, signature, signed_objects
 from safeq.weights.stock import write
 from safeq.weights.tables import share_tables
@@ -32,9 +34,11 @@ WATCH = "_safeq_watch"  # the layer's attribute
 class Watch:
     """What was last validated in one layer."""
 
-    def __init__(self, name: str = "", sample: Sample | None = None) -> None:
+    def __init__(self, name: str = "", sample: Sample | None = None, guards: bool = False) -> None:
         self.name = name
         self.sample = sample
+        self.guards = guards  # whether this is one of the model's layers that have a sentinel
+        self.sentinel: Sentinel | None = None
         self.signature: Signature | None = None  # of `weight`; None once its parameter is gone
         self.weight: QuantizedWeight | None = None
         self.validated: Signature | None = None  # when the values were last read
@@ -43,13 +47,17 @@ class Watch:
         self.reusable: tuple[Any, ...] | None = None  # what a view of lent bytes is made from
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Watch, (self.name, self.sample)  # a copy of the layer validates its own tensors
+        # A copy of the layer validates its own tensors.
+        return Watch, (self.name, self.sample, self.guards)
 
     def let_go(self, _: object = None) -> None:
         """Stop holding the packed bytes, so that offloading frees them."""
-        self.signature = self.weight = None
+        self.signature = self.weight = self.sentinel = None
 
     def hold(self, layer: Any, weight: QuantizedWeight | None, signed: Signature) -> None:
+        if is_partitioned(layer):  # the parameter lives on, but its gathered bytes must not
+            return self.let_go()
+        self.sentinel = None
         self.parameter = weakref.ref(layer.weight, self.let_go)
         self.weight = weight
         self.signature = signed
@@ -58,13 +66,19 @@ class Watch:
 def current_weight(layer: Any) -> QuantizedWeight | None:
     """The layer's validated weight, or None if it is a float matrix that stays dense.
 
-    While nothing changes this returns the same object and reads no tensor values. After a change
+    While nothing changes this returns the same object and waits for no device. After a change
     it validates again, repairs what it can, and raises `QuantStateError` otherwise.
     """
     signed = signature(layer)
     watch = layer.__dict__.get(WATCH)
     if watch is not None and watch.signature == signed:
-        return watch.weight
+        if (sentinel := watch.sentinel) is None:
+            return watch.weight
+        sentinel.calls_left -= 1
+        if not sentinel.calls_left:
+            sentinel.refresh()
+        if sentinel.expected == sentinel.seen or sentinel.in_capture():  # validating would wait
+            return watch.weight
     watch = watch_of(layer)
     with plain_torch():
         if keeps_floats(layer):
@@ -74,6 +88,14 @@ def current_weight(layer: Any) -> QuantizedWeight | None:
             watch.hold(layer, None, signature(layer))
             return None
         return _reuse(layer, watch, signed) or adopt(layer, examine(layer))
+
+
+def final_weight(layer: Any) -> QuantizedWeight | None:
+    """`current_weight` for saving or merging, after which no call would notice an edit."""
+    if sentinel := getattr(layer.__dict__.get(WATCH), "sentinel", None):
+        with plain_torch():
+            sentinel.wait_for_copy()
+    return current_weight(layer)
 
 
 def last_weight(layer: Any) -> QuantizedWeight | None:
@@ -112,9 +134,11 @@ def adopt(layer: Any, reading: Reading) -> QuantizedWeight:
     watch.pinned = signed_objects(layer)
     watch.validated = signature(layer)
     watch.reusable = None
+    watch.hold(layer, weight, watch.validated)
     if weight.data.data_ptr() == packed.data_ptr():
         watch.reusable = _outline(packed), weight.format, weight.scales, weight.tables
-    watch.hold(layer, weight, watch.validated)
+        if watch.guards and is_writable(layer):
+            watch.sentinel = sentinel_for(weight.data)
     return weight
 
 
@@ -139,12 +163,12 @@ def _outline(packed: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _reuse(layer: Any, watch: Watch, signed: Signature) -> QuantizedWeight | None:
-    """A view of the bytes that FSDP lends for this call, without a host sync."""
+    """A view of the bytes that FSDP or ZeRO-3 lends for this call, without a host sync."""
     packed = getattr(layer, "weight", None)
     if packed is None or watch.reusable is None or watch.validated is None:
         return None
     outline, form, scales, tables = watch.reusable
-    lent = is_sharded(layer) or not isinstance(packed, nn.Parameter)
+    lent = is_sharded(layer) or is_partitioned(layer) or not isinstance(packed, nn.Parameter)
     same_state = signed[1] == watch.validated[1]
     if not (lent and same_state and signed[0][0] and _outline(packed) == outline):
         return None

@@ -97,11 +97,10 @@ def test_the_next_token_sees_a_change(device, kind, change):
     assert relative_error(model(x), before) > 1e-4
 
 
-def test_a_prompt_sees_an_edit_of_the_packed_bytes(device):
-    twins = Twins("int8", device, [DORA], FP32)
+def test_the_next_token_sees_an_edit_of_the_packed_bytes(device):
+    twins = Twins("int8", device, [DORA], FP32, shape=(512, 128))
     assert_current(twins.ours, twins.input(1, 1))
-    projection(twins.ours).base_layer.weight.data[:, 5:50] = 0
-    assert_current(twins.ours, twins.input(1, 2))
+    projection(twins.ours).base_layer.weight.data[-9:, 5:50] = 0  # beyond the sentinel's bytes
     assert_current(twins.ours, twins.input(1, 1))
 
 
@@ -137,7 +136,7 @@ def test_few_norms_are_kept_and_they_go_with_their_layer(twins):
         floats(twins.ours)["lora_B.a.weight"].data *= 1.1
         results(twins.ours, twins.input(2, 1))
     (own,) = set(dora_plans._shelves) - others
-    assert len(dora_plans._shelves[own].gains) == 4
+    assert len(dora_plans._shelves[own]) == 4
     safeq.unpatch(twins.ours)
     gc.collect()
     assert own not in dora_plans._shelves

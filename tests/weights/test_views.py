@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import weakref
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.optim import swa_utils
 import safeq
 from safeq import QuantizedWeight, QuantStateError
 from safeq.weights import current_weight
+from safeq.weights.watch import watch_of
 from tests.builders import FORMATS, exact_weight, lora_model, quantized_layer, relative_error
 from tests.weights.test_guarded import patched, unpickled
 from tests.weights.test_state import applied
@@ -103,8 +105,80 @@ def test_arithmetic_on_packed_bytes_is_refused(kind, then, device):
     average.update_parameters(model)  # the first update only copies
     assert torch.equal(average(x), model(x))
     average.update_parameters(model)
+    assert_refused_soon(then(average), x)
+
+
+def assert_refused_soon(model, x):
+    """A CPU refuses the next call. A GPU is not waited for, and copies on every fourth."""
     with pytest.raises(QuantStateError, match="moving average"):
-        then(average)(x)
+        for _ in range(5 if x.is_cuda else 1):
+            model(x).sum().item()
+
+
+@pytest.mark.parametrize("kind", ["nf4_bf16store", "nf4_nested", "int8"])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, unpickled])
+def test_a_moving_average_through_data_is_refused(kind, duplicate, device):
+    layers = (quantized_layer(kind, device, shape=(128, 128), seed=seed) for seed in range(6))
+    safeq.patch(student := torch.nn.Sequential(*layers))
+    teacher, x = duplicate(student), torch.ones(1, 128, device=device)
+    views = [current_weight(layer) for layer in teacher]
+    for _ in range(9):
+        assert torch.equal(teacher(x), student(x))
+    assert [current_weight(layer) for layer in teacher] == views
+    for slow, fast in zip(teacher.parameters(), student.parameters(), strict=True):
+        slow.data.copy_(0.9 * slow.data + 0.1 * fast.data)
+    assert_refused_soon(teacher, x)
+
+
+def test_an_edit_through_data_is_neither_merged_nor_saved_in_silence(device):
+    safeq.patch(model := lora_model("nf4", device))
+    model.proj.base_layer.weight.data[::3] ^= 1
+    with pytest.raises(QuantStateError, match="moving average"):
+        safeq.merge(model)
+    with pytest.warns(UserWarning, match="damaged layer.*moving average"):
+        model.state_dict()
+
+
+@pytest.mark.gpu
+def test_a_sentinel_never_waits_and_stays_out_of_a_capture(device):
+    layer, x = patched("nf4_nested", device), torch.ones(1, 128, device=device).bfloat16()
+    expected, graph = layer(x), torch.cuda.CUDAGraph()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        outputs = [layer(x) for _ in range(5)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    with torch.cuda.graph(graph):
+        outputs += [layer(x) for _ in range(5)]
+    graph.replay()
+    assert all(torch.equal(y, expected) for y in outputs)
+    layer.weight.data[0] ^= 1
+    graph.replay()
+    torch.cuda.synchronize()
+    sentinel = watch_of(layer).sentinel
+    assert sentinel.expected == sentinel.seen  # the graph has no copy in it
+    assert_refused_soon(layer, x)
+
+
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_a_weight_that_zero_3_gathers_is_not_kept(patched_first, device):
+    """DeepSpeed keeps the parameter, and swaps its data between the whole weight and nothing."""
+    layer = quantized_layer("nf4_bf16store", device, dtype=torch.float32)
+    exact, whole = exact_weight(layer), layer.weight.data.clone()
+    if patched_first:
+        safeq.patch(layer)
+    layer.weight.ds_id, layer.weight.data = 0, whole.new_empty(0)
+    if not patched_first:
+        assert "ZeRO-3" in str(safeq.patch(layer))
+    tables = []
+    for _ in range(2):
+        layer.weight.data = whole.clone()
+        gathered = weakref.ref(layer.weight.untyped_storage())
+        assert relative_error(applied(layer), exact) < 1e-6
+        tables.append(current_weight(layer).tables)
+        layer.weight.data = whole.new_empty(0)
+        assert gathered() is None
+    assert tables[0] is tables[1]  # validated once
 
 
 @every_format
@@ -121,6 +195,10 @@ def test_a_warm_lookup_makes_two_python_calls(kind, device):
     layer, calls = patched(kind, device), []
     before = sys.getprofile()
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
-    current_weight(layer)
+    for _ in range(4):
+        current_weight(layer)
     sys.setprofile(before)
-    assert calls == ["current_weight", "signature"]
+    if device.type == "cuda":  # one in four starts its sentinel's copy
+        start = calls.index("refresh")
+        del calls[start : [*calls, "current_weight"].index("current_weight", start)]
+    assert calls == ["current_weight", "signature"] * 4
