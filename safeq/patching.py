@@ -1,6 +1,7 @@
 """Swapping a model's layers for safeq's, and back."""
 
 import warnings
+from typing import Any
 
 from torch import nn
 
@@ -8,11 +9,15 @@ from safeq import experts
 from safeq import memory as budget
 from safeq.diagnosis.bypass import decode_read_layers
 from safeq.diagnosis.checkpointing import repair_checkpointing
-from safeq.diagnosis.routes import PatchReport, layers_of
+from safeq.diagnosis.routes import PatchReport
 from safeq.diagnosis.skip_list import record_dense_layers
+from safeq.diagnosis.watching import stop_watching, watch
 from safeq.installed_graphs import remove_graphs, remove_stand_ins
 from safeq.nn import LoraLinear, QuantizedLinear, adoption
 from safeq.nn.matmul import check_matmul, set_matmul
+from safeq.nn.merge_steps import adapters_of, base_of, is_adapter_layer
+from safeq.nn.rollback import signals_deferred
+from safeq.nn.tuner import unmerge
 from safeq.ops import Matmul
 from safeq.private import NO_PATCH, require
 from safeq.report import Finding, Report
@@ -72,9 +77,7 @@ def patch(
         report.add_notes(budget.install(model, float(memory)).describe)
     else:
         budget.remove(model)
-    # Few programs print the report, and these ruin a run or its memory without another sign.
-    if urgent := [f for f in report.findings if f.severity == "error" or f.code == "dense-experts"]:
-        warnings.warn(str(Report(urgent)), stacklevel=2)
+    watch(model, report.findings)
     return report
 
 
@@ -86,26 +89,58 @@ def unpatch(model: nn.Module) -> None:
     """
     _check_model(model, "unpatch")
     experts.check_release(model)
-    merged = [layer for layer in layers_of(model) if getattr(layer[2], "merged_terms", ())]
-    for name, outer, _ in merged:
-        if not (isinstance(outer, LoraLinear) and outer.unmerging_keeps_outputs()):
-            raise RuntimeError(
-                f"Unpatching would change the outputs of {name or 'the layer'}: its merged "
-                "adapters are not its active ones, and quantized weights hold them only roughly. "
-                "Call safeq.merge(model) for a dense model, or unmerge_adapter() first."
-            )
-    remove_stand_ins(model)
-    for _, outer, _ in merged:
-        outer.unmerge()
-    set_matmul(model, None)
-    for module in model.modules():
-        if isinstance(module, QuantizedLinear):
-            release(module)
-            vars(module).pop("overwritten", None)
-        adoption.restore(module)
-    for _, stack in experts.stacks(model):
-        release(stack)
-    experts.release(model)
+    merged = _merged_layers(model)
+    with signals_deferred():
+        unmerge(model, merged)
+        remove_stand_ins(model)
+        stop_watching(model)
+        set_matmul(model, None)
+        for module in model.modules():
+            if isinstance(module, QuantizedLinear):
+                release(module)
+                vars(module).pop("overwritten", None)
+            adoption.restore(module)
+            _restore_quantizer(module)
+        for _, stack in experts.stacks(model):
+            release(stack)
+        experts.release(model)
+
+
+def _merged_layers(model: nn.Module) -> list[Any]:
+    """The adapter layers that `unpatch` unmerges. Raises if that would change any output."""
+    modules: dict[str, Any] = dict(model.named_modules())
+    holders = {name: m for name, m in modules.items() if vars(m).get("merged_terms")}
+    if not (holders or any(vars(module).get("merge_backup") for module in modules.values())):
+        return []  # what peft has merged stays so
+    layers = {
+        name: layer
+        for name, layer in modules.items()
+        if is_adapter_layer(layer) and layer.merged
+        if not isinstance(layer, LoraLinear) or f"{name}.base_layer".lstrip(".") in holders
+    }
+    owned = {base_of(layer): layer.merged_adapters for layer in layers.values()}
+    changing = [
+        *(
+            n
+            for n, m in layers.items()
+            if {*m.merged_adapters} != adapters_of(m) & {*m.active_adapters}
+        ),
+        *(n for n, m in holders.items() if len(m.merged_terms) != len(owned.get(m, ()))),
+    ]
+    if changing:
+        raise RuntimeError(
+            f"Unpatching would change the outputs of {changing[0] or 'the layer'}: its merged "
+            "adapters are not its active ones. Call safeq.merge(model) for a dense model, or "
+            "unmerge_adapter() first."
+        )
+    return list(layers.values())
+
+
+def _restore_quantizer(module: nn.Module) -> None:
+    """`safeq.load` leaves a subclass of transformers' quantizer, which a pickle would name."""
+    quantizer = vars(module).get("hf_quantizer")
+    if type(quantizer).__module__.startswith("safeq."):
+        quantizer.__class__ = type(quantizer).__bases__[-1]
 
 
 def check_options(*, graphs: object = False, matmul: object = None, memory: object = None) -> None:

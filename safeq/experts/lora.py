@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import peft
 import torch
 from peft.tuners.lora import layer as stock
 from torch import Tensor, nn
@@ -11,11 +10,23 @@ from torch import Tensor, nn
 from safeq.adapter import Adapter
 from safeq.experts.liger import KeepsForward
 from safeq.experts.stack import Stack
-from safeq.merging.layers import adapter_layers
 from safeq.nn import adoption
 from safeq.nn.hooks import set_class
-from safeq.nn.merge_steps import base_of
+from safeq.nn.merge_steps import base_of, base_prefix
 from safeq.nn.merging_layer import MergingLayer
+from safeq.nn.mixins import stock_class
+
+
+class _Placeholder(nn.Parameter):
+    """As a key it is the packed parameter. That is how TRL finds the adapter to send to vLLM."""
+
+    packed: Tensor
+
+    def __hash__(self) -> int:
+        return hash(self.packed)
+
+    def __eq__(self, other: object) -> Any:
+        return other is self.packed or super().__eq__(other)
 
 
 # peft recognizes this class by its name.
@@ -33,12 +44,15 @@ class ParamWrapper(KeepsForward, MergingLayer, stock.ParamWrapper):
         """
         stack = self.stack()
         dtype, device = stack.owner.compute_dtype or stack.quant_state.dtype, stack.weight.device
-        return torch.full((), torch.nan, dtype=dtype, device=device).expand(stack.shape)
+        values = torch.full((), torch.nan, dtype=dtype, device=device).expand(stack.shape)
+        placeholder = _Placeholder(values, requires_grad=False)
+        placeholder.packed = stack.weight
+        return placeholder
 
     merge_target = stack
 
     def target_key(self) -> str:
-        return "base_layer." * len(adapter_layers(self)) + self.parameter_name
+        return base_prefix(self) + self.parameter_name
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs.pop("adapter_names", None) is not None:
@@ -62,7 +76,8 @@ class ParamWrapper(KeepsForward, MergingLayer, stock.ParamWrapper):
 
 def swap_wrapper(wrapper: Any, base: Any) -> bool:
     """Swap peft's wrapper if it adapts a 4-bit stack. Those of dense parameters stay peft's."""
-    stacks = vars(base_of(base)).get("_stacks", ()) if type(wrapper) is stock.ParamWrapper else ()
+    pefts = stock_class(wrapper) is stock.ParamWrapper
+    stacks = vars(base_of(base)).get("_stacks", ()) if pefts else ()
     if swaps := bool(stacks) and wrapper.parameter_name in stacks:
         set_class(wrapper, ParamWrapper)
     return swaps
@@ -74,13 +89,10 @@ def install() -> None:
 
     That must happen inside its constructor, before peft sizes the factors by the packed shape.
     """
+    adoption.install()  # for the tuner, even if no linear layer is quantized
     nn.modules.module.register_module_module_registration_hook(_adopt)
 
 
 def _adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if child is None:
-        return
-    if name == "base_layer":
+    if child is not None and name == "base_layer":
         swap_wrapper(parent, child)
-    elif type(parent) is peft.LoraModel and any("_stacks" in vars(m) for m in child.modules()):
-        adoption.swap(parent)  # even if no linear layer is quantized

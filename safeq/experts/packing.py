@@ -40,15 +40,18 @@ def quantize_dense(
     The bits are bitsandbytes', unless those would erase an adapter that was merged into the values.
     """
     dtype = dtype or matrices[0].dtype
+    return keeping_merge(quantize_nearest(matrices, shape, kind, double, dtype), matrices, dtype)
+
+
+def quantize_nearest(
+    matrices: Matrices, shape: Sequence[int], kind: Kind, double: bool, dtype: torch.dtype
+) -> QuantizedWeight:
+    """The same, always with bitsandbytes' bits."""
     cast = (matrix.to(dtype) for matrix in matrices)
-    if kind == "int8":
-        data, scales, _ = F.int8_vectorwise_quant(torch.cat([matrix.half() for matrix in cast]))
-        weight = QuantizedWeight(
-            Format(kind, *flat_shape(shape), torch.float32), data.view(-1), scales
-        )
-    else:
-        weight = quantize_stack(cast, shape, kind, double)
-    return keeping_merge(weight, matrices, dtype)
+    if kind != "int8":
+        return quantize_stack(cast, shape, kind, double)
+    data, scales, _ = F.int8_vectorwise_quant(torch.cat([matrix.half() for matrix in cast]))
+    return QuantizedWeight(Format(kind, *flat_shape(shape), torch.float32), data.view(-1), scales)
 
 
 def quantize_stack(

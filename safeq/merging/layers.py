@@ -17,9 +17,10 @@ from transformers.pytorch_utils import Conv1D
 from safeq.merging.record import Record
 from safeq.nn import merge_steps
 from safeq.nn.dense import unmerged
+from safeq.nn.dense_lora import merged_values
 from safeq.nn.hooks import bring_in, share_hooks
 from safeq.nn.merge_steps import base_of, is_adapter_layer
-from safeq.nn.sums import Sum
+from safeq.nn.mixins import stock_class
 from safeq.nn.terms import merged_bias
 from safeq.private.accelerate import HOOK
 from safeq.weights import keeps_floats
@@ -86,7 +87,7 @@ def merged(
 ) -> nn.Module:
     """What replaces an adapter layer or a bare quantized module."""
     base = base_of(layer)
-    if not (is_quantized(base) or merge_steps.pending(layer, names) or _unloads_itself(layer)):
+    if not (is_quantized(base) or merge_steps.pending(layer, names) or unloads_itself(layer)):
         return layer.base_layer
     hooked, offloaded = HOOK in vars(base), has_offloaded_params(base)
     home = device_of(base)
@@ -97,7 +98,7 @@ def merged(
     else:
         if offloaded:
             bring_in(base, home)
-        result = _from_dense(layer, names, device)
+        result = _from_dense(layer, names, precision, device, path)
     precision.cast(base_of(result), path, quantized=is_quantized(base))
     require_finite(base_of(result))
     if is_quantized(base):
@@ -118,7 +119,7 @@ def is_finite(tensor: torch.Tensor) -> bool:
     return not tensor.numel() or bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
 
 
-def _unloads_itself(layer: nn.Module) -> bool:
+def unloads_itself(layer: nn.Module) -> bool:
     """Some of peft's layers have more to undo than their wrapping."""
     return hasattr(type(layer), "unload_and_optionally_merge_module")
 
@@ -151,22 +152,27 @@ def rebind(module: nn.Module, **values: torch.Tensor | None) -> None:
             setattr(module, name, nn.Parameter(value, trains))
 
 
-def _from_dense(layer: Any, names: list[str] | None, device: torch.device | None) -> nn.Module:
-    """Merge into new float32 parameters."""
+def _from_dense(
+    layer: Any,
+    names: list[str] | None,
+    precision: "Precision",
+    device: torch.device | None,
+    path: str,
+) -> nn.Module:
+    """Merge into new parameters. What peft has to merge is float32, for `precision` to round."""
     base, pending = base_of(layer), merge_steps.pending(layer, names)
-    # peft would round after each adapter, and leave a DoRA's factor off earlier biases.
+
+    def dtype_of(name: str) -> torch.dtype:
+        old = getattr(base, name)  # a bias may be new
+        return precision.dtype if old is None else precision.dtype_of(old, f"{path}.{name}")
+
     if merge_steps.can_copy(layer, pending):
-        total, bias = unmerged(base, device)
-        total = total.plus(*merge_steps.copy_adapters(layer, pending))
-        rebind(base, weight=total.dense(torch.float32), bias=merged_bias(bias, total.steps))
+        rebind(base, **merged_values(layer, pending, dtype_of, device))
         return layer.base_layer
-    if all(type(wrapper) is lora.ParamWrapper for wrapper in adapter_layers(layer)):
+    if all(stock_class(wrapper) is lora.ParamWrapper for wrapper in adapter_layers(layer)):
         for wrapper in adapter_layers(layer):
-            values = wrapper.get_param().data.to(device)
-            total = Sum(values, merge_steps.pending_steps(wrapper, names))
-            if values.dim() == 3:
-                total = Sum(values, total.steps, len(values), getattr(base, "is_transposed", False))
-            rebind(base, **{wrapper.parameter_name: total.dense(torch.float32)})
+            own = merge_steps.pending(wrapper, names)
+            rebind(base, **merged_values(wrapper, own, dtype_of, device))
         return base
     for module, name in merge_steps.written_by(layer):
         old = module.get_parameter(name)
@@ -174,7 +180,7 @@ def _from_dense(layer: Any, names: list[str] | None, device: torch.device | None
     for module in layer.modules():
         if module is not base and has_offloaded_params(module):
             bring_in(module, device_of(base))
-    if _unloads_itself(layer):
+    if unloads_itself(layer):
         return layer.unload_and_optionally_merge_module(True, False, names)
     layer.merge(adapter_names=pending)
     return layer.base_layer

@@ -1,6 +1,6 @@
 """The walk that replaces every wrapped or quantized module by a stock one."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ from safeq.merging.record import Record
 from safeq.merging.requantizing import adapters_rounded_in
 from safeq.nn.hooks import share_hooks
 from safeq.nn.merge_steps import base_of, is_adapter_layer, naming_layer
-from safeq.nn.rollback import undone_on_error
+from safeq.nn.rollback import signals_deferred, undone_on_error
 
 
 def merge(
@@ -59,11 +59,14 @@ def merge_model(
     device: torch.device | None = None,
     progressbar: bool = False,
 ) -> nn.Module:
+    from safeq.diagnosis.watching import stop_watching  # that package builds on this one
+
     refusals.check_model(model, names, quantized)
     precision = dtypes.Precision(model, dtype)
     placement.check_fit(model, precision.dtype, device, quantized)
     saves = bool(saving.pretrained_parts(model))
     with (
+        ExitStack() as ending,
         adapters_rounded_in(model, names, saves) if quantized else nullcontext(),
         undone_on_error(model),
         tqdm(desc="Merging", unit=" layers", disable=not progressbar) as progress,
@@ -81,7 +84,11 @@ def merge_model(
         else:
             saving.forget_quantization_and_adapters(merged, precision.dtype)
         saving.leave_record(merged, walk.record.entry())
-    remove_stand_ins(model)
+        # From here on, Ctrl-C would undo only a part: it waits until every rollback is given up.
+        ending.enter_context(signals_deferred())
+        remove_stand_ins(model)
+        if not quantized:
+            stop_watching(merged)
     return merged
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from peft import PeftModel
 from peft.tuners import lora
-from peft.tuners.lora import bnb as stock
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import BaseTuner
 from peft.utils import AuxiliaryTrainingWrapper
@@ -18,12 +17,11 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 from safeq.merging import layers
 from safeq.nn import adoption, merge_steps
 from safeq.nn.hooks import forward_replaced, loaded
-from safeq.nn.merge_steps import base_of, is_adapter_layer
+from safeq.nn.merge_steps import LINEAR_LORA, base_of, is_adapter_layer
 from safeq.nn.merging_layer import MergingLayer
 from safeq.private import NO_MERGE, require
 from safeq.weights import is_sharded
 
-_LINEAR_LORA = (stock.Linear4bit, stock.Linear8bitLt, lora.Linear)
 _SPLIT_EXPERTS = [entry["module_name"] for entry in MODULES_TO_PATCH_FOR_QUANTIZATION.values()]
 _LIBRARIES = ("transformers.", "peft.", "accelerate.", "safeq.")  # whose hooks change no output
 
@@ -75,7 +73,7 @@ def _check_bypasses(model: nn.Module, names: list[str] | None) -> None:
 
     for path, read in bypassed_lora(model).items():
         layer: Any = read.layer
-        if not isinstance(base_of(layer), nn.Linear):
+        if not (isinstance(layer, LINEAR_LORA) and isinstance(base_of(layer), nn.Linear)):
             continue
         if any(
             step.B.any()
@@ -93,9 +91,9 @@ def check_layer(layer: Any, names: list[str] | None, saves: bool) -> None:
     if isinstance(base, layers.BITSANDBYTES_LAYERS):
         if len(around) > 1:
             raise TypeError("peft has wrapped it twice. Load the adapters onto one peft model.")
-        if around and not isinstance(layer, _LINEAR_LORA):
+        if around and layers.unloads_itself(layer):
             kind = f"{type(layer).__module__}.{type(layer).__name__}"
-            raise TypeError(f"safeq.merge takes LoRA layers, not {kind}.")
+            raise TypeError(f"A {kind} cannot be merged into a quantized layer.")
         if type(base) not in adoption.SWAP_IN | adoption.STOCK or forward_replaced(base):
             raise _own_code("It")
     if not around:
@@ -111,7 +109,7 @@ def check_layer(layer: Any, names: list[str] | None, saves: bool) -> None:
     if saves:
         merge_steps.require_bias(layer, pending)
     parts = [base] if isinstance(base, nn.Linear) else []
-    for name in pending if isinstance(layer, _LINEAR_LORA) else ():
+    for name in pending if isinstance(layer, LINEAR_LORA) else ():
         parts += [layer.lora_A[name], layer.lora_B[name]]
     if any(map(_has_users_hook, parts)):
         raise ValueError(

@@ -68,8 +68,12 @@ def _packed_names(model: nn.Module) -> list[str]:
 
 
 def _forget(model: nn.Module, dtype: torch.dtype, leftovers: tuple[str, ...]) -> None:
+    from safeq.diagnosis.rebuilding import MERGED_FROM  # that package builds on this one
+
     for module in model.modules():
         state = vars(module)
+        if isinstance(module, PreTrainedModel) and "peft_config" in state:
+            state[MERGED_FROM] = module.name_or_path  # which a later adapter would name as its base
         if "hf_quantizer" in state or "peft_config" in state:
             # Saving would undo the renamings of the last load, which may have been an adapter's.
             state.pop(CONVERSIONS, None)

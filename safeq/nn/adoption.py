@@ -5,10 +5,11 @@ from typing import Any, NoReturn
 
 import torch
 from peft.tuners.trainable_tokens import TrainableTokensLayer
-from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from torch import nn
 
 from safeq.nn.hooks import set_class
+from safeq.nn.mixins import Mixin, mix_in, stock_class
 from safeq.nn.trainable import decode_copies
 from safeq.weights.live import holds_floats
 
@@ -29,12 +30,15 @@ def swap(module: nn.Module) -> None:
         set_class(module, SWAP_IN[type(module)])
     elif (base := module._modules.get("base_layer")) is not None:
         _guard_merge(module, base)
+    mix_in(module)
 
 
 def restore(module: nn.Module) -> None:
     if type(module) in STOCK:
         set_class(module, STOCK[type(module)])
-    elif vars(module).get("merge") is refuse_merge:
+    elif isinstance(module, Mixin):
+        set_class(module, stock_class(module))
+    if vars(module).get("merge") is refuse_merge:
         del module.merge
 
 
@@ -42,8 +46,8 @@ def refuse_merge(*args: Any, **kwargs: Any) -> NoReturn:
     """Stands in for the `merge` of peft's other methods on a patched layer."""
     raise TypeError(
         "peft would round this adapter into the quantized weight, which loses most of it, and "
-        "safeq merges only LoRA layers. Keep it unmerged, or load it onto the dense base model and "
-        "merge there. After safeq.unpatch(model), peft's merge runs as before."
+        "safeq merges only LoRA in place. Keep it unmerged, or call safeq.merge(model). After "
+        "safeq.unpatch(model), peft's merge runs as before."
     )
 
 
@@ -71,7 +75,10 @@ def _adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     decode_copies(parent, name, child)
     if type(parent) in STOCK and name == "base_layer":
         swap(child)
-    elif type(parent) in SWAP_IN and any(type(module) in STOCK for module in child.modules()):
-        swap(parent)
+    elif type(parent) in SWAP_IN or isinstance(parent, BaseTuner):
+        if any(type(module) in STOCK or "_stacks" in vars(module) for module in child.modules()):
+            swap(parent)
+    elif isinstance(child, BaseTuner) and (type(child) in STOCK or isinstance(child, Mixin)):
+        mix_in(parent)
     elif name == "base_layer" and type(child) in STOCK:
         _guard_merge(parent, child)

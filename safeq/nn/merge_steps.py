@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from peft.tuners import lora
+from peft.tuners.lora import bnb as stock
 from peft.tuners.lora.variants import DoraEmbeddingVariant, DoraLinearVariant
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
@@ -14,8 +15,14 @@ from transformers.pytorch_utils import Conv1D
 
 from safeq.nn.dense import unmerged
 from safeq.nn.hooks import loaded
+from safeq.nn.mixins import stock_class
+from safeq.nn.other_methods import step_of
 from safeq.nn.sums import Sum
 from safeq.nn.terms import Merged
+from safeq.weights import QuantizedWeight, current_weight
+from safeq.weights.live import LAYER_TYPES
+
+LINEAR_LORA = (stock.Linear4bit, stock.Linear8bitLt, lora.Linear)
 
 
 def is_adapter_layer(module: nn.Module) -> bool:
@@ -25,6 +32,15 @@ def is_adapter_layer(module: nn.Module) -> bool:
 def base_of(layer: Any) -> Any:
     """The innermost layer under an adapter layer; any other module is its own base."""
     return layer.get_base_layer() if is_adapter_layer(layer) else layer
+
+
+def base_prefix(layer: Any) -> str:
+    """What the keys of `base_of(layer)` start with in the layer's state dict."""
+    return "base_layer." + base_prefix(layer.base_layer) if is_adapter_layer(layer) else ""
+
+
+def adapters_of(layer: Any) -> set[str]:
+    return {name for part in layer.adapter_layer_names for name in getattr(layer, part)}
 
 
 @contextmanager
@@ -40,7 +56,7 @@ def naming_layer(path: str) -> Iterator[None]:
 
 def pending(layer: Any, names: list[str] | None) -> list[str]:
     """Those of `names`, or of the active adapters, that the layer has and has not merged."""
-    held = {name for part in layer.adapter_layer_names for name in getattr(layer, part)}
+    held = adapters_of(layer)
     wanted = dict.fromkeys(layer.active_adapters if names is None else names)
     return [name for name in wanted if name in held and name not in layer.merged_adapters]
 
@@ -75,9 +91,11 @@ def require_finite(name: str, tensors: Any) -> None:
 def can_copy(layer: Any, names: list[str]) -> bool:
     """Whether `copy_adapters` takes these adapters of a LoRA layer that is not quantized."""
     base = base_of(layer)
-    linear = type(layer) is lora.Linear and isinstance(base, nn.Linear | Conv1D)
-    known = linear or (type(layer) is lora.Embedding and isinstance(base, nn.Embedding))
-    return known and not layer.merged and all(_is_plain_or_dora(layer, name) for name in names)
+    linear = stock_class(layer) is lora.Linear and isinstance(base, nn.Linear | Conv1D)
+    known = linear or (stock_class(layer) is lora.Embedding and isinstance(base, nn.Embedding))
+    # DoRA's norm needs the weight without the layer's merged adapters.
+    knows_base = not layer.merged or bool(getattr(layer, "merge_backup", None))
+    return known and knows_base and all(_is_plain_or_dora(layer, name) for name in names)
 
 
 def copy_adapters(layer: Any, names: list[str], base: Sum | None = None) -> tuple[Merged, ...]:
@@ -88,7 +106,13 @@ def copy_adapters(layer: Any, names: list[str], base: Sum | None = None) -> tupl
 
 def pending_steps(layer: Any, names: list[str] | None) -> tuple[Merged, ...]:
     """Copies of the adapters that a merge has yet to add. A bare layer has none."""
-    return copy_adapters(layer, pending(layer, names)) if is_adapter_layer(layer) else ()
+    if not (is_adapter_layer(layer) and (names := pending(layer, names))):
+        return ()
+    if isinstance(layer, LINEAR_LORA) or not isinstance(base_of(layer), LAYER_TYPES):
+        return copy_adapters(layer, names)
+    step = step_of(layer, names)
+    require_finite(step.name, step)
+    return (step,)
 
 
 def own_terms(layer: Any, steps: tuple[Merged, ...]) -> list[int]:
@@ -116,14 +140,25 @@ def _copy_adapter(layer: Any, name: str, base: Sum | None) -> Merged:
         A, B, bias = _copy(down, "weight"), _copy(up, "weight"), _copy(up, "bias")
     step = Merged(name, A, B, float(layer.scaling[name]), bias, None)
     if name in layer.lora_variant:
-        # As in peft's forward, the norm leaves out the layer's other adapters.
-        total = base or unmerged(base_of(layer))[0]
-        own = own_terms(layer, total.steps)
-        earlier = tuple(s for index, s in enumerate(total.steps) if index not in own)
         magnitude = _copy(layer.lora_magnitude_vector[name], "weight")
-        step = replace(total, steps=earlier).dora(step, magnitude)
+        step = _read_by_dora(layer, base or unmerged(base_of(layer))[0]).dora(step, magnitude)
     require_finite(name, (*step, torch.tensor(step.scaling)))
     return step
+
+
+def _read_by_dora(layer: Any, total: Sum) -> Sum:
+    """The weight in DoRA's norm, as in peft's forward.
+
+    That leaves out the layer's own adapters. Those that an unloaded layer left are in it as the
+    packed bytes show them, rounding noise included: the magnitude started from that too.
+    """
+    own = own_terms(layer, total.steps)
+    earlier = replace(total, steps=tuple(s for i, s in enumerate(total.steps) if i not in own))
+    if not (earlier.steps and isinstance(total.base, QuantizedWeight)):
+        return earlier
+    with loaded(base_of(layer)):
+        shown: Any = earlier.quantized() if own else current_weight(base_of(layer))
+    return replace(total, base=shown, steps=())
 
 
 def _copy(module: nn.Module, name: str) -> Any:

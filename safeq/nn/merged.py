@@ -27,6 +27,7 @@ from safeq.weights import (
     traced,
 )
 from safeq.weights.moving import carry
+from safeq.weights.narrowing import narrow
 from safeq.weights.rounding import fingerprint
 
 
@@ -214,7 +215,7 @@ def _with_steps(floats: dict[str, Tensor], steps: Sequence[Merged]) -> dict[str,
         changed["weight"] = Sum(floats["weight"], tuple(steps)).dense(floats["weight"].dtype)
     if "bias" in floats and any(step.bias is not None for step in steps):
         changed["bias"] = merged_bias(floats["bias"], steps)
-    changed = {name: value.to(floats[name]) for name, value in changed.items()}
+    changed = {name: narrow(v, floats[name].dtype).to(floats[name]) for name, v in changed.items()}
     if not all(value.isfinite().all() for value in changed.values()):
         raise ValueError("NaNs detected in the merged weights: the sum is not finite.")
     return changed

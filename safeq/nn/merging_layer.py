@@ -1,6 +1,6 @@
 """`merge` and `unmerge` for the swap-in LoRA layers."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import nn
@@ -9,6 +9,7 @@ from safeq.nn import merge_steps
 from safeq.nn.hooks import forward_replaced
 from safeq.nn.merge_steps import base_of
 from safeq.nn.merged import MergeTarget
+from safeq.nn.rollback import signals_deferred
 from safeq.private import diffusers
 
 
@@ -40,9 +41,12 @@ class MergingLayer(nn.Module):
                 "which would then apply to the adapter too. Keep the adapter unmerged."
             )
         merge_steps.require_bias(self, names)
-        base.set_terms(base.current_terms() + merge_steps.copy_adapters(self, names))
-        self.merged_adapters.extend(names)
+        steps = base.current_terms() + merge_steps.copy_adapters(self, names)
+        with signals_deferred():
+            base.set_terms(steps)
+            self.merged_adapters.extend(names)
 
+    @signals_deferred()
     def unmerge(self) -> None:
         """Undo `merge` exactly. An adapter that was deleted meanwhile stays, as in peft."""
         base = self.merge_target()
@@ -63,19 +67,15 @@ class MergingLayer(nn.Module):
         if others:  # peft rounded these into the bytes before `patch`
             super().unmerge()  # type: ignore[misc]
 
-    def unmerging_keeps_outputs(self) -> bool:
-        """Whether the base layer's merged terms are exactly the adapters that would be active."""
-        names = sorted(step.name for step in getattr(self.merge_target(), "merged_terms", ()))
-        active: Any = self.active_adapters
-        return (
-            names == sorted(self.merged_adapters) == sorted(n for n in active if n in self.lora_A)
-        )
-
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         steps, key = getattr(self.merge_target(), "merged_terms", ()), prefix + self.target_key()
         if merge_steps.own_terms(self, steps) and key in state_dict:
-            raise RuntimeError(
-                f"Cannot load {key} while {self.merged_adapters} is merged "
-                "into it. Call unmerge_adapter() first."
-            )
+            refuse_load(self, key)
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def refuse_load(layer: Any, key: str) -> NoReturn:
+    raise RuntimeError(
+        f"Cannot load {key} while {layer.merged_adapters} is merged into it. Call "
+        "unmerge_adapter() first."
+    )

@@ -1,5 +1,7 @@
 """Putting a model back as it was when a change to it fails halfway."""
 
+import signal
+import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +14,36 @@ from safeq.private import accelerate
 
 # What a module keeps state in: bitsandbytes' int8 state, accelerate's hook, transformers' config.
 _HOLDERS = ("state", accelerate.HOOK, "config")
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Run a short block to its end. Ctrl-C and other signals that arrive in it are handled then."""
+    numbers = (
+        signal.valid_signals() if threading.current_thread() is threading.main_thread() else ()
+    )
+    handlers: dict[int, Any] = {
+        n: handler for n in numbers if callable(handler := signal.getsignal(n))
+    }
+    arrived: list[tuple[int, Any]] = []
+    deferring = True
+
+    def defer(number: int, frame: Any) -> None:
+        if deferring:
+            arrived.append((number, frame))
+        else:  # one that is already restored may raise, and so leave this in another's place
+            handlers[number](number, frame)
+
+    try:
+        for number in handlers:
+            signal.signal(number, defer)
+        yield
+    finally:
+        deferring = False
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number, frame in arrived:
+            handlers[number](number, frame)
 
 
 @contextmanager
@@ -34,14 +66,15 @@ def undone_on_error(model: nn.Module) -> Iterator[None]:
     try:
         yield
     except BaseException:  # Ctrl-C included
-        for container, before in zip(containers, copies, strict=True):
-            container.clear()
-            (container.extend if type(container) is list else container.update)(before)
-        for parameter, data, gradient in parameters:
-            if _place(parameter) != _place(data):
-                with torch.inference_mode(data.is_inference()):
-                    parameter.data = data
-            parameter.grad = gradient
+        with signals_deferred():
+            for container, before in zip(containers, copies, strict=True):
+                container.clear()
+                (container.extend if type(container) is list else container.update)(before)
+            for parameter, data, gradient in parameters:
+                if _place(parameter) != _place(data):
+                    with torch.inference_mode(data.is_inference()):
+                        parameter.data = data
+                parameter.grad = gradient
         raise
 
 

@@ -1,7 +1,7 @@
 """A merged adapter, as a layer keeps it. Whole-model pickles from 0.2.0 name it by this path."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,14 +17,16 @@ class Merged(NamedTuple):
     scaling: float
     bias: torch.Tensor | None  # B's, not yet scaled
     gain: torch.Tensor | None  # DoRA's factor for each output
+    # What peft's other methods add, which is no product: A and B then have rank 0. Only a `Sum`
+    # reads it, so such a step never stays in a layer.
+    change: torch.Tensor | None = None
 
     def term(self) -> Adapter:
         return Adapter(self.A, self.B, self.scaling, bias=self.bias)
 
     def map(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> "Merged":
-        name, A, B, scaling, bias, gain = self
-        bias, gain = None if bias is None else fn(bias), None if gain is None else fn(gain)
-        return Merged(name, fn(A), fn(B), scaling, bias, gain)
+        parts: list[Any] = [fn(part) if isinstance(part, torch.Tensor) else part for part in self]
+        return Merged(*parts)
 
 
 def merged_bias(bias: torch.Tensor | None, steps: Sequence[Merged]) -> torch.Tensor | None:

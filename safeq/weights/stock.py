@@ -9,7 +9,7 @@ from torch import nn
 
 from safeq.weights.format import SCALE_CODEBOOK_AT, SCALE_OFFSET_AT, SCALE_SCALES_AT
 from safeq.weights.layouts import untile
-from safeq.weights.live import holds_floats
+from safeq.weights.live import holds_floats, layer_shape
 from safeq.weights.view import WeightView
 
 
@@ -100,6 +100,13 @@ def copy_parameter(layer: Any, data: torch.Tensor | None = None) -> Any:
     return fresh
 
 
+def _show_stacked(layer: Any) -> None:
+    """Whoever dequantizes a stack of experts with bitsandbytes gets its three dimensions."""
+    state, shape = layer.quant_state, vars(layer).get("shape")
+    if shape is not None and getattr(state, "shape", None) == layer_shape(layer):
+        state.shape = torch.Size(shape)
+
+
 def relink(layer: Any) -> None:
     """Restore the ties between a layer and its parameter, which copies, pickles and moves cut."""
     parameter = layer._parameters.get("weight")
@@ -115,6 +122,7 @@ def relink(layer: Any) -> None:
         parameter.module = layer
         if parameter.quant_state is not None:
             layer.quant_state = parameter.quant_state
+            _show_stacked(layer)
     elif parameter.dtype == torch.int8 and isinstance(layer, bnb.nn.Linear8bitLt):
         for holder in (attributes, vars(layer.state)):
             if holder.get("CB") is not None:

@@ -1,6 +1,9 @@
 """Merging adapters into experts, dense and in 4 bits."""
 
+import contextlib
 import copy
+import functools
+import types
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ import safeq
 from safeq.weights import current_weight
 from tests.builders import quantization_config, quantized_layer, relative_error
 from tests.experts.models import (
+    STACKS,
     decoded,
     first_experts,
     load,
@@ -161,16 +165,43 @@ def test_load_keeps_the_adapter_of_densely_merged_experts(kind, checkpoints, tmp
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
 def test_experts_that_stock_left_dense_stay_dense(kind, checkpoints, tmp_path):
     config = quantization_config("nf4", torch.float32)
-    base = AutoModelForCausalLM.from_pretrained(checkpoints(kind)[1], quantization_config=config)
+    load_stock = functools.partial(AutoModelForCausalLM.from_pretrained, device_map="cpu")
+    base = load_stock(checkpoints(kind)[1], quantization_config=config)
     with pytest.warns(UserWarning, match="dense-experts"):
         safeq.patch(base)
     model = with_adapter(base, target_modules=[])
     expected = logits(model)
     safeq.merge(model, quantized=True).save_pretrained(tmp_path)
-    again = AutoModelForCausalLM.from_pretrained(tmp_path)
+    again = load_stock(tmp_path)
     with pytest.warns(UserWarning, match="dense-experts"):
         safeq.patch(again)
     assert relative_error(logits(again), expected) < 1e-5
+
+
+def test_dense_experts_are_unmerged_exactly(folder):
+    with pytest.warns(UserWarning, match="dense-experts"):
+        model = with_adapter(load(folder, skip=["experts"]))
+    expected, tensors = logits(model), copy.deepcopy(model.state_dict())
+    model.merge_adapter()
+    assert relative_error(logits(model), expected) < 1e-5
+    model.unmerge_adapter()
+    torch.testing.assert_close(model.state_dict(), tensors, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("kind", "targets"), [("qwen3_moe", STACKS), ("gpt_oss", STACKS[1:])])
+def test_trl_sends_each_stack_to_vllm_in_its_shape_and_with_its_adapter(kind, targets, checkpoints):
+    generation = pytest.importorskip("trl.generation.vllm_generation").VLLMGeneration
+    if not hasattr(generation, "_iter_model_params"):
+        pytest.skip("this TRL syncs through merge_adapter()")
+    sender = object.__new__(generation)
+    sender.model = copy.deepcopy(
+        with_adapter(load(checkpoints(kind)[1]), target_parameters=targets)
+    )
+    sender._dist = types.SimpleNamespace(is_fsdp=False, gather_params=contextlib.nullcontext)
+    sent = dict(sender._iter_named_params())
+    merged = dict(safeq.merge(sender.model).named_parameters())
+    torch.testing.assert_close(sent, merged)
 
 
 @pytest.mark.parametrize("quantized", [False, True])

@@ -194,8 +194,11 @@ def test_an_adapter_a_hundredth_of_the_weight_survives(device, kind):
         assert surviving(stock_projection(copy.deepcopy(model))) < 0.5
     dense = safeq.merge(model, dtype=torch.bfloat16).proj
     assert 0.99 <= surviving(dense.weight) <= 1.01
-    # Rounded once: only a float32 sum that falls on a tie may differ from float64's.
-    assert (dense.weight != (weight + delta).bfloat16()).float().mean() < 1e-3
+    if kind == "nf4_nested":  # to the nearest: only a sum on a tie may differ from float64's
+        assert (dense.weight != (weight + delta).bfloat16()).float().mean() < 1e-3
+    else:  # stochastically, to a neighbour of the sum on the base as bfloat16 holds it
+        exact = weight.bfloat16() + delta
+        assert ((dense.weight - exact).abs() > exact.abs() * 2**-7).float().mean() < 1e-3
 
 
 def test_disabling_or_switching_a_merged_adapter_unmerges_as_in_peft(device, kind):
@@ -368,14 +371,11 @@ def test_a_merge_that_will_not_fit_changes_nothing(device, monkeypatch):
     assert list(model.modules()) == modules
 
 
-@pytest.mark.parametrize(
-    "config",
-    [peft.IA3Config(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)],
-)
-def test_other_methods_are_refused_untouched(device, config):
+def test_prompt_learning_is_refused_untouched(device):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     model = peft.get_peft_model(tiny_llama("nf4", device), config)
     modules = list(model.modules())
-    with pytest.raises(TypeError, match=r"LoRA layers|prompt"):
+    with pytest.raises(TypeError, match="prompt"):
         safeq.merge(model)
     assert list(model.modules()) == modules
 
@@ -388,9 +388,8 @@ def test_other_methods_cannot_round_their_adapter_away(device, patch_first):
     model = peft.get_peft_model(model, peft.OFTConfig(target_modules=["q_proj"], oft_block_size=16))
     if not patch_first:
         safeq.patch(model)
-    for merge in model.merge_adapter, model.merge_and_unload:
-        with pytest.raises(TypeError, match="loses most of it"):
-            merge()
+    with pytest.raises(TypeError, match="loses most of it"):
+        model.merge_adapter()
     safeq.unpatch(model)
     model.merge_adapter()
     assert all(status.merged_adapters for status in model.get_layer_status())

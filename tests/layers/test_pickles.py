@@ -1,8 +1,10 @@
 """Whole-model pickles, as `torch.save(model)` writes them.
 
-tests/data/pickles holds those of release 0.2.0, each with an input and the output that it gave.
+tests/data/pickles holds those of releases 0.2.0 and, under its number, 0.4.0. Each has an input and
+the output that it gave.
 """
 
+import copy
 import gzip
 import io
 import pickletools
@@ -17,11 +19,16 @@ import transformers
 from packaging.version import Version
 
 import safeq
-from tests.builders import exact_weight
+from tests.builders import exact_weight, tiny_llama, with_lora
+from tests.experts.models import load
 from tests.layers.paths import operations
 
 STORED = Path(__file__).parents[1] / "data" / "pickles"
 LAYERS = ["nf4", "nf4_merged", "nf4_unloaded", "int8", "int8_merged"]
+holds_transformers = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"),
+    reason="it holds classes of transformers 5.27",
+)
 
 
 def stored(name):
@@ -45,12 +52,10 @@ def test_layers_pickled_by_0_2_0_run_unmerge_and_merge(name):
     torch.testing.assert_close(safeq.merge(model)(x), y)
 
 
-@pytest.mark.skipif(
-    Version(transformers.__version__) < Version("5.27"),
-    reason="it holds classes of transformers 5.27",
-)
+@holds_transformers
 def test_a_model_with_graphs_pickled_by_0_2_0_trains_generates_and_unpatches():
     model, ids, logits = stored("graphs")
+    model.get_base_model()._use_kernels = False  # or `train()` would fetch them from the Hub
     torch.testing.assert_close(model(input_ids=ids).logits, logits)
     tokens = model.generate(input_ids=ids, max_new_tokens=1, do_sample=False)
     assert torch.equal(tokens[:, -1], logits[:, -1].argmax(-1))
@@ -60,8 +65,7 @@ def test_a_model_with_graphs_pickled_by_0_2_0_trains_generates_and_unpatches():
     assert all(p.grad.any() for p in model.parameters() if p.requires_grad)
     assert safeq.patch(model, graphs=True).ok
     safeq.unpatch(model)
-    torch.save(model, file := io.BytesIO())
-    assert b"safeq" not in file.getvalue()
+    assert b"safeq" not in pickle_of(model)
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
@@ -72,21 +76,98 @@ def test_a_merged_layer_pickled_by_0_2_0_shows_its_adapter(kind):
     assert 0.9 < (moved * delta).sum() / delta.square().sum() < 1.1
 
 
-def names_in_pickle(model):
+@pytest.mark.parametrize("name", ["lora", "lora_merged", "dora", "dora_merged"])
+@pytest.mark.parametrize("patched_again", [False, True])
+def test_quantized_and_dense_layers_pickled_by_0_4_0_run_and_unmerge(name, patched_again):
+    model, x, y = stored(f"0.4.0_{name}")
+    if patched_again:
+        assert safeq.patch(model).ok
+    with operations() as seen:
+        torch.testing.assert_close(model(x), y)
+    assert seen == ["fused"]
+    torch.testing.assert_close(safeq.merge(copy.deepcopy(model))(x), y)
+    if name.endswith("_merged"):
+        model.unmerge_adapter()
+        unmerged = stored(f"0.4.0_{name.removesuffix('_merged')}")[0]
+        # That release kept no copy of a dense weight, so peft's subtraction restores it.
+        torch.testing.assert_close(model.state_dict(), unmerged.state_dict())
+        packed = (each.base_model.model[0].state_dict() for each in (model, unmerged))
+        torch.testing.assert_close(*packed, rtol=0, atol=0)
+        torch.testing.assert_close(model(x), y)
+
+
+def test_unpatch_unmerges_every_layer_that_0_4_0_merged():
+    model, x, y = stored("0.4.0_lora_merged")
+    safeq.unpatch(model)
+    assert not any(status.merged_adapters for status in model.get_layer_status())
+    safeq.patch(model)
+    torch.testing.assert_close(model(x), y)
+
+
+@holds_transformers
+@pytest.mark.parametrize("name", ["experts", "experts_merged"])
+def test_experts_pickled_by_0_4_0_run_unmerge_and_merge(name):
+    model, ids, logits = stored(f"0.4.0_{name}")
+    torch.testing.assert_close(model(input_ids=ids).logits, logits)
+    if name.endswith("_merged"):
+        model.unmerge_adapter()
+        unmerged = stored("0.4.0_experts")[0].state_dict()
+        torch.testing.assert_close(model.state_dict(), unmerged, rtol=0, atol=0)
+    model(input_ids=ids, labels=ids).loss.backward()
+    assert all(p.grad.any() for p in model.parameters() if p.requires_grad)
+    assert safeq.patch(model).ok
+    torch.testing.assert_close(safeq.merge(model)(input_ids=ids).logits, logits)
+
+
+@holds_transformers
+@pytest.mark.parametrize(
+    ("option", "name"),
+    [("graphs", b"safeq.graphs"), ("memory", b"safeq.memory"), ("matmul", b"int8-backward")],
+)
+def test_a_model_pickled_by_0_4_0_keeps_its_option_until_unpatch(option, name):
+    model, ids, logits = stored(f"0.4.0_{option}")
+    torch.testing.assert_close(model(input_ids=ids).logits, logits)
+    with operations() as seen:
+        model.train()(input_ids=ids, labels=ids).loss.backward()
+    assert "fused" in seen
+    assert all(p.grad.any() for p in model.parameters() if p.requires_grad)
+    assert name in pickle_of(model)
+    safeq.unpatch(model)
+    assert name not in pickle_of(model) and b"safeq" not in pickle_of(model)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_after_load_and_unpatch_a_pickle_does_not_name_safeq(kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # the model keeps its folder's name, which has this test's
+    safeq.merge(tiny_llama(num_hidden_layers=1)).save_pretrained("base")
+    model = with_lora(load("base", kind), target_modules=["q_proj", "lm_head"])
+    model.merge_adapter()
+    assert b"safeq" in pickle_of(model)
+    safeq.unpatch(model)
+    assert b"safeq" not in pickle_of(model)
+
+
+def pickle_of(model):
     torch.save(model, file := io.BytesIO())
-    archive = zipfile.ZipFile(file)
+    return file.getvalue()
+
+
+def names_in_pickle(model):
+    archive = zipfile.ZipFile(io.BytesIO(pickle_of(model)))
     content = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
     names = {name for code, name, _ in pickletools.genops(content) if code.name == "GLOBAL"}
     return {name.replace(" ", ".") for name in names if name.startswith("safeq")}
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", [*LAYERS, "0.4.0_dora_merged"])
 def test_a_new_pickle_names_only_public_classes(name):
     public = {f"safeq.nn.{name}" for name in safeq.nn.__all__}
     public |= {"safeq.nn.lora.Linear4bit", "safeq.nn.lora.Linear8bitLt"}
-    assert set() < names_in_pickle(stored(name)[0]) <= public
+    safeq.patch(model := stored(name)[0])
+    assert set() < names_in_pickle(model) <= public
 
 
+@pytest.mark.slow
 def test_unpickling_installs_the_hook_that_importing_does_not():
     code = f"""
 import gzip, io, peft, torch, safeq.merging, safeq.nn, safeq.patching
