@@ -52,13 +52,8 @@ def _problems(saved: dict[str, Any]) -> Iterator[str]:
     for name in *_BY_PATTERN, "auto_mapping":
         if not isinstance(saved.get(name) or {}, dict):
             yield f"{name} is {saved[name]!r:.80}, and must be a JSON object"
-    numbers = {name: saved[name] for name in ("r", "lora_alpha") if name in saved}
-    for name in _BY_PATTERN:
-        numbers |= {f"{name}[{key!r}]": value for key, value in (saved.get(name) or {}).items()}
-    for name, value in numbers.items():
-        is_lora = saved["peft_type"] == "LORA"  # other methods keep lists there
-        if is_lora and type(value) not in (int, float):
-            yield f"{name} is {value!r:.80}, and must be a number"
+    if saved["peft_type"] == "LORA":  # other methods keep lists under these names
+        yield from _wrong_numbers(saved)
     ranges = saved.get("layer_replication") or ()
     if (layers := sum(stop - start for start, stop in ranges)) > MOST_LAYERS:
         yield f"layer_replication makes {layers:,} layers, and the limit is {MOST_LAYERS:,}"
@@ -67,6 +62,15 @@ def _problems(saved: dict[str, Any]) -> Iterator[str]:
             re.compile(pattern)
         except (re.error, OverflowError) as error:
             yield f"{name} holds {pattern!r:.80}, which is not a regular expression: {error}"
+
+
+def _wrong_numbers(saved: dict[str, Any]) -> Iterator[str]:
+    for name in saved.keys() & {"r", "lora_alpha", "lora_dropout", *_BY_PATTERN}:
+        whole = name in ("r", "rank_pattern")
+        kind = "an integer" if whole else "a number"
+        for value in (saved[name] or {}).values() if name in _BY_PATTERN else [saved[name]]:
+            if type(value) is not int and (whole or type(value) is not float):
+                yield f"{name} holds {value!r:.80}, which is not {kind}"
 
 
 def _is_finite(value: Any) -> bool:

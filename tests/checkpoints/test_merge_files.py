@@ -134,6 +134,13 @@ def base_with(**settings):
     return lambda job: edit_json(job.base / "config.json", lambda config: config.update(settings))
 
 
+def beside(**settings):
+    def save(job):
+        (job.adapter / "config.json").write_text(json.dumps(config_in(job.base) | settings))
+
+    return save
+
+
 def in_a_subfolder(job):
     moved = job.adapter.rename(job.folder / "checkpoint-500")
     job.adapter.mkdir()
@@ -176,11 +183,9 @@ REFUSED = {
     "NaN in a pattern": (1, "alpha_pattern", configured(alpha_pattern={"q_proj": torch.nan})),
     "a broken pattern": (1, "rank_pattern holds '*.q'", configured(rank_pattern={"*.q": 4})),
     "a broken target": (1, "target_modules holds", configured(target_modules="(q_proj")),
-    "another model's config": (
-        1,
-        "describes another model",
-        lambda job: (job.adapter / "config.json").write_text('{"model_type": "bert"}'),
-    ),
+    "another model's config": (1, "describes another model", beside(model_type="bert")),
+    "a bad setting beside it": (1, "cannot build", beside(hidden_act="none")),
+    "NaN beside it": (1, "rms_norm_eps holds NaN", beside(rms_norm_eps=torch.nan)),
     "endless labels": (2, "num_labels", base_with(num_labels=10**8)),
     "endless layers": (2, "hold 1 layers", base_with(num_hidden_layers=900)),
     "an unknown method": (1, "'NEW'", configured(peft_type="NEW")),

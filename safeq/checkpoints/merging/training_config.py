@@ -45,8 +45,12 @@ class TrainingConfig:
             self._skip = quantization_settings(saved).get("llm_int8_skip_modules")
             if self.changed:
                 self.architecture = dry_run.read_architecture(settings, folder)
+                for cls in dry_run.model_classes(base, list(base.architectures or ()))[:1]:
+                    dry_run.load(cls, self.architecture, {})  # or the adapter would get the blame
         except LoadFailure as failure:
-            raise self._refusal(f"transformers cannot read it. {failure}") from failure
+            raise self._refusal(
+                f"transformers cannot build a model from it. {failure}"
+            ) from failure
 
     def complete(self, training: Training) -> Training:
         """With the dtype and the skip list that the config records, unless options give them."""
@@ -75,6 +79,8 @@ class TrainingConfig:
             if isinstance(old, dict) and "model_type" in old and isinstance(value, dict):
                 self._overlay(old, value, name)
                 continue
+            if '{"__float__": "NaN"}' in json.dumps(value):  # as transformers writes it
+                raise self._refusal(f"Its {name} holds NaN.")
             self.changed.append(f"{place}.{name}" if place else name)
             size = settings.get("vocab_size") or math.inf
             if name == "pad_token_id" and isinstance(value, int) and value >= size:
