@@ -99,7 +99,7 @@ def _config_findings(contents: Contents, config: peft.LoraConfig) -> Iterator[Fi
     for layer, keys in layers.items():
         key, name = next(iter(keys.values())), layer.removeprefix(PREFIX)
         named = not key.endswith(("_A", "_B", "_A.weight", "_B.weight"))
-        if "._orig_mod." in f".{key}":
+        if re.search(r"\b_orig_mod\.", key):
             message = (
                 "It was saved from a model under torch.compile, which put _orig_mod. in the key. "
                 "peft would load the adapter without it."
