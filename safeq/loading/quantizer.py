@@ -43,6 +43,7 @@ class _Chooser(HfQuantizer):
     contents: Contents
     stacks: dict[str, Shape]  # those that will be 4-bit, by the names of their parameters
     layers: list[str]  # the linear layers and the layers of experts that will be quantized
+    requested_skips: list[str]  # as the user gave them, for the report
     saved_skips: list[str] | None  # what a later load must leave dense; None means the usual
 
     def _process_model_before_weight_loading(
@@ -59,13 +60,14 @@ class _Chooser(HfQuantizer):
             raise RuntimeError(
                 f"The checkpoint holds {min(self.contents.converted)} in 4 bits, in a layout that "
                 f"transformers {transformers.__version__} cannot hand to safeq. Upgrade to "
-                "transformers 5.10 or later, or load the model's 16-bit checkpoint."
+                "transformers 5.9 or later, or load the model's 16-bit checkpoint."
             )
         # The tensors decide. Experts that `replace_parameter_4bit` packed are saved without a
         # quantization config, and a model that was decoded may have kept its own.
         self.pre_quantized = bool(self.contents.packed)
         usual = usual_skips(model)
-        skips = [*usual, *_heads(model), *(settings.llm_int8_skip_modules or ())]
+        self.requested_skips = list(settings.llm_int8_skip_modules or ())
+        skips = [*usual, *_heads(model), *self.requested_skips]
         if not self.pre_quantized:
             skips += settings.options["saved_skips"]
         if settings.llm_int8_enable_fp32_cpu_offload:

@@ -7,6 +7,8 @@ import bitsandbytes as bnb
 import peft
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -25,6 +27,12 @@ from tests.experts.models import (
 
 STACK = "model.layers.1.mlp.experts.down_proj"
 PIECE = "model.layers.1.mlp.experts.10.up_proj.weight"
+# peft 0.19 raises a TypeError for any adapter on a Qwen mixture or Mixtral, without safeq too.
+PEFT_LOADS_ON_MIXTURES = Version(peft.__version__) >= Version("0.20")
+by_expert = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.9"),
+    reason="this transformers joins experts before safeq sees them",
+)
 
 
 def edit(folder, change):
@@ -85,6 +93,14 @@ def test_bytes_stored_as_floats_survive_a_load_in_another_dtype(dtype, folder, t
         assert torch.equal(first.view(torch.uint8), second.view(torch.uint8))
 
 
+def test_an_early_transformers_is_named_as_the_cause(folder, tmp_path, monkeypatch):
+    save_like_transformers_4(folder, tmp_path, "nf4")
+    monkeypatch.setattr("safeq.loading.quantizer._EDITS_CONVERSIONS", False)
+    with pytest.raises(RuntimeError, match=r"Upgrade to transformers 5\.9"):
+        safeq.load(tmp_path, device_map="cpu")
+
+
+@by_expert
 @pytest.mark.parametrize(("model", "kind"), [("qwen3_moe", "nf4_nested"), ("mixtral", "fp4")])
 def test_a_checkpoint_of_transformers_4_loads_without_loss(model, kind, checkpoints, tmp_path):
     oracle = save_like_transformers_4(checkpoints(model)[1], tmp_path, kind)
@@ -114,6 +130,8 @@ def test_fused_dense_stacks_load_from_safetensors_and_from_a_bin(dense, folder, 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral", "gpt_oss"])
 def test_adapters_move_between_safeq_and_a_dense_stock_model(kind, checkpoints, tmp_path):
+    if kind != "gpt_oss" and not PEFT_LOADS_ON_MIXTURES:
+        pytest.skip("this peft cannot load the adapter")
     dense, folder = checkpoints(kind)
     base = load(folder)
     oracle = decoded(dense, base)
@@ -159,7 +177,9 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("name", DAMAGE)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=by_expert if "expert" in name else ()) for name in DAMAGE]
+)
 def test_a_damaged_checkpoint_is_refused_by_name(name, dense, folder, tmp_path):
     form, change, message = DAMAGE[name]
     if form == "old":

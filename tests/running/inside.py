@@ -17,10 +17,12 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 import safeq
 from safeq import backends
+from safeq.errors import CheckpointError
 from safeq.graphs import Graphs
 from safeq.nn import QuantizedLinear
 from tests import builders
 from tests.experts.models import STACKS, dense_model
+from tests.experts.test_files import edit, without
 from tests.integration.test_training import tokenizer
 from tests.layers.paths import operations
 
@@ -84,9 +86,9 @@ def test_an_adapters_folder_loads_its_base_and_itself(saved, name, how):
     else:
         classes = dict(peft=peft.AutoPeftModelForCausalLM, auto=AutoModelForCausalLM)
         model = classes.get(how, type(base)).from_pretrained(folder)
-    without = base(**BATCH).logits
+    bare = base(**BATCH).logits
     expected = peft.PeftModel.from_pretrained(base, folder, autocast_adapter_dtype=how == "peft")
-    assert not torch.equal(expected(**BATCH).logits, without)
+    assert not torch.equal(expected(**BATCH).logits, bare)
     assert_as_by_load(model, expected)
 
 
@@ -172,6 +174,18 @@ def test_damage_is_not_handed_to_stock(saved, tmp_path):
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(safeq.QuantStateError, match="up_proj"):
         AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_a_missing_weight_is_refused_as_by_load(saved, tmp_path):
+    shutil.copytree(saved / "dense", tmp_path, dirs_exist_ok=True)
+    edit(tmp_path, without(r"layers\.0\.input_layernorm"))
+    with pytest.raises(CheckpointError, match=r"lacks model\.layers\.0\.input_layernorm"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, **nf4())
+
+
+def test_the_flags_are_the_defaults_of_loads_options(saved):
+    assert Graphs.found_in(safeq.load(saved / "packed_dense", matmul="int8"))
+    assert not Graphs.found_in(safeq.load(saved / "packed_dense", graphs=False))
 
 
 def test_the_flags_outlast_peft_checkpointing_and_the_programs_own_patch(saved, capsys):
