@@ -1,7 +1,7 @@
 """Gradient checkpointing that was never set up, or whose kind loses gradients."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from safeq.blocks import StandIn
 from safeq.private.transformers import CHECKPOINT_FUNCTION, SHOWS_CHECKPOINTING
 from safeq.report import Finding, Severity
 
@@ -72,19 +73,20 @@ def is_reentrant(block: nn.Module) -> bool:
 @contextmanager
 def nothing_recomputed(model: nn.Module) -> Iterator[None]:
     """The flags stay on, so that the forward pass makes the same choices, such as about a cache."""
-    states = [vars(module) for module in model.modules() if CHECKPOINT_FUNCTION in vars(module)]
-    functions = [state[CHECKPOINT_FUNCTION] for state in states]
-    try:
-        for state in states:
-            state[CHECKPOINT_FUNCTION] = _call
+    with ExitStack() as undo:
+        for block in model.modules():
+            if CHECKPOINT_FUNCTION in vars(block):
+                call = _PlainCall(block)
+                undo.callback(call.detach)
+                call.attach()
         yield
-    finally:
-        for state, function in zip(states, functions, strict=True):
-            state[CHECKPOINT_FUNCTION] = function
 
 
-def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
+class _PlainCall(StandIn):
+    DEPTH = -1  # in front of graphs and the memory budget, which keep their places
+
+    def __call__(self, call: Any, *args: Any, **options: Any) -> Any:
+        return call(*args, **options)
 
 
 def _half_enabled(model: nn.Module) -> dict[str, nn.Module]:

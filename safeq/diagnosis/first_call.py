@@ -23,7 +23,7 @@ from safeq.diagnosis.parents import Read, seen_reads
 from safeq.diagnosis.skip_list import record_dense_layers, saved_name
 from safeq.diagnosis.trial import undisturbed
 from safeq.private.accelerate import OLD_FORWARD
-from safeq.private.torch import call_hook_tables
+from safeq.private.torch import call_hook_tables, is_sharded
 from safeq.weights import quantized_layers
 from safeq.weights.live import holds_floats
 
@@ -83,6 +83,8 @@ def rehearse(module: nn.Module, args: Any, kwargs: Any) -> None:
     parent = module.model if isinstance(module, BaseTuner) else module
     if parent is not module and not _is_watched(parent):
         return
+    if any(is_sharded(layer) for _, layer in quantized_layers(parent)):
+        return  # FSDP owns these weights, and a further call would upset its order
     owner = _models.get(parent)
     inner = {m: _models.get(m) for m in parent.modules() if _is_watched(m) and m is not parent}
     stop_watching_calls(parent)
@@ -150,7 +152,11 @@ class _CopyDetached(TorchFunctionMode):
 
 
 def _is_watched(module: nn.Module) -> bool:
-    return rehearse in module._forward_pre_hooks.values()
+    return rehearse in _pre_hooks(module).values()
+
+
+def _pre_hooks(module: nn.Module) -> dict[int, Any]:
+    return vars(module).get("_forward_pre_hooks", {})
 
 
 def _watch(module: nn.Module, owner: Any) -> None:
@@ -162,7 +168,7 @@ def _watch(module: nn.Module, owner: Any) -> None:
 
 def _unwatch(module: nn.Module) -> None:
     """Not by handle: a copy of the model has the hook too."""
-    for key in [key for key, hook in module._forward_pre_hooks.items() if hook is rehearse]:
+    for key in [key for key, hook in _pre_hooks(module).items() if hook is rehearse]:
         for table in call_hook_tables(module).values():
             if isinstance(table, dict):
                 table.pop(key, None)

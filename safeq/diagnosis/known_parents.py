@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from safeq.diagnosis.code_names import own_names
+from safeq.private.diffusers import ACE_STEP_QUANTIZER
 
 
 class Use(NamedTuple):
@@ -68,7 +69,7 @@ _ROWS = [
     ("DeepseekV2Moe DeepseekOcr2TextMoe", Use("gate")),
     ("MobileBertLMPredictionHead", Use("decoder dense")),
     ("NeoMMEForMaskedLM", Use("unembedding_projection")),
-    ("_AceStepResidualFSQ", Use("project_in project_out")),
+    (ACE_STEP_QUANTIZER, Use("project_in project_out")),
     ("BloomAttention BloomMLP", Use("dense dense_4h_to_h", when=_in_slices)),
     (
         "Gemma4AssistantForCausalLM Gemma4UnifiedAssistantForCausalLM",

@@ -2,6 +2,7 @@
 
 import re
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -13,9 +14,12 @@ from safeq.diagnosis.adapted import Adapted, adapted_parts, is_whole, plain_name
 from safeq.experts import peft_layouts
 from safeq.report import Finding
 
+Factors = dict[str, list[Tensor]]  # an adapter's two matrices, by the layer's name
 Incoming = Mapping[Tensor, Tensor]  # the values that a load is about to give to parameters
 
 _FACTORS = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
+# FSDP's and torch's checkpoint wrappers leave their own names out of a state dict.
+_RENAMING_WRAPPER = re.compile(r"\b_\w+_wrapped_module\.")
 _RENAME = "Remove that from the keys in the adapter's file, or save the unwrapped model again."
 
 # For each model and adapter whose last load was incomplete: the keys that found no place.
@@ -24,8 +28,8 @@ _unplaced: weakref.WeakKeyDictionary[nn.Module, dict[str, list[str]]] = weakref.
 
 def note_load(
     tuner: Any, state_dict: MutableMapping[str, Tensor], prefix: str, unexpected: list[str]
-) -> Incoming:
-    """Look at the tensors that `tuner` is about to load, and turn an older peft's the right way."""
+) -> list[Finding]:
+    """The faults of what `tuner` is about to load. An older peft's layout is converted."""
     tensors = {key.removeprefix(prefix): tensor for key, tensor in state_dict.items()}
     for adapter, config in tuner.peft_config.items():
         if peft_layouts.reorient(tuner, adapter, config.peft_version, tensors):
@@ -33,21 +37,24 @@ def note_load(
             config.peft_version = peft.__version__
 
     parameters = dict(tuner.named_parameters(remove_duplicate=False))
+    parameters |= {_RENAMING_WRAPPER.sub("", name): p for name, p in parameters.items()}
     incoming = {parameters[key]: tensors[key] for key in tensors.keys() & parameters.keys()}
     strays = [*unexpected, *(prefix + key for key in tensors if key not in parameters)]
     strays = [key for key in strays if ".lora_" in key]
+    factors = _factors(tuner.model)
     filled = {
-        adapter: [p in incoming for own in _factors(tuner, adapter).values() for p in own]
+        adapter: [p in incoming for own in factors[adapter].values() for p in own]
         for adapter in tuner.peft_config
     }
-    # peft adds an adapter just before it loads it.
-    meant = [adapter for adapter in filled if any(filled[adapter])]
+    # If no key fits, they are for the last adapter: peft adds one just before it loads it.
+    meant = [adapter for adapter in filled if any(filled[adapter])] or [*filled][-1:] * bool(strays)
     records = _unplaced.setdefault(tuner.model, {})
-    for adapter in meant or ([*filled][-1:] if strays else []):
+    for adapter in meant:
         records.pop(adapter, None)
         if not all(filled[adapter]):
             records[adapter] = strays
-    return incoming
+    part = Adapted("", tuner.model, {adapter: tuner.peft_config[adapter] for adapter in meant})
+    return list(_faults(part, factors, incoming))
 
 
 def forget_load(tuner: Any, adapter: str) -> None:
@@ -55,43 +62,38 @@ def forget_load(tuner: Any, adapter: str) -> None:
     _unplaced.get(tuner.model, {}).pop(adapter, None)
 
 
-def find_load_faults(model: nn.Module, incoming: Incoming | None = None) -> Iterator[Finding]:
+def find_load_faults(model: nn.Module) -> Iterator[Finding]:
     for part in adapted_parts(model):
-        for adapter, config in part.configs.items():
-            if config.peft_type != peft.PeftType.LORA:
-                continue
-            strays = _unplaced.get(part.model, {}).get(adapter)
-            doubtful = peft_layouts.undecided_stacks(part.model, adapter, config.peft_version)
-            # peft sets these two only in a config that it saves.
-            loaded = strays is not None or config.inference_mode or config.auto_mapping
-            if not (loaded or doubtful):
-                continue
-            layers = _factors(part.model, adapter)
-            zero = _zero_layers(layers, incoming or {})
-            if zero and loaded:
-                yield _zero_finding(part, adapter, zero, len(layers), strays or [])
-            message = peft_layouts.describe_undecided(config.peft_version)
-            for name in (name for name in doubtful if name not in zero):
-                place = part.place(name)
-                yield Finding("old-expert-layout", place, message, peft_layouts.UNDECIDED_FIX)
+        yield from _faults(part, _factors(part.model), {})
 
 
-def _factors(model: nn.Module, adapter: str) -> dict[str, list[Tensor]]:
-    """The adapter's two matrices in each layer that has it."""
-    layers = {}
+def _faults(part: Adapted, factors: dict[str, Factors], incoming: Incoming) -> Iterator[Finding]:
+    for adapter, config in part.configs.items():
+        if config.peft_type != peft.PeftType.LORA:
+            continue
+        strays = _unplaced.get(part.model, {}).get(adapter)
+        doubtful = peft_layouts.undecided_stacks(part.model, adapter, config.peft_version)
+        # peft sets these two only in a config that it saves.
+        loaded = strays is not None or config.inference_mode or config.auto_mapping
+        zero = _zero_layers(factors[adapter], incoming) if loaded or doubtful else []
+        if zero and loaded:
+            yield _zero_finding(part, adapter, zero, len(factors[adapter]), strays or [])
+        message = peft_layouts.describe_undecided(config.peft_version)
+        for place in (part.place(name) for name in doubtful if name not in zero):
+            yield Finding("old-expert-layout", place, message, peft_layouts.UNDECIDED_FIX)
+
+
+def _factors(model: nn.Module) -> dict[str, Factors]:
+    """By adapter."""
+    factors: dict[str, Factors] = defaultdict(lambda: defaultdict(list))
     for name, layer in model.named_modules():
-        if isinstance(layer, LoraLayer):
-            held = [
-                getattr(layer, role)[adapter]
-                for role in _FACTORS
-                if adapter in getattr(layer, role)
-            ]
-            if held:
-                layers[name] = [getattr(factor, "weight", factor) for factor in held]
-    return layers
+        for role in _FACTORS if isinstance(layer, LoraLayer) else ():
+            for adapter, factor in getattr(layer, role).items():
+                factors[adapter][name].append(getattr(factor, "weight", factor))
+    return factors
 
 
-def _zero_layers(layers: dict[str, list[Tensor]], incoming: Incoming) -> list[str]:
+def _zero_layers(layers: Factors, incoming: Incoming) -> list[str]:
     values = {(name, p): incoming.get(p, p) for name, own in layers.items() for p in own}
     used = read_together({(n, id(p)): t.any() for (n, p), t in values.items() if is_whole(t)})
     return list(dict.fromkeys(name for (name, _), nonzero in used.items() if not nonzero))

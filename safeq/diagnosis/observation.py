@@ -140,7 +140,7 @@ class Observation(TorchFunctionMode):
             return func(*args, **kwargs)
         reader = type(self._running[-1] if self._running else self._model).__name__
         # These take only a tensor's shape, dtype and device.
-        blank = func.__name__.startswith("new_") or func.__name__.endswith("_like")
+        blank = func.__name__.startswith("new_") or func.__name__.endswith("like")
         used = set() if blank else _addresses([*args, *kwargs.values()])
         try:
             result = func(*args, **kwargs)

@@ -30,17 +30,17 @@ def _unsaved(part: Adapted) -> Iterator[Finding]:
     outside = _outside_adapters(part)
     new = _newly_initialized(part.model, outside)
     for name, (_, parameter) in outside.items():
-        layer, _, role = plain_name(name).rpartition(".")
         if name in new and not parameter.requires_grad:
+            layer = plain_name(name).rpartition(".")[0]
             message = (
                 f"{layer} is not in the checkpoint, so it is random. It is neither trained nor "
                 "saved with the adapter, and the next load will draw other values."
             )
             fix = f"Add {layer!r} to modules_to_save, or load a checkpoint that has it."
             yield Finding("random-layer", part.place(name), message, fix, "warning")
-        elif parameter.requires_grad and not (role == "bias" and _saves_biases(part)):
-            message = "It is trained, but peft saves only the adapters and modules_to_save."
-            fix = "Name its module in modules_to_save, or save it yourself."
+        elif parameter.requires_grad and not ("bias" in name and _saves_biases(part)):
+            message = "It is trained, but lies outside the adapters and modules_to_save."
+            fix = "Name its module in modules_to_save, so that peft saves it, or save it yourself."
             yield Finding("unsaved-parameter", part.place(name), message, fix, "warning")
 
 
@@ -53,6 +53,7 @@ def _outside_adapters(part: Adapted) -> dict[str, tuple[nn.Module, nn.Parameter]
         elif isinstance(module, BaseTunerLayer):
             own = (child for role, child in module.named_children() if role != "base_layer")
             saved.update(p for child in own for p in child.parameters())
+            saved.update(module.parameters(recurse=False))
         else:
             saved.update(p for _, p in adapter_parameters(module))
     return {

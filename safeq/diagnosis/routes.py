@@ -25,7 +25,7 @@ class PatchReport(Report):
     def __init__(self, model: nn.Module, repairs: list[Finding]) -> None:
         self._model, self._repairs = weakref.ref(model), repairs
         self.live = [backends.set_aside]
-        self._findings = _findings(model)
+        self._findings: list[Finding] = []  # `patch` reads them at once
         self._routes = _routes(model)
 
     @property

@@ -16,9 +16,11 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from safeq import experts
-from safeq.diagnosis.adapted import Adapted, adapted_parts, adapter_parameters, plain_name
+from safeq.diagnosis.adapted import Adapted, adapted_parts, plain_name
 from safeq.report import Finding
 from safeq.weights.live import layers_and_stacks
+
+Modules = list[tuple[str, Any]]  # with the names that they had before peft wrapped them
 
 # For some tasks peft adds all of these to modules_to_save, and a model has one or two.
 _HEADS = {"classifier", "score", "pre_classifier", "qa_outputs"}
@@ -34,24 +36,35 @@ def note_targets(tuner: Any, adapter: str, targets: object) -> None:
     _all_linear.setdefault(tuner.model, {})[adapter] = asked
 
 
-def find_unmatched_targets(model: nn.Module) -> Iterator[Finding]:
+def find_unmatched_targets(model: nn.Module, only: str | None = None) -> Iterator[Finding]:
+    """In the config of every adapter, or of `only` one."""
     for part in adapted_parts(model):
-        modules = [(plain_name(n), m) for n, m in part.model.named_modules(remove_duplicate=False)]
-        for adapter, config in part.configs.items():
-            for option, names in _unmatched(part.model, modules, config).items():
-                if names:
-                    yield _unmatched_finding(part, modules, adapter, option, names)
+        modules = _own_modules(part.model)
+        paths = _endings(name for name, _ in modules)
+        for adapter in part.configs if only is None else [only]:
+            found = _unmatched(part.model, modules, paths, part.configs[adapter])
+            for option in filter(found.get, found):
+                yield _unmatched_finding(part, modules, adapter, option, found[option])
             yield from _experts_left_out(part, modules, adapter)
 
 
-def _unmatched(model: Any, modules: list[tuple[str, Any]], config: Any) -> dict[str, list[str]]:
+def _own_modules(module: nn.Module, name: str = "") -> Modules:
+    """Without the parts that peft has added, of which many adapters have thousands."""
+    modules = [(plain_name(name), module)]
+    added = {*getattr(type(module), "adapter_layer_names", ()), "lora_dropout"}
+    for role, child in module._modules.items():
+        if child is not None and role not in added:
+            modules += _own_modules(child, f"{name}.{role}".removeprefix("."))
+    return modules
+
+
+def _unmatched(model: Any, modules: Modules, paths: set[str], config: Any) -> dict[str, list[str]]:
     """By option. peft itself speaks up if a lone regular expression matches nothing."""
 
     def listed(option: str) -> set[str]:
         value = getattr(config, option, None)
         return set() if isinstance(value, str) else set(value or ())
 
-    paths = _endings(name for name, _ in modules)
     parameters = [f"{n}.{m.parameter_name}" for n, m in modules if isinstance(m, lora.ParamWrapper)]
     copied = [name for name, module in modules if isinstance(module, ModulesToSaveWrapper)]
     to_save = listed("modules_to_save") - (
@@ -86,7 +99,7 @@ def _default_targets(model: Any, config: Any) -> set[str]:
 
 
 def _unmatched_finding(
-    part: Adapted, modules: list[tuple[str, Any]], adapter: str, option: str, names: list[str]
+    part: Adapted, modules: Modules, adapter: str, option: str, names: list[str]
 ) -> Finding:
     subject = "no adapted layer" if option.endswith("pattern") else "nothing in the model"
     message = f"In {option} of the adapter {adapter!r}, {_quoted(names)} matches {subject}."
@@ -94,17 +107,13 @@ def _unmatched_finding(
         message = message.replace(f" matches {subject}", f" match {subject}")
     fix = "Correct or remove what does not match."
     if option == "target_modules":
-        roles = (name.rpartition(".")[2] for name in _linear_layers(modules))
+        roles = (
+            name.rpartition(".")[2] for name, m in modules if isinstance(m, nn.Linear | Conv1D)
+        )
         fix += f" The model's linear layers are {_quoted(sorted(set(roles)), 16)}."
     if option in ("target_modules", "target_parameters") and (stacks := _stack_names(part.model)):
         fix += f" Its experts need target_parameters={stacks}."
     return Finding("unmatched-name", part.prefix, message, fix, "warning")
-
-
-def _linear_layers(modules: list[tuple[str, Any]]) -> list[str]:
-    """The model's own, without those that peft has added."""
-    added = re.compile(r"\.(lora_|modules_to_save\.)")
-    return [n for n, m in modules if isinstance(m, nn.Linear | Conv1D) and not added.search(n)]
 
 
 def _stack_names(model: nn.Module) -> list[str]:
@@ -118,15 +127,13 @@ def _stack_names(model: nn.Module) -> list[str]:
     return sorted({".".join(plain_name(name).split(".")[-2:]) for name in names})
 
 
-def _experts_left_out(
-    part: Adapted, modules: list[tuple[str, Any]], adapter: str
-) -> Iterator[Finding]:
+def _experts_left_out(part: Adapted, modules: Modules, adapter: str) -> Iterator[Finding]:
     if not _all_linear.get(part.model, {}).get(adapter) or not (stacks := _stack_names(part.model)):
         return
     adapted = _endings(
         f"{name}.{module.parameter_name}"
         for name, module in modules
-        if isinstance(module, lora.ParamWrapper) and adapter in dict(adapter_parameters(module))
+        if isinstance(module, lora.ParamWrapper) and adapter in module.lora_A
     )
     if not adapted.intersection(stacks):
         message = (

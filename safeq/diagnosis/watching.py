@@ -58,16 +58,15 @@ def adapter_added(tuner: Any, adapter: str, targets: object) -> None:
     unmatched.note_targets(tuner, adapter, targets)
     first_call.watch_through(tuner)
     _wait_for_step(tuner.model)
-    _warn(tuner, unmatched.find_unmatched_targets(tuner))
+    _warn(tuner, unmatched.find_unmatched_targets(tuner, adapter))
 
 
 def adapter_loading(
     tuner: Any, state_dict: MutableMapping[str, torch.Tensor], prefix: str, unexpected: list[str]
 ) -> None:
     """Before `tuner` takes its part of a state dict. Inference has no later moment."""
-    incoming = loaded.note_load(tuner, state_dict, prefix, unexpected)
-    findings = list(loaded.find_load_faults(tuner, incoming))
-    if all(config.inference_mode for config in tuner.peft_config.values()):
+    findings = loaded.note_load(tuner, state_dict, prefix, unexpected)
+    if [config.inference_mode for config in tuner.peft_config.values()] == [True]:
         findings += [f for f in find_rebuilding_faults(tuner) if f.code == "random-layer"]
     _warn(tuner, findings)
 

@@ -6,6 +6,9 @@ from typing import Any
 from torch import nn
 
 LOADED_DTYPE = "_pre_quantization_dtype"  # in a config; without it, the parameters tell
+# A class that reads its layers' weights.
+ACE_STEP_QUANTIZER = "_AceStepResidualFSQ"
+
 IN_PLACE = ()
 
 

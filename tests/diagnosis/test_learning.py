@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import safeq
-from safeq.diagnosis.checkpointing import CHECKPOINT_FUNCTION
+from safeq.private.transformers import CHECKPOINT_FUNCTION
 from tests.builders import token_batch, with_lora
 from tests.diagnosis.setups import checkpoint, findings, load, said, said_in_training
 
@@ -54,6 +54,16 @@ def test_sound_checkpointing_agrees_with_a_plain_pass(reentrant, dtype, base):
     assert not findings(model, token_batch())
     assert calls == [not reentrant, True, False, True]  # the step, again, the observed pass, plain
     assert vars(block)[CHECKPOINT_FUNCTION] is function
+
+
+def test_the_plain_pass_leaves_a_memory_budget_checkpointing(base):
+    model, calls = checkpointing(with_lora(load(base)), use_reentrant=False), []
+    report = safeq.patch(model, memory=1e-9)
+    assert not findings(model, token_batch()) and "custom function" not in str(report)
+    norm = model.base_model.model.model.layers[0].input_layernorm
+    norm.register_forward_hook(lambda *_: calls.append(1))
+    model.train()(**token_batch()).loss.backward()
+    assert len(calls) == 2
 
 
 def test_a_recomputation_that_draws_other_masks(base):
