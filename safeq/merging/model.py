@@ -31,8 +31,8 @@ def merge(
 ) -> nn.Module:
     """Return the dense model, its active adapters summed in full precision and then rounded.
 
-    With `quantized`, the layers keep their format instead, and each weight goes to one of the two
-    codes around it, with the odds that keep its mean. `dtype` is then that of the other parameters.
+    With `quantized`, the layers keep their format instead, and the sums are rounded to it
+    stochastically. `dtype` is then that of the other parameters.
 
     Like peft's `merge_and_unload`, this consumes `model`: use the result. `dtype` defaults to the
     one that the model was loaded in, and `device` to where each layer is. If it raises, as it does

@@ -51,8 +51,8 @@ def step_of(layer: Any, names: list[str]) -> Merged:
 
 
 def _twin(layer: Any, base: nn.Module) -> Any:
-    """A stock adapter layer with the same adapters, around `base`."""
-    twin = object.__new__(stock_class(layer))
+    """peft's layer for dense weights, with the same adapters, around `base`."""
+    twin = object.__new__(_dense_class(stock_class(layer)))
     dropped = ("merge", HOOK, *FORWARD_SLOTS)
     vars(twin).update({key: value for key, value in vars(layer).items() if key not in dropped})
     vars(twin).update(
@@ -69,7 +69,6 @@ def _merge_and_compare(twin: Any, dense: nn.Linear, names: list[str]) -> None:
     x = torch.arange(4.0 * dense.in_features, device=dense.weight.device).square().sin()
     x = x.view(1, 4, -1)
     bare, adapted = dense(x), twin.forward(x)
-    twin.__class__ = _dense_class(type(twin))
     try:
         twin.merge(adapter_names=names)
     except NotImplementedError as error:
@@ -88,7 +87,7 @@ def _distance(first: Tensor, second: Tensor) -> Tensor:
     return (first.float() - second.float()).norm()
 
 
-def _dense_class(cls: type) -> type:
+def _dense_class(cls: type[nn.Module]) -> type[nn.Module]:
     """Some methods have classes of their own for bitsandbytes, whose merges quantize again."""
     method, _, file = cls.__module__.rpartition(".")
     if file != "bnb":

@@ -23,11 +23,14 @@ METHODS = {
     "OFT": lambda **options: peft.OFTConfig(oft_block_size=16, **options),
     "VeRA": lambda **options: peft.VeraConfig(r=8, **options),
     "RoAd": lambda **options: peft.RoadConfig(group_size=32, **options),
+    "HiRA": lambda **options: peft.HiraConfig(**options),
     "IA3": lambda **options: peft.IA3Config(feedforward_modules=[], **options),
 }
 
 
 def adapted(model, method, targets, size=0.05):
+    if method == "HiRA" and not hasattr(peft, "HiraConfig"):
+        pytest.skip("it came with a later peft")
     model = peft.get_peft_model(model, METHODS[method](target_modules=targets))
     for parameter in model.parameters():
         if parameter.requires_grad:
