@@ -153,7 +153,7 @@ def find_unmatched_skips(model: nn.Module) -> Iterator[Finding]:
         tensors = [plain_name(name) for name, _ in part.named_parameters(remove_duplicate=False)]
         names = {*tensors, *(name.rpartition(".")[0] for name in tensors)}
         for entry in skips:
-            if all(should_convert_module(name, [entry]) for name in names):
+            if entry not in names and all(should_convert_module(n, [entry]) for n in names):
                 message = (
                     f"In llm_int8_skip_modules, {entry!r} matches no layer, and skips nothing."
                 )
