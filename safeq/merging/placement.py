@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
+from safeq.memory.meters import host_free_bytes
 from safeq.merging import layers
 from safeq.merging.dtypes import plain_parameters
 from safeq.nn.hooks import bring_in
@@ -20,7 +20,7 @@ _GIB = 2**30
 
 def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        return host_free_bytes()
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
 

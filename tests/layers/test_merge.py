@@ -1,4 +1,6 @@
 import copy
+import functools
+import sys
 
 import bitsandbytes as bnb
 import peft
@@ -8,6 +10,7 @@ import transformers
 from peft.utils.integrations import dequantize_module_weight
 
 import safeq
+from safeq.memory import meters
 from safeq.merging import placement
 from tests.builders import (
     FORMATS,
@@ -369,6 +372,18 @@ def test_a_merge_that_will_not_fit_changes_nothing(device, monkeypatch):
         with pytest.raises(torch.OutOfMemoryError, match='device="cpu"'):
             method()
     assert list(model.modules()) == modules
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="control groups are Linux's")
+def test_a_containers_limit_decides_what_fits(tmp_path, monkeypatch):
+    files = {"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": str(2**30)}
+    files["sys/fs/cgroup/memory.current"] = str(2**30 - 1000)
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    monkeypatch.setattr(meters, "HostMeter", functools.partial(meters.HostMeter, tmp_path))
+    with pytest.raises(torch.OutOfMemoryError, match="on cpu"):
+        safeq.merge(lora_model())
 
 
 def test_prompt_learning_is_refused_untouched(device):
