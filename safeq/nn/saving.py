@@ -8,6 +8,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from peft import PeftModel, get_peft_model_state_dict
@@ -44,8 +45,10 @@ def _without_merges(model: Any, state: Mapping[str, Tensor]) -> Mapping[str, Ten
     layers = {n: m for n, m in model.named_modules() if is_adapter_layer(m) and m.merged}
     if not layers:
         return state
-    getters = "get_input_embeddings", "get_output_embeddings"
-    embeddings = [getattr(model, name)() for name in getters if hasattr(model, name)]
+    embeddings = []
+    with suppress(AttributeError, NotImplementedError):  # not every model has them
+        embeddings.append(model.get_input_embeddings())
+        embeddings.append(model.get_output_embeddings())
     saves_biases = any(getattr(c, "bias", "none") != "none" for c in model.peft_config.values())
     unmerged = {}
     for path, layer in layers.items():

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import peft
@@ -49,10 +49,11 @@ class LoraModel(peft.LoraModel):
             raise TypeError(f"adapter_names must be a list of names, not {adapter_names!r}.")
         layers = _layers_of(self.model)
         _check_layers(self.model, layers, adapter_names)
-        with _all_or_none(self, layers):
+        with ExitStack() as ending, _all_or_none(self, layers):
             for layer, path in layers.items():
                 with naming_layer(path), onload_layer(layer):
                     layer.merge(safe_merge=safe_merge, adapter_names=adapter_names)
+            ending.enter_context(signals_deferred())  # until both rollbacks are given up
 
     def unmerge_adapter(self) -> None:
         """Unmerge every layer, or raise and unmerge none."""

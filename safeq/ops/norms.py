@@ -47,9 +47,7 @@ def _allocate(A: Tensor, B: Tensor, *shared: Any) -> Tensor:
     return B.new_empty(B.shape[0], dtype=torch.float32)
 
 
-def gains(
-    weight: QuantizedWeight, adapter: Adapter, math: Math, next_token: bool = False
-) -> Tensor:
+def gains(weight: QuantizedWeight, adapter: Adapter, math: Math) -> Tensor:
     """In float32. The adapter's dropout does not count."""
     magnitude, n, device = adapter.magnitude, weight.format.out_features, weight.data.device
     assert magnitude is not None

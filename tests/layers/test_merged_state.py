@@ -278,6 +278,18 @@ def test_an_adapter_saved_while_merged_is_the_same_file(device, way, lora, tmp_p
         torch.testing.assert_close(tensors, expected, rtol=0, atol=0, check_device=False)
 
 
+@pytest.mark.parametrize("kind", ["nf4_nested", "int8"])
+def test_a_quantized_head_is_saved_without_the_merged_adapter(device, kind):
+    model = llama(device)
+    model.lm_head = quantized_layer(kind, device, shape=model.lm_head.weight.shape)
+    model.is_loaded_in_8bit = kind == "int8"
+    safeq.patch(model := with_lora(model, target_modules=["lm_head"]))
+    expected = copy.deepcopy(peft.get_peft_model_state_dict(model))
+    model.merge_adapter()
+    assert any(key.endswith("lm_head.base_layer.weight") for key in expected)
+    torch.testing.assert_close(peft.get_peft_model_state_dict(model), expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
 def test_dora_on_an_unloaded_merge_merges_to_the_same_model(device, kind):
     model = Projection(quantized_layer(kind, device, dtype=torch.float32))
