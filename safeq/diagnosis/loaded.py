@@ -1,5 +1,6 @@
 """Adapters that were loaded as nothing, or as something else."""
 
+import difflib
 import re
 import weakref
 from collections import defaultdict
@@ -106,7 +107,7 @@ def _zero_finding(
     message = (
         f"The adapter {adapter!r} was loaded, but is all zero in {extent}, and does nothing there."
     )
-    cause, fix = _cause(part, adapter, zero[0], strays)
+    cause, fix = _cause(part, adapter, zero, strays)
     # An image tower's adapter rightly stays zero in training on text.
     if strays or len(zero) == total:
         severity: Any = "error" if strays else "warning"
@@ -115,10 +116,9 @@ def _zero_finding(
     return Finding("partly-zero-adapter", part.place(zero[0]), message, fix, "warning")
 
 
-def _cause(part: Adapted, adapter: str, layer: str, strays: list[str]) -> tuple[str, str]:
+def _cause(part: Adapted, adapter: str, zero: list[str], strays: list[str]) -> tuple[str, str]:
     saved = (part.configs[adapter].auto_mapping or {}).get("base_model_class")
     other = saved if saved and saved != type(part.model).__name__ else "another model class"
-    reload = "Load the base with the class that the adapter was trained on (model_class=)."
     if not strays:
         cause = (
             "Either it was never trained, or its keys matched no layer: it was saved under "
@@ -133,8 +133,13 @@ def _cause(part: Adapted, adapter: str, layer: str, strays: list[str]) -> tuple[
     if key.count("base_model.model.") > 1:
         return "peft had wrapped its model twice, so its keys repeat `base_model.model.`.", _RENAME
     theirs = key.partition(".lora_")[0].removeprefix("base_model.model.")
-    cause = (
-        f"Its file names layers such as {theirs}, where this {type(part.model).__name__} has "
-        f"{plain_name(layer)}. It was probably saved from {other}."
+    (ours,) = difflib.get_close_matches(theirs, map(plain_name, zero), 1, 0)
+    cause = f"Its keys arrive as {theirs}, where this {type(part.model).__name__} has {ours}."
+    renamed = (
+        f"load the file's tensors with model.load_state_dict(strict=False), with `.{adapter}` put "
+        "before the `.weight` of each key."
     )
-    return cause, reload
+    if saved == type(part.model).__name__:
+        return f"{cause} peft has renamed them wrongly.", f"Upgrade peft, or {renamed}"
+    fix = "Load the base with the class that the adapter was trained on (model_class=)."
+    return f"{cause} It was probably saved from {other}.", f"{fix} If this is that class, {renamed}"

@@ -25,6 +25,8 @@ Modules = list[tuple[str, Any]]  # with the names that they had before peft wrap
 # For some tasks peft adds all of these to modules_to_save, and a model has one or two.
 _HEADS = {"classifier", "score", "pre_classifier", "qa_outputs"}
 _TASKS_WITH_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+# It adds this to target_parameters for "all-linear", whatever the model's router is called.
+_ROUTER = "gate.weight"
 
 # For each model, the adapters that were asked for with "all-linear". peft spells that out.
 _all_linear: weakref.WeakKeyDictionary[nn.Module, dict[str, bool]] = weakref.WeakKeyDictionary()
@@ -74,7 +76,7 @@ def _unmatched(model: Any, modules: Modules, paths: set[str], config: Any) -> di
     found = {
         "target_modules": set() if targets == _default_targets(model, config) else targets - paths,
         "exclude_modules": listed("exclude_modules") - paths,
-        "target_parameters": listed("target_parameters") - _endings(parameters),
+        "target_parameters": listed("target_parameters") - _endings([*parameters, _ROUTER]),
         "modules_to_save": {n for n in to_save - paths if not any(c.endswith(n) for c in copied)},
     }
     if config.peft_type == peft.PeftType.LORA:

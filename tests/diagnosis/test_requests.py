@@ -56,6 +56,17 @@ def test_an_adapter_whose_keys_match_no_layer(old, new, cause, trainable, base, 
     assert not texts and not findings(model)
 
 
+def test_keys_that_peft_renames_wrongly_and_the_remedy(base, tmp_path):
+    first = with_lora(load(base))
+    tensors = load_file(saved_adapter(first, tmp_path) / "adapter_model.safetensors")
+    with said() as texts:
+        model = peft.PeftModel.from_pretrained(load(base), tmp_path, key_mapping={"v_proj": "v"})
+    assert "peft has renamed them" in texts[0] and "`.default` put before" in texts[0]
+    model.load_state_dict(renamed(".weight", ".default.weight")(tensors), strict=False)
+    assert not findings(model)
+    assert relative_error(experts.logits(model), experts.logits(first)) < 1e-6
+
+
 def test_a_zero_adapter_that_was_loaded_before_patch(base, tmp_path):
     saved_adapter(with_lora(load(base)), tmp_path, renamed("base_model", "_orig_mod.base_model"))
     with said():
