@@ -120,12 +120,14 @@ def _merged_layers(model: nn.Module) -> list[Any]:
     }
     owned = {base_of(layer): layer.merged_adapters for layer in layers.values()}
     changing = [
-        *(
-            n
-            for n, m in layers.items()
-            if {*m.merged_adapters} != adapters_of(m) & {*m.active_adapters}
-        ),
-        *(n for n, m in holders.items() if len(m.merged_terms) != len(owned.get(m, ()))),
+        name
+        for name, layer in layers.items()
+        if set(layer.merged_adapters) != adapters_of(layer) & set(layer.active_adapters)
+    ]
+    changing += [  # an adapter layer that has been unloaded or deleted left these
+        name
+        for name, base in holders.items()
+        if [step.name for step in base.merged_terms] != owned.get(base)
     ]
     if changing:
         raise RuntimeError(
