@@ -3,7 +3,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test sanitize lint format extension benchmark gpu-check install-check clean
+# One thread each, or the workers' threads compete.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --dist=worksteal
+
+.PHONY: demo test test-slow virtual-gpu costs oldest newest sanitize lint format extension \
+	benchmark gpu-check install-check clean
 
 # Compiling the CUDA kernels takes minutes, and the demo has no use for them without a GPU.
 ifeq ($(shell command -v nvidia-smi),)
@@ -13,13 +17,26 @@ demo: extension
 	$(BIN)/safeq demo $(ARGS)
 
 test: extension
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: extension
+	$(PYTEST) -m slow $(ARGS)
+
+virtual-gpu: extension
+	$(BIN)/python -m tests.virtual_gpu $(ARGS)
+
+costs: extension
+	$(BIN)/python -m tests.costs $(ARGS)
+
+# A few tests on the oldest versions that pyproject.toml declares, or the newest that pip gives.
+oldest newest: extension
+	.ci/versions $@
 
 # The CUDA kernels on the emulator, under AddressSanitizer. It must load before the C++ library.
 sanitize: $(INSTALLED)
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 CUDA_VISIBLE_DEVICES= \
-	$(BIN)/python -m pytest --capture=sys -k "cuda or tuning" \
+	$(PYTEST) --capture=sys -k "cuda or tuning" \
 		$(patsubst %,tests/kernels/test_%.py,tiles tuning linear dequantize dropout groups) $(ARGS)
 
 lint: $(INSTALLED)

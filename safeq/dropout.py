@@ -53,7 +53,9 @@ class Mask:
 def draw(x: torch.Tensor, probability: float, kind: MaskKind) -> torch.Tensor:
     """Two seeds, or whether each value of x survives."""
     if kind == "stored":
-        return torch.empty(x.shape, dtype=torch.bool, device=x.device).bernoulli_(1 - probability)
+        # Not in place: selective checkpointing refuses a write to a tensor that it has saved.
+        like = torch.empty((), dtype=torch.bool, device=x.device).expand(x.shape)
+        return torch.bernoulli(like, 1 - probability)
     return torch.randint(_INT32_MIN, _INT32_MAX, (2,), dtype=torch.int32, device=x.device)
 
 

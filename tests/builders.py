@@ -1,5 +1,6 @@
 """Quantized layers and models for the tests, and a float64 oracle that does not use safeq."""
 
+import contextlib
 import tempfile
 
 import bitsandbytes as bnb
@@ -179,3 +180,15 @@ def relative_error(got, exact):
     assert got.shape == exact.shape
     got, exact = got.detach().cpu().double(), exact.detach().cpu().double()
     return ((got - exact).norm() / exact.norm()).item()
+
+
+@contextlib.contextmanager
+def autocast_as_on_cuda(device, dtype):
+    """peft's dtype rules ask whether CUDA's autocast is on, whatever the device."""
+    before = torch.is_autocast_enabled("cuda")
+    torch.set_autocast_enabled("cuda", dtype is not None)
+    try:
+        with torch.autocast(torch.device(device).type, dtype, enabled=dtype is not None):
+            yield
+    finally:
+        torch.set_autocast_enabled("cuda", before)

@@ -12,10 +12,7 @@ jobs:
   ci:
     runs-on: ubuntu-latest
     container: nvidia/cuda:13.0.0-devel-ubuntu24.04
-    timeout-minutes: 60
-    env:
-      # The runner has no GPU, and too little disk for torch's CUDA build.
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    timeout-minutes: 90
     steps:
       - run: apt-get update && apt-get install --yes git make python3-dev python3-venv
       - uses: actions/checkout@v4

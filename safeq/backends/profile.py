@@ -1,7 +1,7 @@
 """What kernels are chosen from: a device's capabilities, never its name.
 
-Only this file asks what kind of device a `torch.device` is, so tests can give a CPU the profile of
-any card and follow the dispatch that the card would take.
+Only this file asks what kind of device a `torch.device` is, so tests can choose and compile the
+kernels of any card from its profile alone.
 """
 
 import functools
@@ -57,7 +57,9 @@ def profile_of(device: torch.device) -> DeviceProfile:
         return DeviceProfile(device, "cpu", multiplies_16_bits=narrow)
     if device.type != "cuda":
         return DeviceProfile(device, "other")
-    return gpu_profile(device, torch.cuda.get_device_properties(device), bool(torch.version.hip))
+    with selected(device):  # torch reports the current device's memory clock, whichever is asked
+        properties = torch.cuda.get_device_properties(device)
+        return gpu_profile(device, properties, bool(torch.version.hip))
 
 
 def gpu_profile(device: torch.device, properties: Any, rocm: bool) -> DeviceProfile:

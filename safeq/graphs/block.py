@@ -60,6 +60,10 @@ class BlockGraphs:
             self._tape = Tape(workspace, [*self._inputs, *reader.tensors()]) if keeps else None
             self._capture_and_check(reader, arguments, guarded)
 
+    @property
+    def activation_bytes(self) -> int:
+        return self._tape.buffer.nbytes if self._tape else 0
+
     def forward(
         self, x: Tensor, extras: Sequence[Extra], keep: bool = False
     ) -> tuple[list[Tensor], Tensor | None]:

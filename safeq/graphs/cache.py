@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import nn
 
+from safeq.errors import describe, let_interrupts_through
 from safeq.graphs.ledger import Ledger, NotReplayable
 from safeq.graphs.state import State, StateReader
 from safeq.graphs.validation import SelfModifying
@@ -66,7 +67,7 @@ class GraphCache(Generic[Entry]):
             self._modifies_itself = isinstance(reason, SelfModifying)
             return str(reason)
         except Exception as error:  # if it is the user's own, the eager call raises it again
-            first_line = str(error).partition("\n")[0]
-            return f"capture failed with {type(error).__name__}: {first_line}"
+            let_interrupts_through(error)
+            return f"capture failed with {describe(error)}"
         self._ledger.captured += 1
         return entry

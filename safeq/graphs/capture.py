@@ -6,7 +6,7 @@ import gc
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -20,10 +20,6 @@ _NON_BLOCKING = 1  # a stream's flag, in CUDA and in HIP
 
 # After an invalidated capture torch's allocators may still point at the graph object.
 _wrecks: list[torch.cuda.CUDAGraph] = []
-
-
-class Graph(Protocol):
-    def replay(self) -> None: ...
 
 
 class Recorder:
@@ -40,46 +36,54 @@ class Recorder:
         self._stream = own_stream(device)
         self._last_stream = torch.cuda.current_stream(device)
         self._pool: Any = None
+        self.pool_bytes = 0
         self.generator = torch.cuda.default_generators[device.index]
 
-    def capture(self, function: Callable[[], object]) -> Graph:
+    def capture(self, function: Callable[[], object]) -> torch.cuda.CUDAGraph:
         """Record `function`'s kernels without running them."""
         with LOCK, _collector_paused(), torch.cuda.device(self.device):
             if self._pool is None:
                 self._open_pool()
-            return self._record(function)
+            before = torch.cuda.memory_reserved()
+            graph = self._record(function, self._pool)
+            self.pool_bytes += max(torch.cuda.memory_reserved() - before, 0)
+            return graph
 
     def _open_pool(self) -> None:
         """A pool dies with its last graph and cannot be used again, so one graph keeps it."""
-        self._pool = torch.cuda.graph_pool_handle()
-        self._keeper = self._record(torch.empty(1, device=self.device).zero_, recovers=False)
+        pool = torch.cuda.graph_pool_handle()
+        self._keeper = self._record(torch.empty(1, device=self.device).zero_, pool)
+        self._pool = pool
 
-    def _record(self, function: Callable[[], object], recovers: bool = True) -> Graph:
+    def _record(self, function: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         # capture_begin rewrites the random state that replays still in flight are reading.
         with self.aside():
-            # Other threads (NCCL's watchdog, a data loader's pinning) may keep using CUDA.
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
+                # Other threads (NCCL's watchdog, a data loader's pinning) may keep using CUDA.
+                graph.capture_begin(pool, capture_error_mode="thread_local")
                 function()
             finally:
-                try:
-                    graph.capture_end()
-                except RuntimeError as error:
-                    if recovers:
-                        self._recover(graph)
-                    cause = str(error.__context__ or error).partition("\n")[0]
-                    raise NotReplayable(f"CUDA refused the capture: {cause}") from None
+                # capture_begin allocates, and so can raise before or after the capture opens.
+                if torch.cuda.is_current_stream_capturing():
+                    self._end(graph, pool)
         self.follow()
         return graph
 
-    def _recover(self, graph: torch.cuda.CUDAGraph) -> None:
-        """Finish what capture_end skips when it raises, and leave the pool and stream behind."""
-        _wrecks.append(graph)
-        with contextlib.suppress(RuntimeError):  # newer versions of torch have done it
-            stop_allocating_to_pool(self.device.index, self._pool)
-        self._stream = own_stream(self.device)
-        self._open_pool()  # only a capture that ends well takes the generator out of capture mode
+    def _end(self, graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError as error:
+            # Finish what capture_end skips when it raises, and leave the pool and stream behind.
+            _wrecks.append(graph)
+            with contextlib.suppress(RuntimeError):  # newer versions of torch have done it
+                stop_allocating_to_pool(self.device.index, pool)
+            self._stream = own_stream(self.device)
+            if pool == self._pool:
+                self._pool = None
+                self._open_pool()  # only a capture that ends well resets the generator's mode
+            cause = str(error.__context__ or error).partition("\n")[0]
+            raise NotReplayable(f"CUDA refused the capture: {cause}") from None
 
     def follow(self) -> None:
         """Order the current stream after the last use of the graphs and their buffers."""

@@ -17,6 +17,7 @@ class Plan(NamedTuple):
     reader: StateReader
     weights: Hashable  # as the forward pass found them
     checkpointed: bool
+    keep: bool  # the activations
     stash: Stash | None  # the memory budget's, which may drop the activations
 
 
@@ -38,15 +39,14 @@ class _Replay(torch.autograd.Function):
         plan, arguments = call
         graphs, stash, x, extras = plan.graphs, plan.stash, arguments.x, arguments.extras
         ctx.plan, ctx.random_state = plan, graphs.random_state()
-        keep = stash.kept if stash else not plan.checkpointed
-        results, activations = graphs.forward(x, extras, keep)
+        results, activations = graphs.forward(x, extras, plan.keep)
 
         # Masks and positions serve every block, so offloading hooks had better not see them.
         ctx.extras = [(e.role, e.dims) if e.tensor.requires_grad else e for e in extras]
         saved = [x, *(extra.tensor for extra in extras if extra.tensor.requires_grad)]
         if stash:
             ctx.slot = stash.hold(activations)
-        elif activations is not None:  # with the parameters, so that autograd notices an update
+        elif not plan.checkpointed:  # with the parameters, so that autograd notices an update
             saved += [*leaves[len(graphs.differentiated) :], activations]
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)

@@ -9,7 +9,7 @@ import torch
 from safeq import ops
 from safeq.adapter import Adapter
 from safeq.backends.specs import Math
-from safeq.graphs.capture import Graph, Recorder
+from safeq.graphs.capture import Recorder
 from safeq.ops.norms import holder
 from safeq.weights import QuantizedWeight
 
@@ -20,7 +20,7 @@ class HeldGains:
     def __init__(self) -> None:
         self._buffers: dict[Hashable, torch.Tensor] = {}
         self._sources: list[tuple[torch.Tensor, Callable[[], torch.Tensor]]] = []
-        self._graph: Graph | None = None
+        self._graph: torch.cuda.CUDAGraph | None = None
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -47,7 +47,7 @@ class HeldGains:
     def _buffer(self, weight: QuantizedWeight, adapter: Adapter, math: Math) -> torch.Tensor:
         key = weight, math, id(adapter.A), id(adapter.B), id(adapter.magnitude)
         if key not in self._buffers:
-            compute = partial(ops.gains, weight, adapter, math, next_token=False)
+            compute = partial(ops.gains, weight, adapter, math)
             token = holder.set(None)
             try:
                 self._buffers[key] = compute().clone()

@@ -75,8 +75,8 @@ class Graphs(Installation):
             for part in plain:
                 if part.block in coming:
                     part.borrow_forward()
-        for workspace in self.training.workspaces.values():
-            workspace.begin_pass()
+        embeddings = (m for m in (module, *module.children()) if isinstance(m, nn.Embedding))
+        self.training.begin_pass(len(plain), max((m.num_embeddings for m in embeddings), default=0))
         for generation in self.generations:  # training needs the key-value cache's memory
             generation.make_room()
 

@@ -14,6 +14,7 @@ class Ledger:
         self.activity, self.unit, self.eager_unit = activity, unit, eager_unit
         self.captured = 0
         self.replayed = 0
+        self.recomputed = 0
         self.eager: Counter[str] = Counter()
 
     def describe(self) -> list[str]:
@@ -21,6 +22,9 @@ class Ledger:
             f"{_counted(count, self.eager_unit)} ran eagerly: {reason}"
             for reason, count in self.eager.most_common()
         ]
+        if self.recomputed:
+            calls = _counted(self.recomputed, self.unit)
+            lines.insert(0, f"{calls} recomputed, to stay within an eager step's memory")
         if self.replayed:
             replayed = _counted(self.replayed, self.unit)
             lines.insert(0, f"{replayed} replayed, {_counted(self.captured, 'capture')}")

@@ -30,6 +30,7 @@ _NOT_SETTINGS = (vars(nn.Module()).keys() - {"training"}) | {
     "_stacks",  # in the key of safeq's experts
     "generation_config",
     "hf_quantizer",
+    "merge_backup",  # on the host, for unmerging; no forward reads it
     "peft_config",
 }
 

@@ -1,5 +1,7 @@
 """A stand-in that replays its block, checkpointed or not, and falls back on the eager call."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,6 +15,7 @@ from safeq.graphs.arguments import Arguments, Signature
 from safeq.graphs.block import BlockGraphs
 from safeq.graphs.cache import GraphCache
 from safeq.graphs.ledger import Ledger, NotReplayable
+from safeq.graphs.overhead import Overhead
 from safeq.graphs.state import surroundings
 from safeq.graphs.workspace import Workspace
 from safeq.memory.keeping import Stash
@@ -30,9 +33,16 @@ class Training:
     def __init__(self) -> None:
         self.ledger = Ledger("training", "block call", "block call")
         self.workspaces: dict[torch.device, Workspace] = {}
+        self.begin_pass(blocks=0, vocabulary=0)
 
     def __getstate__(self) -> None:
         """A copy of the model captures its own graphs."""
+
+    def begin_pass(self, blocks: int, vocabulary: int) -> None:
+        self.overheads: dict[torch.device, Overhead]
+        self.overheads = defaultdict(partial(Overhead, blocks, vocabulary))
+        for workspace in self.workspaces.values():
+            workspace.begin_pass()
 
     def workspace(self, device: torch.device) -> Workspace:
         if device not in self.workspaces:
@@ -135,6 +145,7 @@ class _BlockCache:
             state = reader.state()
             key = surroundings(x.device), arguments.key, keeps
             capture = partial(BlockGraphs, reader, arguments, workspace, keeps)
+            captures = self.training.ledger.captured
             graphs = self.captured.fetch(state, key, capture)
             if arguments.length != x.shape[1]:
                 if graphs.hides_padding is None:
@@ -143,5 +154,12 @@ class _BlockCache:
                 self.pads = graphs.hides_padding
                 if not self.pads:  # every length gets its own graphs from now on
                     return self.replay(call, args, checkpointed, stash)
-            plan = function.Plan(graphs, reader, state.weights, checkpointed, stash)
+            keep = stash is not None and stash.kept
+            if not checkpointed:
+                # The later blocks' captures and checks will need room too.
+                shared = math.inf if self.training.ledger.captured > captures else workspace.nbytes
+                sizes = graphs.length, graphs.activation_bytes, shared
+                keep = self.training.overheads[x.device].lets_keep(x, *sizes)
+                self.training.ledger.recomputed += not keep
+            plan = function.Plan(graphs, reader, state.weights, checkpointed, keep, stash)
             return function.replay(plan, arguments)

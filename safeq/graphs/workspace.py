@@ -19,6 +19,7 @@ class Workspace:
         self.recorder = capture.recorder_for(device)
         self.lock = threading.RLock()
         self._device = device
+        self._storage_bytes = 0
         self._storage: dict[Hashable, torch.Tensor] = {}
         self._views: weakref.WeakValueDictionary[Hashable, torch.Tensor]
         self._views = weakref.WeakValueDictionary()
@@ -34,6 +35,7 @@ class Workspace:
                 capacity = max(size, 0 if storage is None else 2 * len(storage))
                 storage = torch.zeros(capacity, dtype=torch.uint8, device=self._device)
                 self._storage[role] = storage
+                self._storage_bytes += capacity
             view = self._views[key] = storage[:size].view(dtype).view(shape).data
         return view
 
@@ -44,6 +46,11 @@ class Workspace:
         if not (last and last[0] is static and last[1]() is tensor and last[2] == version):
             load_padded(static, tensor, extra.dims)
             self._loaded[extra.role] = static, weakref.ref(tensor), version
+
+    @property
+    def nbytes(self) -> int:
+        """At most: an outgrown storage goes with its last graph."""
+        return self._storage_bytes + self.recorder.pool_bytes
 
     def begin_pass(self) -> None:
         self._loaded.clear()

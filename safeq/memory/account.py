@@ -161,6 +161,8 @@ class Step:
         """Learn from the time since the last reading, and return how much more is in use."""
         before, now = self._reading, self._meter.read(self._share)
         self._reading, unread, self._unread = now, self._unread, 0
+        if now.excess and self._kept:
+            self._meter.release()
         if before is None or unread:
             return 0
         least, most = now.rise_since(before)

@@ -1,4 +1,4 @@
-"""The seam to a device's memory. A meter only reads: the user's peak statistics stay theirs."""
+"""The seam to a device's memory. It resets nothing: the user's peak statistics stay theirs."""
 
 import ctypes
 import math
@@ -27,6 +27,7 @@ class Reading(NamedTuple):
     peak: int  # the most ever used, unless the user has reset it
     turnover: float  # all that was ever allocated; NaN if unknown
     room: float  # left within the share
+    excess: float = 0  # what the allocator holds beyond the share, its cache included
 
     def rise_since(self, before: "Reading") -> tuple[float, float]:
         """The least and the most that use can have stood above `before`, at its highest."""
@@ -79,14 +80,17 @@ class CudaMeter(_Ceiling):
         super().__init__()
         self._device = device
         self._pools = (0, 0)  # how many segments had been made, and what graphs' pools then held
+        self._excess = 0.0
 
     def read(self, share: float) -> Reading:
         stats = torch.cuda.memory_stats_as_nested_dict(self._device)
         allocated = stats["allocated_bytes"]["all"]
         # A gap in a segment that is partly in use may be too small for the next tensor.
         gaps = stats["inactive_split_bytes"]["all"]["current"]
-        room = self._room(share, allocated["current"]) - gaps
-        return Reading(allocated["current"], allocated["peak"], allocated["allocated"], room)
+        used, room = allocated["current"], self._room(share, allocated["current"])
+        cached = stats["reserved_bytes"]["all"]["current"] - used - self._pools[1]
+        self._excess = max(cached - room, 0)
+        return Reading(used, allocated["peak"], allocated["allocated"], room - gaps, self._excess)
 
     def _measure_room(self, share: float) -> float:
         stats = torch.cuda.memory_stats_as_nested_dict(self._device)
@@ -99,7 +103,9 @@ class CudaMeter(_Ceiling):
         return ceiling - self._pools[1] - stats["allocated_bytes"]["all"]["current"]
 
     def release(self) -> None:
-        """The allocator gives up its cache by itself, before it would fail."""
+        """torch gives up its cache only when it needs memory itself, not when NCCL does."""
+        if self._excess:
+            torch.cuda.empty_cache()
 
 
 def idle_in_pools(index: int) -> int:
@@ -133,14 +139,17 @@ class HostMeter(_Ceiling):
         return Reading(used, peak or used, turnover, self._room(share, used))
 
     def _measure_room(self, share: float) -> float:
+        # DDP's ranks all see the same room at the same moment.
+        return self.room_within(share, ranks=int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
+
+    def room_within(self, share: float, ranks: int = 1) -> float:
         machine = psutil.virtual_memory()
         rooms = [machine.available - (1 - share) * machine.total]
         for limit, usage, statistics in self._groups:
             if (size := self._text(limit).strip()).isdigit():
                 cache = _field(self._text(statistics), "inactive_file ")
                 rooms.append(share * int(size) - int(self._text(usage) or 0) + cache)
-        # DDP's ranks all see the same room at the same moment.
-        room = min(rooms) / int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+        room = min(rooms) / ranks
         process = psutil.Process()
         if (addresses := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
             room = min(room, share * addresses - process.memory_info().vms)
@@ -176,6 +185,13 @@ class HostMeter(_Ceiling):
                 return file.read().decode(errors="replace")
         except OSError:
             return ""
+
+
+def host_free_bytes() -> int:
+    """What this process alone could still allocate, within a container's limits too."""
+    if sys.platform != "linux":
+        return psutil.virtual_memory().available
+    return int(HostMeter().room_within(1.0))
 
 
 def _field(text: str, name: str) -> int:

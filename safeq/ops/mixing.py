@@ -49,9 +49,10 @@ def mix(
 
     math, _ = dtypes_of(x.dtype, compute_dtype, factor_dtype, "cuda" if x.is_cuda else device.type)
     if in_torch:
-        dtype = math.adapter
-        if x.is_cpu:  # not all multiply 16 bits, and a joined product's sums round more often
-            dtype = torch.float64 if math.input == torch.float32 else torch.float32
+        dtype = torch.float32 if x.is_cpu else math.adapter  # not all CPUs multiply 16 bits
+        # A joined product's sums round more often than those of one narrow adapter.
+        if math.input == torch.float32 and (x.is_cpu or (x.is_cuda and differentiates)):
+            dtype = torch.float64
         y = (y + mixed_terms(x, resolved, owners, dtype).view(y.shape)).to(y.dtype)
     else:
         request = Rows("mix", device, n, y.dtype, math.adapter)

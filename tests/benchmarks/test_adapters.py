@@ -1,5 +1,9 @@
+import pytest
+
 from benchmarks import adapters
 from benchmarks.records import Run
+
+pytestmark = pytest.mark.slow
 
 
 def test_every_layer_case_is_checked_against_stock_and_timed(tmp_path, monkeypatch):
@@ -10,4 +14,5 @@ def test_every_layer_case_is_checked_against_stock_and_timed(tmp_path, monkeypat
     outcomes = Run.load(tmp_path / "run.json").outcomes
     for outcome, job in zip(outcomes, adapters.LAYER_JOBS, strict=True):
         assert len(outcome.records) == 4 and all(r.us > 0 for r in outcome.records.values())
-        assert 0 < outcome.records[f"safeq, {job.feature}"].error < 0.01
+        # On bitsandbytes' operators it may equal stock's to the bit. An unchecked one is None.
+        assert 0 <= outcome.records[f"safeq, {job.feature}"].error < 0.01

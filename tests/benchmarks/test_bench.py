@@ -9,6 +9,7 @@ from benchmarks.layers.bench import Bench
 from benchmarks.layers.cases import Case
 from benchmarks.layers.checks import WrongResult
 
+pytestmark = pytest.mark.slow
 TRAINING = Case.parse("training", "test 256>192 bias nf4 autocast r16 x256")
 
 

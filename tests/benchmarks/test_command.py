@@ -3,6 +3,7 @@ import pytest
 from benchmarks.__main__ import main
 from benchmarks.records import Run
 
+pytestmark = pytest.mark.slow
 LABEL = "test 128>128 nf4 bf16 r8 x2"
 
 

@@ -9,6 +9,7 @@ from benchmarks.layers.checks import WrongResult
 from benchmarks.layers.experts import ExpertBench
 from benchmarks.models.cases import MODELS
 
+pytestmark = pytest.mark.slow
 CASES = [
     Case.parse("experts-forward", "test 128>64 nf4 mixed r4 x1"),
     Case.parse("experts-training", "test 128>64 nf4 autocast r4 x9"),

@@ -7,6 +7,8 @@ from benchmarks.models import checkpoints
 from benchmarks.models.cases import Model
 from safeq.checkpoints.merging import merge_checkpoint
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_its_adapter_fits_its_base(packed, tmp_path):

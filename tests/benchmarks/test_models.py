@@ -11,6 +11,7 @@ from benchmarks.models.session import Session
 from benchmarks.workers import Failure
 from tests.graphs.conftest import graphs_on_any_device  # noqa: F401
 
+pytestmark = pytest.mark.slow
 TINY = dict(vocab_size=512, hidden_size=128, intermediate_size=256, num_hidden_layers=2)
 HEADS = dict(num_attention_heads=4, num_key_value_heads=2, head_dim=32)
 EXPERTS = dict(num_experts=12, moe_intermediate_size=64)
@@ -65,6 +66,7 @@ def test_what_has_no_figure_comes_first_and_a_failure_is_recorded(device, in_thi
     assert [(r.us, r.failure) for r in records.values()] == [(None, "a planted fault")] * 4
 
 
+@pytest.mark.gpu
 def test_the_graphs_contender_replays(device):
     activities = ["steps", "random_lengths", "tokens"]
     cases = [ModelCase(f"nf4 {a}", a, ("safeq+graphs",), 2, 24, 4) for a in activities]
@@ -75,15 +77,21 @@ def test_the_graphs_contender_replays(device):
     assert records["nf4 random_lengths", "safeq+graphs"].facts["steps"] == 4
 
 
+@pytest.mark.gpu
+def test_graphs_replay_without_checkpointing(device):
+    case = ModelCase("nf4 step", "steps", ("safeq+graphs+uncheckpointed",), 2, 24, 1)
+    [record] = run(device, case).values()
+    assert record.facts["graphs"] == ["training: 6 block calls replayed, 2 captures"]
+
+
 def test_each_option_takes_effect(device):
-    names = "safeq+int8+memory", "safeq+int8-backward", "safeq+graphs+uncheckpointed"
-    both, backward, graphs = run(device, ModelCase("nf4 step", "steps", names, 2, 24, 1)).values()
+    names = "safeq+int8+memory", "safeq+int8-backward"
+    both, backward = run(device, ModelCase("nf4 step", "steps", names, 2, 24, 1)).values()
     assert "kept 2 of 2 blocks" in both.facts["memory"][0]
     assert "matmul='int8':" in both.facts["matmul"][0]
     assert (
         "matmul='int8-backward':" in backward.facts["matmul"][0] and "memory" not in backward.facts
     )
-    assert graphs.facts["graphs"] == ["training: 6 block calls replayed, 2 captures"]
 
 
 @pytest.mark.parametrize("model", ["int8", "SmolLM2-fp32"])

@@ -5,6 +5,7 @@ import pytest
 from benchmarks import workers
 from benchmarks.workers import Failure, Worker
 
+pytestmark = pytest.mark.slow
 SERVICE = "tests.benchmarks.services:Unreliable"
 
 

@@ -21,7 +21,10 @@ while [ "$1" != -o ]; do [ "$1" = -MF ] && touch "$2"; shift; done
 touch "$2"
 """
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the kernels build only on Linux")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="the kernels build only on Linux"),
+]
 
 
 class Project:

@@ -7,6 +7,7 @@ import pytest
 
 from safeq.backends.cuda.tiles import TILINGS
 
+pytestmark = pytest.mark.slow
 extension = pytest.importorskip("safeq._C", reason="the CUDA kernels are not built")
 knobs = pytest.importorskip("triton.knobs", reason="cuobjdump comes with Triton")
 

@@ -6,6 +6,7 @@ from tests.builders import relative_error, token_batch
 from tests.experts.architectures import architectures, tiny_model
 from tests.experts.models import decoded, load, with_adapter
 
+pytestmark = pytest.mark.slow
 REQUIRED = {"qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3", "glm4_moe", "gemma4", "qwen3_next"}
 
 

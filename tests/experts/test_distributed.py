@@ -4,6 +4,8 @@ import pytest
 
 from tests.integration.test_distributed import run_workers
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):

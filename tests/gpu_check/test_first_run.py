@@ -8,7 +8,6 @@ import torch
 import safeq
 from safeq import backends, info
 from tests import builders
-from tests.graphs.conftest import graphs_on_any_device  # noqa: F401
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 NATIVE = DEVICE.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -43,7 +42,8 @@ def learn_and_recite(kind, checkpointing=True, **options):
     return report
 
 
-@pytest.mark.skipif(DEVICE.type == "cpu" or torch.version.hip, reason="needs an NVIDIA GPU")
+@pytest.mark.gpu
+@pytest.mark.skipif(bool(torch.version.hip), reason="needs an NVIDIA GPU")
 @pytest.mark.parametrize("backend", ["cuda", "triton"])
 def test_a_card_with_kernels_gets_them(backend):
     """Otherwise kernels that do not load would pass every other check, on the next backend."""
@@ -67,6 +67,7 @@ def test_a_backend_passes_its_self_tests_and_learns(backend):
     assert backends.set_aside() == before
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"checkpointing": False}, {"memory": 1.0}], ids=str)
 def test_it_learns_and_recites_under_graphs(options):
     notes = learn_and_recite("nf4_nested", graphs=True, **options).notes

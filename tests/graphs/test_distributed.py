@@ -6,7 +6,7 @@ from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from safeq.graphs import capture
+from tests import virtual_gpu
 from tests.builders import relative_error
 from tests.graphs.models import (
     ROUNDING,
@@ -18,8 +18,8 @@ from tests.graphs.models import (
     pair,
     training_of,
 )
-from tests.graphs.stand_in import TapeRecorder
-from tests.memory import ranks
+
+pytestmark = pytest.mark.gpu
 
 
 def accumulate_under_ddp(models, device, rank):
@@ -40,8 +40,7 @@ def accumulate_under_ddp(models, device, rank):
 
 
 def run_rank(rank, rendezvous):
-    capture.recorder_for = TapeRecorder
-    device = torch.device("cpu")
+    device = torch.device("cuda", 0)  # gloo, unlike NCCL, lets ranks share a card
     models = pair(device)  # first, since only rank 0 of a group writes a checkpoint
     distributed.init_process_group("gloo", rendezvous, rank=rank, world_size=2)
     ours = accumulate_under_ddp(models, device, rank)
@@ -49,20 +48,17 @@ def run_rank(rank, rendezvous):
     distributed.broadcast(first, 0)
     assert torch.equal(ours, first)
     accumulate_under_ddp(pair(device, checkpointing=False), device, rank)
-    for reentrant in (False, True):  # the memory budget's, which share these processes' start-up
-        ranks.check_ddp_where_one_rank_has_room(rank, reentrant)
-    ranks.check_fsdp_recomputes()
     distributed.destroy_process_group()
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the one-rank test covers real graphs")
+@pytest.mark.slow
 def test_ddp_over_two_processes(tmp_path):
     torch.multiprocessing.spawn(run_rank, (f"file://{tmp_path}/rendezvous",), nprocs=2)
 
 
 @pytest.fixture
 def one_rank(device, tmp_path):
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    backend = "gloo" if virtual_gpu.MODE else "nccl"
     distributed.init_process_group(backend, f"file://{tmp_path}/rendezvous", rank=0, world_size=1)
     yield
     distributed.destroy_process_group()

@@ -16,6 +16,7 @@ from tests.graphs.models import (
     training_of,
 )
 
+pytestmark = pytest.mark.gpu
 DORA = dict(use_dora=True)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import safeq
-from safeq.backends import dispatcher
+from safeq.backends.profile import profile_of
 from tests.builders import with_lora
 from tests.experts.models import STACKS, dense_model, load
 from tests.graphs.models import (
@@ -18,15 +18,15 @@ from tests.graphs.models import (
     prompt,
     training_of,
 )
-from tests.graphs.stand_in import as_one_kernel
+
+pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("experts")
     # In float32, a GPU's grouped kernels take only 8 rows an expert, and a padded batch has 224.
-    count = 32 if torch.cuda.is_available() else 4
-    sizes = dict(num_hidden_layers=1, num_local_experts=count, moe_intermediate_size=64)
+    sizes = dict(num_hidden_layers=1, num_local_experts=32, moe_intermediate_size=64)
     dense_model(**sizes).save_pretrained(folder)
     return folder
 
@@ -46,20 +46,9 @@ def models(folder, device):
 
 
 @pytest.fixture
-def routing_on_the_device(device, monkeypatch):
-    """A GPU's grouped kernels read the routing themselves. Here each such launch counts as one."""
-    if device.type == "cuda":
-        return
-    if reason := dispatcher.availability(device)["cpu"]:
-        pytest.skip(reason)
-    bind = dispatcher._bind
-
-    def bind_as_on_a_gpu(name, spec, variant):
-        launch = bind(name, spec, variant)
-        return as_one_kernel(launch) if getattr(spec, "groups", None) else launch
-
-    for name, value in dict(_bind=bind_as_on_a_gpu, plans={}, _kernels={}).items():
-        monkeypatch.setattr(dispatcher, name, value)
+def routing_on_the_device(device):
+    if reason := profile_of(device).unsupported_gpu:
+        pytest.skip(f"experts are routed on the host, since {reason}")
 
 
 @pytest.mark.parametrize("checkpointing", [True, False])

@@ -9,7 +9,6 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import safeq
 from safeq.graphs import capture, training
-from safeq.graphs.capture import recorder_for
 from tests.graphs.models import (
     assert_eager,
     assert_same_step,
@@ -22,6 +21,8 @@ from tests.graphs.models import (
     training_of,
 )
 from tests.memory.jobs import tally_of
+
+pytestmark = pytest.mark.gpu
 
 
 class Routed(torch.nn.Module):
@@ -229,7 +230,7 @@ def test_a_decode_graph_that_disagrees_with_eager_is_not_used(device, monkeypatc
 
 @pytest.mark.parametrize("failures", [1, 2])
 def test_a_capture_that_runs_out_of_memory_is_tried_once_more(device, monkeypatch, failures):
-    recorder = type(capture.recorder_for(torch.ones(1, device=device).device))
+    recorder = capture.Recorder
     errors = [torch.OutOfMemoryError("no room")] * failures
 
     def failing(*args, original=recorder.capture):
@@ -250,15 +251,3 @@ def test_the_users_own_error_passes_through(device):
     with pytest.raises(ZeroDivisionError):
         model(**padded_batch(device, (20, 9)))
     assert all(type(p) is torch.nn.Parameter for p in model.parameters() if p.requires_grad)
-
-
-def test_without_a_gpu_the_report_says_so(monkeypatch):
-    monkeypatch.setattr(capture, "recorder_for", recorder_for)
-    device = torch.device("cpu")
-    models = pair(device)
-    report = safeq.patch(models[1], graphs=True)
-    assert "training: runs eagerly while the model is not on a CUDA device" in str(report)
-    assert_same_step(*models, padded_batch(device, (20, 9)), tolerance=0)
-    assert_same_text(*(model.eval() for model in models), prompt(device))
-    assert "2 block calls ran eagerly: the model is on cpu" in str(report)
-    assert_eager(generation_of(models[1]), "graphs need a CUDA device")

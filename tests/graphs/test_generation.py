@@ -22,6 +22,8 @@ from tests.graphs.models import (
     step,
 )
 
+pytestmark = pytest.mark.gpu
+
 
 def evaluating(device, *args, **options):
     return [model.eval() for model in pair(device, *args, **options)]

@@ -31,6 +31,7 @@ from tests.graphs.models import (
     training_of,
 )
 
+pytestmark = pytest.mark.gpu
 GAIN = 1.0
 settings = types.ModuleType("settings")
 eps = numpy.ones(1)  # a notebook's leftover, with the name of an attribute

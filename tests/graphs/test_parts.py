@@ -1,6 +1,6 @@
 """Buckets, padding, shared buffers, and the capture seam's contract."""
 
-from unittest import mock
+import contextlib
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ from safeq.graphs.buckets import cache_length, training_length
 from safeq.graphs.host_access import refusing_host_access
 from safeq.graphs.ledger import NotReplayable
 from safeq.graphs.workspace import Workspace
+from tests.memory.counting import allocator_limited_to
 
 
 @pytest.mark.parametrize(("bucket", "waste"), [(training_length, 1 / 8), (cache_length, 1 / 4)])
@@ -34,7 +35,7 @@ def test_a_padded_mask_hides_padding_even_from_a_fully_masked_row():
     assert weights.isfinite().all()
 
 
-@pytest.fixture
+@pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu)])
 def ones(device):
     return torch.ones(4, device=device)
 
@@ -94,9 +95,12 @@ ON_THE_DEVICE = {
     "counted repeats": lambda x: x.repeat_interleave(x.long(), output_size=4),
     "scalar": lambda x: x * torch.tensor(2.0),
 }
+MARKS = {"checked algebra": pytest.mark.real_gpu("cuSOLVER is not imitated")}
 
 
-@pytest.mark.parametrize("name", THROUGH_THE_HOST)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=MARKS.get(n, ())) for n in THROUGH_THE_HOST]
+)
 def test_host_access_is_found_before_a_capture_meets_it(ones, name):
     with pytest.raises(NotReplayable, match="through the host"), refusing_host_access(ones.device):
         THROUGH_THE_HOST[name](ones)
@@ -120,25 +124,31 @@ def test_what_the_host_draws_or_lists_is_found():
         torch.empty(4, device=device)[[0, 2]]
 
 
-def test_each_recorder_creates_a_stream_of_its_own(monkeypatch):
-    handles, flags = iter([11, 12]), []
-
-    def create(handle, flag):
-        handle._obj.value = next(handles, 0)
-        flags.append(flag)
-        return 0 if handle._obj.value else 2
-
-    monkeypatch.setattr(capture, "_stream_creator", lambda: create)
-    monkeypatch.setattr(torch, "cuda", mock.MagicMock(ExternalStream=lambda handle, _: handle))
-    device = torch.device("cuda", 0)
-    assert [capture.Recorder(device)._stream for _ in range(2)] == [11, 12] and flags == [1, 1]
+def test_a_stream_that_the_driver_refuses_is_a_reason(ones, monkeypatch):
+    monkeypatch.setattr(capture, "_stream_creator", lambda: lambda handle, flags: 2)
     with pytest.raises(NotReplayable, match="cannot create a stream"):
-        capture.Recorder(device)
+        capture.Recorder(ones.device)
 
 
 def test_a_capture_works_after_one_that_raised(ones):
     recorder = capture.recorder_for(ones.device)
     with pytest.raises(ZeroDivisionError):
         recorder.capture(lambda: (ones + 1, 1 / 0))
+    recorder.capture(lambda: ones.add_(1)).replay()
+    assert ones.tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_capture_works_after_one_that_found_no_memory_to_begin(ones, is_first):
+    recorder = capture.recorder_for(ones.device)
+    if not is_first:
+        recorder.capture(ones.clone)
+    with allocator_limited_to(0), pytest.raises(torch.OutOfMemoryError):
+        ballast = []
+        with contextlib.suppress(torch.OutOfMemoryError), recorder.aside():
+            while True:  # takes what this stream has cached
+                ballast.append(torch.empty(1, device=ones.device))
+        recorder.capture(lambda: ones.new_empty(2**22))
+    assert torch.rand(4, device=ones.device).isfinite().all()
     recorder.capture(lambda: ones.add_(1)).replay()
     assert ones.tolist() == [2] * 4

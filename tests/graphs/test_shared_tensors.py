@@ -17,6 +17,8 @@ from tests.graphs.models import (
     training_of,
 )
 
+pytestmark = pytest.mark.gpu
+
 
 @pytest.mark.parametrize("checkpointing", [True, False])
 def test_gemma_4(device, repeatable, checkpointing):

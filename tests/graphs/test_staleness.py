@@ -28,6 +28,8 @@ from tests.graphs.models import (
     training_of,
 )
 
+pytestmark = pytest.mark.gpu
+
 
 def projection(model):
     return blocks(model)[1].mlp.down_proj
@@ -225,7 +227,7 @@ def test_the_store_is_bounded_and_does_not_thrash(device, monkeypatch):
 
 @pytest.fixture
 def live_graphs(device, monkeypatch):
-    alive, recorder = weakref.WeakSet(), type(capture.recorder_for(torch.ones(1).to(device).device))
+    alive, recorder = weakref.WeakSet(), capture.Recorder
 
     def tracked(*args, original=recorder.capture):
         graph = original(*args)

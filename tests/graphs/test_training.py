@@ -20,6 +20,8 @@ from tests.graphs.models import (
     training_of,
 )
 
+pytestmark = pytest.mark.gpu
+
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_lengths_share_a_bucket_that_does_not_show(device, family):
@@ -152,7 +154,6 @@ def test_an_unmodified_trainer_follows_the_eager_curve(device, tmp_path):
             save_strategy="no",
             report_to=[],
             disable_tqdm=True,
-            use_cpu=device.type == "cpu",
         )
         trainer = transformers.Trainer(model, arguments, collate, data, data[:2])
         trainer.train()

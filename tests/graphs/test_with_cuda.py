@@ -17,7 +17,7 @@ from tests.graphs.models import (
     training_of,
 )
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 
 def test_the_capture_stream_is_not_one_of_torchs(device):

@@ -31,6 +31,8 @@ from tests.graphs.models import (
 )
 from tests.graphs.test_fallbacks import Smuggling
 
+pytestmark = pytest.mark.gpu
+
 
 def one_block(device, family="llama", **options):
     return pair(device, family, checkpointing=False, **{"num_hidden_layers": 1} | options)
@@ -58,7 +60,7 @@ def test_gradients_equal_eager_bit_for_bit_with_dropout(device, repeatable, use_
 
 
 def test_each_graph_runs_once_in_a_step(device, monkeypatch):
-    recorder, replays = type(capture.recorder_for(torch.ones(1, device=device).device)), []
+    recorder, replays = capture.Recorder, []
 
     class Counted:
         def __init__(self, *args, original=recorder.capture):

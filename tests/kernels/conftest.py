@@ -3,8 +3,7 @@ import torch
 
 import safeq
 from safeq import backends
-from safeq.backends import cpu, cuda, dispatcher
-from safeq.backends.dispatch import Dispatcher
+from safeq.backends import cpu, cuda
 from tests import emulator
 from tests.kernels.oracle import MANY
 
@@ -34,14 +33,6 @@ class Backend:
             adapter = float32 or self.leaves_some_to_torch
             allowed = {"project", "outer", "expand"} if adapter else set()
             assert {kernel for kernel, name in self.launched if name == "torch"} <= allowed
-
-
-@pytest.fixture
-def fresh_dispatcher(monkeypatch):
-    """The dispatcher, as if it had seen nothing yet."""
-    monkeypatch.delenv("SAFEQ_BACKEND", raising=False)
-    monkeypatch.setattr(dispatcher, "__dict__", vars(Dispatcher()))
-    return dispatcher
 
 
 @pytest.fixture

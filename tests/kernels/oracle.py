@@ -71,3 +71,9 @@ class Case:
             assert relative_error(got, exact) <= max(
                 1.5 * relative_error(theirs, exact), epsilon
             ), name
+
+
+def on_the_cpu(weight):
+    """For safeq's own oracle, which runs only there."""
+    tensors = weight.data, weight.scales, weight.tables
+    return QuantizedWeight(weight.format, *(t if t is None else t.cpu() for t in tensors))

@@ -12,6 +12,7 @@ from tests import emulator
 from tests.kernels.cards import NVIDIA, profile
 from tests.kernels.workloads import chosen_variants
 
+pytestmark = pytest.mark.slow
 WITH_OWN_KERNELS = [card for card in NVIDIA if profile(card).unsupported_gpu is None]
 
 

@@ -14,6 +14,7 @@ import array, itertools, sys
 sys.path.insert(0, sys.argv[1])
 import _cpu
 
+pytestmark = pytest.mark.slow
 assert _cpu.instruction_sets() == ["AVX2"]
 try:
     _cpu.select("AVX512-BF16")

@@ -13,8 +13,7 @@ from safeq.backends.samples import Samples
 from safeq.backends.specs import Math, WeightSpec
 from safeq.backends.triton import rotated_tuning
 from safeq.weights import Format
-from tests.builders import relative_error
-from tests.kernels import simulation
+from tests.builders import autocast_as_on_cuda, relative_error
 from tests.kernels.oracle import Case
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -130,7 +129,7 @@ def test_only_the_frozen_product_loses_accuracy(run, device, kind, adapter_dtype
 def test_other_dtypes_and_autocast(dtype, autocast):
     case = Case("nf4", "cpu", dtype=dtype)
     x = case.input(20)
-    with simulation.autocast(autocast), backends.record() as launched:
+    with autocast_as_on_cuda("cpu", autocast), backends.record() as launched:
         usual, y = case.ours(x), case.ours(x, matmul="int8")
     *found, dy = case.results(lambda x: y, x)
     assert ("multiply_int8", "torch") in launched and y.dtype == usual.dtype

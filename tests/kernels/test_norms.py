@@ -29,7 +29,7 @@ def norms_and_exact(form, dtype, rank, device, change=lambda adapter, weight: ad
         found.append((operands["weight"], change(operands["adapter"], operands["weight"])))
     (weight, adapter), on_cpu = found
     adapter = adapter._replace(magnitude=torch.ones(form.out_features, device=device))
-    return 1 / ops.gains(weight, adapter, Math.uniform(dtype), False), oracle.norms(spec, *on_cpu)
+    return 1 / ops.gains(weight, adapter, Math.uniform(dtype)), oracle.norms(spec, *on_cpu)
 
 
 @pytest.mark.parametrize(

@@ -10,14 +10,18 @@ import safeq
 from safeq import backends, ops
 from safeq.adapter import Adapter
 from safeq.weights import Format, QuantizedWeight
+from tests import virtual_gpu
 from tests.builders import relative_error
 from tests.kernels.oracle import MANY, Case
 from tests.kernels.test_groups import CHOICES, EXPERTS, Stack
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)
+REPEATS = 5 if virtual_gpu.MODE else 200  # a virtual device has no races that repeating would find
+at_real_sizes = pytest.mark.real_gpu("the emulator would take hours at these sizes")
 
 
+@at_real_sizes
 @pytest.mark.parametrize("name", ["cuda", "triton"])
 @pytest.mark.parametrize("kind", ["nf4_nested", "int8"])
 def test_a_huge_weight(name, kind):
@@ -47,6 +51,7 @@ def test_a_huge_weight(name, kind):
     assert "torch" not in dict(launched).values()
 
 
+@at_real_sizes
 @pytest.mark.parametrize("shape", [(4096, 128), (128, 4096)], ids=str)
 def test_a_huge_batch(shape):
     """More than 2^31 activations, of which only the last rows are not zero."""
@@ -79,7 +84,7 @@ def test_a_side_stream(backend, rows):
 def test_two_threads():
     def repeats(case, x, want):
         with torch.cuda.stream(torch.cuda.Stream()):
-            return all(torch.equal(case.ours(x), want) for _ in range(200))
+            return all(torch.equal(case.ours(x), want) for _ in range(REPEATS))
 
     cases = [Case("nf4_nested", GPU, dtype=torch.bfloat16), Case("int8", GPU, shape=(256, 512))]
     inputs = [case.input(rows) for case, rows in zip(cases, (3, 100), strict=True)]
@@ -89,6 +94,7 @@ def test_two_threads():
         assert all(pool.map(repeats, cases, inputs, wanted))
 
 
+@pytest.mark.real_gpu("virtual kernels never overlap")
 @pytest.mark.parametrize("rows", [1, 16, 40, 256, 600])
 @pytest.mark.parametrize("rank", [0, 16])
 def test_a_chain_of_overlapping_kernels_replays_exactly(rows, rank):
@@ -132,7 +138,7 @@ def test_experts_replay_under_new_routings(tokens, transposed):
         with backends.record() as launched, torch.cuda.graph(graph):
             out = stack.ours(x, choices)
         assert (("multiply", "cuda") if fused else ("scatter", "triton")) in launched
-        for experts in (EXPERTS, 2) * 5:
+        for experts in (EXPERTS, 2) * (REPEATS // 40 or 1):
             choices.copy_(routing(experts))
             x.normal_()
             graph.replay()
@@ -161,6 +167,7 @@ def test_nothing_synchronizes_or_stays_allocated():
     assert torch.cuda.memory_allocated() == before
 
 
+@at_real_sizes
 @pytest.mark.parametrize(
     "shape", [(4096, 4096), (14336, 4096), (1024, 4096), (4096, 14336)], ids=str
 )

@@ -11,23 +11,21 @@ from safeq import backends, ops
 from safeq.backends import cuda, dispatcher, rotation
 from safeq.ops import planning, racing
 from tests.builders import relative_error
-from tests.kernels import simulation
 from tests.kernels.oracle import Case
 
+pytestmark = pytest.mark.gpu
 LONG = 100
 IN_INT8 = ("multiply_int8", "triton")
 
 
 @pytest.fixture
 def case(device, fresh_dispatcher, monkeypatch):
+    if reason := backends.availability(device)["triton"]:
+        pytest.skip(reason)
     monkeypatch.setattr(cuda.tuning, "MOST_ROWS", 64)  # so that fewer rows are many
     case = Case("nf4", device, shape=(64, 128), adapter_dtype=torch.float16)
     case.int8 = partial(case.ours, matmul="int8")
-    if device.type == "cuda":
-        yield case
-    else:
-        with simulation.simulated("A100"):
-            yield case
+    return case
 
 
 @pytest.fixture
@@ -105,11 +103,11 @@ def test_a_sum_that_could_overflow_stays_in_16_bits(case, monkeypatch):
     assert "could overflow int32" in next(ops.verdicts({case.weight.format}))
 
 
-def test_a_card_without_tritons_kernels_stays_in_16_bits():
-    case = Case("nf4", "cpu")
+@pytest.mark.virtual_gpu
+def test_a_card_without_tritons_kernels_stays_in_16_bits(on_card, fresh_dispatcher):
+    case = Case("nf4", device := on_card("T4"))
     x = case.input(LONG)
-    with simulation.simulated("T4"):
-        assert torch.equal(case.ours(x, matmul="int8"), case.ours(x))
-        assert list(ops.verdicts({case.weight.format})) == [
-            "192>128 forward on cpu: stays in float16 (Triton's int8 kernels do not run there)"
-        ]
+    assert torch.equal(case.ours(x, matmul="int8"), case.ours(x))
+    assert list(ops.verdicts({case.weight.format})) == [
+        f"192>128 forward on {device}: stays in float16 (Triton's int8 kernels do not run there)"
+    ]

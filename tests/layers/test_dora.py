@@ -12,8 +12,14 @@ from torch.utils.flop_counter import FlopCounterMode
 import safeq
 from safeq import backends, dropout
 from safeq.nn import replay_key
-from tests.builders import quantized_layer, relative_error, tiny_llama, token_batch, with_lora
-from tests.kernels import simulation
+from tests.builders import (
+    autocast_as_on_cuda,
+    quantized_layer,
+    relative_error,
+    tiny_llama,
+    token_batch,
+    with_lora,
+)
 from tests.layers.paths import assert_exact, inputs, operations, projection, run
 from tests.layers.twins import DORA, Twins, adapted, floats, results
 
@@ -39,12 +45,12 @@ def test_the_output_and_every_gradient(device, kind, dtype, rows):
     assert torch.equal(unrecorded, twins.ours(x))
 
 
+@pytest.mark.virtual_gpu
 @pytest.mark.parametrize("card", ["T4", "A100"])
 @pytest.mark.parametrize("kind", ["nf4_nested", "int8"])
-def test_on_a_card(device, card, kind):
-    if device.type == "cuda":
-        pytest.skip("a real card is tested as it is")
-    with simulation.simulated(card), backends.record() as launched:
+def test_on_a_card(on_card, card, kind):
+    device = on_card(card)
+    with backends.record() as launched:
         for rows in (3, 70):
             twins = Twins(kind, device, [DORA], FP16)
             twins.assert_accurate(twins.input(1, rows))
@@ -161,7 +167,7 @@ def test_autocast_gives_pefts_dtype(device, dtype):
     def call(model, x):
         if model is twins.exact:
             return model(x)
-        with torch.autocast("cuda", BF16) if x.is_cuda else simulation.autocast(BF16):
+        with autocast_as_on_cuda(device, BF16):
             return model(x)
 
     for rows in (4, 100):

@@ -16,7 +16,6 @@ from safeq import backends, ops
 from safeq.backends import torch_adapters
 from safeq.graphs.host_access import refusing_host_access
 from tests.builders import relative_error, tiny_llama, token_batch, with_lora
-from tests.kernels import simulation
 from tests.layers.paths import assert_as_accurate, projection, randomize, run
 from tests.layers.twins import DORA, Twins, floats
 
@@ -92,13 +91,11 @@ def test_changes_take_effect(device):
             assert_accurate(twins, twins.input(7, 2), NAMES[::-1])
 
 
-@pytest.mark.parametrize("card", ["T4", "A100"])
-def test_a_card_neither_waits_nor_copies_from_the_host(device, card):
-    if device.type == "cuda":
-        pytest.skip("a real card is tested as it is")
+@pytest.mark.gpu
+def test_a_gpu_neither_waits_nor_copies_from_the_host(device):
     twins = mixed("nf4_nested", device, dtype=FP16)
     x = twins.input(7, 1)
-    with simulation.simulated(card), torch.no_grad():
+    with torch.no_grad():
         assert assert_accurate(twins, x) == "torch"
         misses = torch_adapters._kept_shares.cache_info().misses
         twins.ours(x, adapter_names=NAMES)

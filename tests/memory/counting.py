@@ -1,6 +1,7 @@
-"""A meter that counts the bytes of live tensors, and refuses an allocation past its limit."""
+"""Limits on memory: a meter that counts live tensors to the byte, and CUDA's own allocator."""
 
 import contextlib
+import gc
 import math
 import weakref
 from unittest import mock
@@ -74,3 +75,15 @@ def metered(meter):
         meter if isinstance(meter, CountingMeter) else contextlib.nullcontext(),
     ):
         yield meter
+
+
+@contextlib.contextmanager
+def allocator_limited_to(size):
+    """torch may reserve this many bytes on the current GPU. Its cache starts empty."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(size / torch.cuda.mem_get_info()[1])
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -15,7 +15,6 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import safeq
 from safeq import private
-from safeq.graphs import capture
 from safeq.memory import meters
 from tests.builders import lora_model
 from tests.graphs.models import (
@@ -32,7 +31,6 @@ from tests.graphs.models import (
     step,
     training_of,
 )
-from tests.graphs.stand_in import TapeRecorder
 from tests.integration.test_training import learned, make_trainer
 from tests.memory.counting import FixedMeter, metered
 from tests.memory.jobs import loss_of, model_with, tally_of, train
@@ -205,10 +203,9 @@ def test_check_tries_a_step_through_the_budget(device):
     assert train(model, [20, 20])[0][1] == 0
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_with_graphs(device, meter, monkeypatch, reentrant):
-    if device.type != "cuda":
-        monkeypatch.setattr(capture, "recorder_for", TapeRecorder)
+def test_with_graphs(device, meter, reentrant):
     full, model = (
         model_with(device, memory, graphs=True, reentrant=reentrant, **DROPOUT)
         for memory in (None, 0.9)
@@ -255,10 +252,8 @@ def as_a_trainers(module, wrapper, wrapped):
     return functools.wraps(wrapped)(twin)
 
 
-@pytest.mark.parametrize("graphs", [False, True])
-def test_trainers_that_wrap_torchs_checkpoint(device, monkeypatch, graphs):
-    if device.type != "cuda":
-        monkeypatch.setattr(capture, "recorder_for", TapeRecorder)
+@pytest.mark.parametrize("graphs", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_trainers_that_wrap_torchs_checkpoint(device, graphs):
     plain = torch.utils.checkpoint.checkpoint
 
     def always_reentrant(*args, **options):

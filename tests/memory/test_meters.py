@@ -4,14 +4,14 @@ import math
 import mmap
 import sys
 from types import SimpleNamespace
-from unittest import mock
 
 import psutil
 import pytest
 import torch
 
 from safeq.memory import meters
-from safeq.memory.meters import CudaMeter, HostMeter, Reading
+from safeq.memory.meters import HostMeter, Reading
+from tests.memory.counting import allocator_limited_to
 from tests.memory.jobs import model_with, train
 
 MIB, GIB = 2**20, 2**30
@@ -77,27 +77,6 @@ def test_a_containers_limit_counts_and_ranks_divide_the_room(tmp_path, monkeypat
     assert HostMeter(tmp_path).read(0.9).room == pytest.approx(room / 2)
 
 
-@pytest.mark.parametrize(
-    ("fraction", "room"), [(1.0, 90 - 10 - 20 - 3 - 4), (0.5, 45 - 20 - 3 - 4)]
-)
-def test_the_cuda_meter_counts_other_processes_gaps_and_graphs(monkeypatch, fraction, room):
-    cuda = mock.create_autospec(torch.cuda)
-    cuda.mem_get_info.return_value = 60, 100
-    cuda.get_per_process_memory_fraction.return_value = fraction
-    cuda.memory_stats_as_nested_dict.return_value = {
-        "allocated_bytes": {"all": dict(current=20, peak=25, allocated=500)},
-        "reserved_bytes": {"all": dict(current=30, allocated=30, freed=0)},
-        "inactive_split_bytes": {"all": dict(current=3)},
-    }
-    cuda.memory_snapshot.return_value = [
-        dict(device=device, segment_pool_id=pool, total_size=5, allocated_size=1)
-        for device, pool in [(0, (0, 0)), (0, (0, 1)), (1, (0, 1))]
-    ]
-    monkeypatch.setattr(torch, "cuda", cuda)
-    assert CudaMeter(torch.device("cuda", 0)).read(0.9) == (20, 25, 500, pytest.approx(room))
-    assert not [call for call in cuda.mock_calls if "reset" in call[0] or "empty" in call[0]]
-
-
 def test_a_device_of_another_kind_is_named():
     with pytest.raises(meters.Unmetered, match="memory of mps"):
         meters.meter_for(torch.device("mps"))
@@ -109,7 +88,7 @@ def test_the_devices_own_meter_keeps_a_small_model_and_heeds_a_small_share(devic
     assert train(model_with(device, 1e-6), [20, 20])[0] == [2, 2]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_a_gpu_under_a_limit_of_its_allocator(device):
     options = dict(num_hidden_layers=16, attn_implementation="eager", max_position_embeddings=4096)
     lengths = [100, 100, 2000, 2000, 600, 600]
@@ -117,11 +96,7 @@ def test_a_gpu_under_a_limit_of_its_allocator(device):
     torch.cuda.reset_peak_memory_stats()
     _, expected = train(model_with(device, None, **options), lengths)
     limit, peak = 2.5 * torch.cuda.max_memory_reserved(), torch.cuda.max_memory_allocated()
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
-    try:
+    with allocator_limited_to(limit):
         recomputed, found = train(model_with(device, 0.9, **options), lengths)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
     assert torch.equal(found, expected) and torch.cuda.max_memory_allocated() >= peak
     assert recomputed[1] == 0 and recomputed[3] > 0 and recomputed[5] < 16

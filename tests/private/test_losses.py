@@ -1,7 +1,6 @@
 """A private name that goes takes only its own features with it, and is named."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -46,7 +45,6 @@ def outcomes(tmp_path_factory):
     worker = subprocess.run(
         [sys.executable, "-m", "tests.private.worker", tmp_path_factory.mktemp("files"), *LOSSES],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},  # CUDA does not survive a fork
         capture_output=True,
         text=True,
     )
@@ -54,6 +52,7 @@ def outcomes(tmp_path_factory):
     return json.loads(worker.stdout.splitlines()[-1])
 
 
+@pytest.mark.virtual_gpu
 @pytest.mark.parametrize("name", LOSSES)
 def test_only_its_features_go(outcomes, name):
     refused, reported = outcomes[name]

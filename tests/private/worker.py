@@ -98,16 +98,14 @@ def experts(safeq):
 
 
 def graphs(safeq):
-    from safeq.graphs import capture
-    from tests.graphs import models, stand_in
+    from tests.graphs import models
 
-    capture.recorder_for = stand_in.TapeRecorder
-    eager, model = copy.deepcopy(LLAMA), copy.deepcopy(LLAMA)
+    eager, model = (copy.deepcopy(LLAMA).cuda() for _ in range(2))
     for each in eager, model:
         safeq.patch(each, graphs=each is model)
         each.train().gradient_checkpointing_enable({"use_reentrant": False})
-    models.assert_same_step(eager, model, BATCH)
-    models.assert_same_text(eager.eval(), model.eval(), models.prompt("cpu"), max_new_tokens=3)
+    models.assert_same_step(eager, model, builders.token_batch("cuda"))
+    models.assert_same_text(eager.eval(), model.eval(), models.prompt("cuda"), max_new_tokens=3)
     ledgers = models.training_of(model), models.generation_of(model)
     if reasons := [reason for ledger in ledgers for reason in ledger.eager]:
         assert not any(ledger.replayed for ledger in ledgers)
@@ -164,6 +162,8 @@ for stack in "gate_up_proj", "down_proj":
     replace_parameter_4bit(EXPERTS, stack)
 ROUTED = torch.randn(2, 64), torch.tensor([[0], [1]]), torch.ones(2, 1)
 
+torch.cuda.init()
+torch.cuda._is_in_bad_fork = lambda: False  # a virtual device survives a fork
 assert "safeq" not in sys.modules
 with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
     print(json.dumps(dict(zip(NAMES, pool.map(outcomes, NAMES, chunksize=1), strict=True))))

@@ -1,5 +1,6 @@
-"""What each of two ranks checks, in the processes of tests/graphs/test_distributed.py."""
+"""The budget over two processes."""
 
+import pytest
 import torch
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
@@ -37,3 +38,17 @@ def check_fsdp_recomputes():
         fully_shard(block, mesh=mesh, ignored_params=frozen)
     model(**padded_batch(CPU, (20, 9))).loss.backward()
     assert tally_of(model).refused == {"the block is sharded over several processes": 2}
+
+
+def run_rank(rank, rendezvous):
+    model_with(CPU, None)  # first, since only rank 0 of a group writes a checkpoint
+    distributed.init_process_group("gloo", rendezvous, rank=rank, world_size=2)
+    for reentrant in (False, True):
+        check_ddp_where_one_rank_has_room(rank, reentrant)
+    check_fsdp_recomputes()
+    distributed.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_ddp_and_fsdp(tmp_path):
+    torch.multiprocessing.spawn(run_rank, (f"file://{tmp_path}/rendezvous",), nprocs=2)

@@ -1,0 +1,1 @@
+"""`make costs`: launches, waits and memory of models at full size, on a virtual H100."""
