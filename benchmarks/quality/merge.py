@@ -19,7 +19,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 import safeq
-from benchmarks.quality import finetune
+from benchmarks.quality import finetune, weak_merge
 from benchmarks.records import RESULTS, describe_machine
 from safeq.weights import quantized_layers
 
@@ -97,21 +97,11 @@ def measure(tuned: Any, name: str, rows: Tensor) -> dict[str, dict[str, Any]]:
     return results
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.quality.merge", description=__doc__)
-    parser.add_argument("--model", default=finetune.MODEL, help="default: %(default)s")
-    parser.add_argument("--steps", type=int, default=200, help="default: %(default)s")
-    parser.add_argument("--output", type=Path, default=RESULTS / "quality" / "merge.json")
-    options = parser.parse_args()
-    warnings.filterwarnings("ignore", ".*rounding errors")  # peft's, for each layer
-    text = finetune.Text.of_python_manual(options.model, CPU)
-    tuned = finetune.adapted(options.model, CPU)
-    finetune.train(tuned, text, options.steps)
-    found = measure(tuned, options.model, text.held_out)
-
-    results = {"machine": describe_machine(CPU), "model": options.model, "steps": options.steps}
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    options.output.write_text(json.dumps(results | {"routes": found}, indent=1) + "\n")
+def strong(name: str, text: finetune.Text, steps: int) -> tuple[dict[str, Any], bool]:
+    """The results, and whether they meet the target."""
+    tuned = finetune.adapted(name, CPU)
+    finetune.train(tuned, text, steps)
+    found = measure(tuned, name, text.held_out)
     for label, row in found.items():
         print(
             f"{label:52} kept {row['kept']:4.0%}  loss {row['loss']:.3f}  gain {row['gain']:4.0%}  "
@@ -119,7 +109,32 @@ def main() -> int:
         )
     met = found[OURS]["kept"] >= LEAST_KEPT and found[OURS]["gain"] >= LEAST_GAIN
     print(f"{OURS}: at least {LEAST_KEPT:.0%} and {LEAST_GAIN:.0%}{'' if met else ' MISSED'}")
-    return int(not met)
+    return {"steps": steps, "routes": found}, met
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.quality.merge", description=__doc__)
+    parser.add_argument("--only", choices=["strong", "weak"], help="one of the two fine-tunes")
+    parser.add_argument("--model", default=finetune.MODEL, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=200, help="of the strong one; default: 200")
+    parser.add_argument("--adapter", type=Path, help="keep the weak one here, or reuse it")
+    parser.add_argument("--output", type=Path, default=RESULTS / "quality" / "merge.json")
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", ".*rounding errors")  # peft's, for each layer
+    text = finetune.Text.of_python_manual(options.model, CPU)
+    runs = {
+        "strong": lambda: strong(options.model, text, options.steps),
+        "weak": lambda: weak_merge.run(options.model, text, options.adapter),
+    }
+    results = json.loads(options.output.read_text()) if options.output.exists() else {}
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    missed = False
+    for label in [options.only] if options.only else runs:
+        found, met = runs[label]()
+        results[label] = {"machine": describe_machine(CPU), "model": options.model} | found
+        options.output.write_text(json.dumps(results, indent=1) + "\n")
+        missed |= not met
+    return int(missed)
 
 
 if __name__ == "__main__":

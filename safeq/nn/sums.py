@@ -58,18 +58,15 @@ class Sum:
 
     def rounded(self, rows: slice, values: Tensor, dtype: torch.dtype) -> Tensor:
         """One of `parts` with the steps, in `dtype` and without bias. It overwrites `values`."""
-        packed = isinstance(self.base, QuantizedWeight)
-        off_grid = isinstance(self.base, QuantizedWeight) and is_spread_evenly(self.base.format)
-        stochastic = bool(self.steps) and dtype in HALVES and not off_grid
-        before = (
-            values.clone() if stochastic and (packed or self.base.data.dtype != dtype) else None
-        )
+        form = self.base.format if isinstance(self.base, QuantizedWeight) else None
+        stochastic = bool(self.steps) and dtype in HALVES and not (form and is_spread_evenly(form))
+        before = values.clone() if stochastic and self.base.data.dtype != dtype else None
         self.add_to(rows, values)
         if before is not None:
             # Training saw dequantized values as `dtype` holds them. Starting from those, the noise
             # shrinks with the adapter. And a value that no step has changed gets the nearest.
             held = before.to(dtype).float()
-            starts_there = held.isfinite() if packed else values == before
+            starts_there = held.isfinite() if form else values == before
             values = torch.where(starts_there, values + (held - before), values)
         require_finite_sum(values, dtype)
         if not stochastic:
@@ -79,8 +76,11 @@ class Sum:
 
     @cached_property
     def _seeds(self) -> list[int]:
-        """For each expert, the sum of its factors' bits: the noise of successive merges must not
-        line up, but a tied head, whose factors are the embedding's transposed, must draw alike."""
+        """For each expert, the sum of its factors' bits.
+
+        Successive merges thus draw apart, while a tied head, whose factors are the embedding's
+        transposed, draws as the embedding does.
+        """
         sums = [
             sum(
                 factor.float().view(torch.int32).sum().to(self.device)

@@ -1,7 +1,7 @@
 """Putting a small change into a quantized weight without losing it.
 
-The weight already sits on its grid, so the nearest code is nearly always the old one. Here each
-value goes to one of its two neighbours instead, with the odds that keep its mean.
+The weight already sits on its grid, so the nearest code is nearly always the old one. Stochastic
+rounding sends each value to one of its two neighbours instead, so that it is right on average.
 """
 
 import math

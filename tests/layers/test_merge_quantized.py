@@ -310,5 +310,6 @@ def test_the_result_trains_and_merges_again(device):
     merged = safeq.merge(with_lora(model), quantized=True)
     assert {p.dtype for p in merged.parameters()} == {torch.uint8, torch.bfloat16}
     second = with_lora(merged, target_modules=["up_proj"])
-    assert safeq.check(second, token_batch(device)).findings == []
+    (finding,) = safeq.check(second, token_batch(device)).findings
+    assert finding.code == "merged-base"  # the first merge was never saved
     assert safeq.merge(second, quantized=True)(**token_batch(device)).loss.isfinite()
