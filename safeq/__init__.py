@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from safeq.report import Finding, Report
     from safeq.weights import QuantizedWeight
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "BackendError",

@@ -9,7 +9,6 @@ from benchmarks import contenders, runner
 from benchmarks.models.cases import MODELS, ModelCase, model_cases
 from benchmarks.models.session import Session
 from benchmarks.workers import Failure
-from tests.graphs.conftest import graphs_on_any_device  # noqa: F401
 
 pytestmark = pytest.mark.slow
 TINY = dict(vocab_size=512, hidden_size=128, intermediate_size=256, num_hidden_layers=2)
