@@ -29,6 +29,7 @@ LAYERS = [
     "backends",
     "triton_kernels",
     "weights",
+    "configs",
     "options",
     "report",
     "errors",

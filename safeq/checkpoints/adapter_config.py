@@ -1,29 +1,80 @@
-"""Reading adapter_config.json, and refusing what peft would ignore or stumble over later."""
+"""Reading a saved adapter's keys and config, and refusing what peft would ignore or fail on."""
 
 import dataclasses
+import json
 import math
 import re
-from collections.abc import Iterator
-from typing import Any
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import peft
 
-from safeq.checkpoints import dry_run
-from safeq.checkpoints.dry_run import LoadFailure
-from safeq.loading.limits import MOST_LAYERS
+from safeq.configs import MOST_LAYERS
+from safeq.loading import dry_run
+from safeq.loading.dry_run import LoadFailure
 from safeq.report import Finding
 
 CONFIG = "adapter_config.json"
 RESTORE = f"Restore the {CONFIG} that was saved with these weights."
 _BY_PATTERN = ("rank_pattern", "alpha_pattern")
+PREFIX = "base_model.model."
+# What peft puts between a module's name and the name of one of its tensors.
+WRAPPING = r"\.(?:base_layer|original_module|token_adapter|modules_to_save\.[^.]+)(?=\.)"
+
+# How peft matches each option's regular expressions against a module's name.
+_MATCHED_AS = {
+    "target_modules": "{}",
+    "exclude_modules": "{}",
+    "rank_pattern": r"(.*\.)?({})",
+    "alpha_pattern": r"(.*\.)?({})",
+    "modules_to_save": r"(^|.*\.){}($|\..*)",
+    "layers_pattern": r"(^|.*?\.){}\.\d+\..*",
+}
+_SECONDS_A_PATTERN = 2  # and a millisecond for each name
+# Prints the number of each pattern before it tries it, and exits in one that takes too long.
+_MATCHER = """
+import contextlib, faulthandler, json, re, sys
+patterns, names, seconds = json.load(sys.stdin)
+for number, pattern in enumerate(patterns):
+    print(number, flush=True)
+    faulthandler.dump_traceback_later(seconds, exit=True)
+    with contextlib.suppress(re.error):
+        list(map(re.compile(pattern).fullmatch, names))
+"""
 
 
-def parse_config(saved: dict[str, Any]) -> Any:
+class AdapterKey(NamedTuple):
+    """The key of one of an adapter's tensors, without what peft puts around a module."""
+
+    module: str  # its name in the model without peft
+    role: str  # such as "weight", "lora_B.weight" or "lora_embedding_A"
+
+    @classmethod
+    def parse(cls, key: str) -> "AdapterKey":
+        key = key.removeprefix(PREFIX)
+        end = re.search(rf"{WRAPPING}|\.lora_", key)
+        module = key[: end.start()] if end else key.rpartition(".")[0]
+        return cls(module, re.sub(WRAPPING, "", key[len(module) :]).removeprefix("."))
+
+    @property
+    def name(self) -> str:
+        return f"{self.module}.{self.role}".removeprefix(".")
+
+    @property
+    def is_lora(self) -> bool:
+        return self.role.startswith("lora_")
+
+
+def parse_config(saved: dict[str, Any], keys: Iterable[str] = ()) -> Any:
+    """`keys` are those of the adapter's tensors."""
     with dry_run.attempt():
         if saved.get("peft_type") not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:
             raise ValueError(f"the installed peft has no type {saved.get('peft_type')!r}")
         for problem in _problems(saved):
             raise ValueError(problem)
+        refuse_backtracking(saved, {AdapterKey.parse(key).module for key in keys})
         return peft.PeftConfig.from_peft_type(**saved)
 
 
@@ -43,6 +94,30 @@ def unknown_options(saved: dict[str, Any], config: Any) -> Iterator[Finding]:
             )
             fix = "Upgrade peft. If the option does not affect the result, delete it from the file."
             yield Finding("unknown-option", CONFIG, message, fix)
+
+
+def refuse_backtracking(options: dict[str, Any], names: Iterable[str]) -> None:
+    """Raises `ValueError` for a regular expression on which peft would hang, for these modules.
+
+    Only another process can be stopped on time. The `regex` package has a timeout, but is quick on
+    most of the patterns on which `re`, which peft uses, never ends.
+    """
+    # Without a group or a repeat, matching takes linear time.
+    risky = [found for found in _regular_expressions(options) if re.search(r"[(*+?{]", found[1])]
+    if not risky:
+        return
+    names = list(names)
+    patterns = [_MATCHED_AS[option].format(pattern) for option, pattern in risky]
+    job = json.dumps([patterns, names, _SECONDS_A_PATTERN + len(names) / 1000])
+    command = [sys.executable, "-I", "-S", "-c", _MATCHER]
+    done = subprocess.run(command, input=job, capture_output=True, text=True)
+    if done.stderr.startswith("Timeout"):
+        option, pattern = risky[int(done.stdout.split()[-1])]
+        raise ValueError(
+            f"{option} holds {pattern!r:.80}, which backtracks for too long on the modules' names. "
+            "Write it without a repeat inside a repeat."
+        )
+    done.check_returncode()
 
 
 def _problems(saved: dict[str, Any]) -> Iterator[str]:

@@ -11,25 +11,28 @@ import peft
 import torch
 from huggingface_hub import try_to_load_from_cache
 
-from safeq.checkpoints import dry_run
 from safeq.checkpoints.adapter_config import (
+    CONFIG,
     RESTORE,
+    AdapterKey,
+    load_failed,
+    parse_config,
+    refuse_backtracking,
+    unknown_options,
 )
+from safeq.checkpoints.adapters import RESAVE, against_config
 from safeq.checkpoints.architecture import badness, not_compared, wrong_shape
 from safeq.checkpoints.contents import Contents
-from safeq.checkpoints.dry_run import LoadFailure
-from safeq.checkpoints.files import loaded_sets, read_config
-from safeq.checkpoints.tensors import Tensors
+from safeq.checkpoints.files import Tensors, loaded_sets, read_config, read_json
 from safeq.errors import CheckpointError
 from safeq.experts import peft_layouts
-from safeq.loading.routes import Routes
+from safeq.loading import dry_run
+from safeq.loading.dry_run import LoadFailure
+from safeq.loading.keys import KeyMap, missing_parameters
 from safeq.report import Finding, Severity
 
-PREFIX = "base_model.model."
 NAME = "default"  # what peft calls the adapter
 OLD_LAYOUT = "old-expert-layout"
-# What peft puts between a module's name and the name of one of its tensors.
-WRAPPING = r"\.(?:base_layer|original_module|token_adapter|modules_to_save\.[^.]+)(?=\.)"
 _TASKS = {
     "CAUSAL_LM": "CAUSAL_LM",
     "SEQ_2_SEQ_LM": "SEQ_TO_SEQ_CAUSAL_LM",
@@ -39,7 +42,26 @@ _TASKS = {
 }
 
 
-def against_base(
+def compare(contents: Contents, base: str | None) -> list[Finding]:
+    """`base` stands in for the base model that the adapter's config names."""
+    saved = read_json(contents.files.folder / CONFIG)
+    try:
+        config = parse_config(saved, contents.outline)
+        if not contents.outline:
+            return [Finding("missing-tensor", "", "The adapter holds no tensors.", RESAVE)]
+        if unknown := list(unknown_options(saved, config)):
+            return unknown
+        if config.peft_type != "LORA":
+            return [
+                not_compared(f"safeq does that for LoRA only, and this is {saved['peft_type']}")
+            ]
+        base, version = base or config.base_model_name_or_path, saved.get("peft_version")
+        return against_config(contents, config) or _against_base(contents, config, base, version)
+    except LoadFailure as failure:
+        return [load_failed(failure, "Or name another --base.")]
+
+
+def _against_base(
     contents: Contents, config: peft.LoraConfig, base: Any, version: str | None
 ) -> list[Finding]:
     folder = _config_folder(str(base or ""))
@@ -57,8 +79,8 @@ def against_base(
     failure = None
     for cls in classes:
         try:
-            model, keys = dry_run.load(cls, architecture, {})
-            needed = _needed(model, keys["missing_keys"], folder, architecture)
+            model, _ = dry_run.load(cls, architecture, {})
+            needed = _needed(model, folder, architecture)
             adapted, offered = offer(model, copy.deepcopy(config), contents.outline)
         except LoadFailure as error:
             failure = failure or error
@@ -94,7 +116,7 @@ def _other_classes(
         yield Finding("other-class", "", message, fix, "warning")
 
 
-def _needed(model: Any, missing: Iterable[str], folder: Path, architecture: Any) -> list[str]:
+def _needed(model: Any, folder: Path, architecture: Any) -> list[str]:
     """The parameters that `model` adds to the base, as far as the files in `folder` show."""
     if type(model).__name__ in (architecture.architectures or ()):
         return []
@@ -102,15 +124,12 @@ def _needed(model: Any, missing: Iterable[str], folder: Path, architecture: Any)
         keys = Tensors(loaded_sets(folder)[0])
     except CheckpointError:  # only the config is on this machine
         return []
-    routes, parameters = Routes(model), dict(model.named_parameters(remove_duplicate=False))
-    held = {name for key in keys if (route := routes.of(key)) for name in route.names}
-    ties = model.all_tied_weights_keys
-    held |= {name for tie in ties.items() if not held.isdisjoint(tie) for name in tie}
-    return sorted(parameters.keys() & set(missing) - held) if held else []
+    held = {name for target in map(KeyMap(model).of, keys) if target for name in target.names}
+    return sorted(missing_parameters(model, held)) if held else []
 
 
 def _unsaved(model: Any, needed: list[str], offered: Iterable[str]) -> Iterator[Finding]:
-    saved = {re.sub(WRAPPING, "", key).removeprefix(PREFIX) for key in offered}
+    saved = {key.name for key in map(AdapterKey.parse, offered)}
     fix = "Put the layer in modules_to_save. Save again from the live model, or train again."
     # A bare model's pooler is often never used.
     severity: Severity = "warning" if model.base_model is model else "error"
@@ -173,6 +192,7 @@ def offer(
         tensors.clear()
 
     with dry_run.attempt():
+        refuse_backtracking(vars(config), (name for name, _ in base.named_modules()))
         with torch.device("meta"):
             model = peft.get_peft_model(base, config)
         with model.register_load_state_dict_pre_hook(intercept):
@@ -216,5 +236,8 @@ def likely_classes(architecture: Any, config: peft.LoraConfig) -> list[Any]:
     usual = dry_run.usual_classes(architecture, task, "CAUSAL_LM")
     # Heads of different tasks can have one name. But multimodal models are tuned as CAUSAL_LM.
     likely = [*saved, *usual] if task.endswith("CAUSAL_LM") else [*usual[:1], *saved, *usual]
+    if architecture.is_encoder_decoder and config.task_type in (None, "FEATURE_EXTRACTION"):
+        encoder = f"{type(architecture).__name__.removesuffix('Config')}EncoderModel"
+        likely += dry_run.model_classes(architecture, [encoder])  # no Auto class has them all
     classes = dry_run.model_classes(architecture, named) or likely
     return list(dict.fromkeys(classes))

@@ -8,23 +8,18 @@ import torch
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
 
-from safeq.checkpoints import dry_run
 from safeq.checkpoints.adapter_config import (
-    CONFIG,
+    PREFIX,
     RESTORE,
-    load_failed,
-    parse_config,
-    unknown_options,
 )
-from safeq.checkpoints.adapter_fit import PREFIX, against_base
-from safeq.checkpoints.architecture import not_compared, wrong_shape
+from safeq.checkpoints.architecture import wrong_shape
 from safeq.checkpoints.contents import Contents
-from safeq.checkpoints.dry_run import LoadFailure
-from safeq.checkpoints.files import ADAPTER_FILES, read_json
+from safeq.checkpoints.files import ADAPTER_FILES
+from safeq.loading import dry_run
 from safeq.report import Finding
 
-_FACTOR = re.compile(r"(?P<layer>.+)\.lora_(?P<embedding>embedding_)?(?P<side>[AB])(?P<rest>\..+)?")
-_RESAVE = "Save the adapter again, with save_pretrained on a model that peft wrapped once."
+_FACTOR = re.compile(r"(?P<layer>.+)\.lora_(embedding_)?(?P<side>[AB])(?P<rest>\..+)?")
+RESAVE = "Save the adapter again, with save_pretrained on a model that peft wrapped once."
 
 Factors = dict[str, dict[str, str]]  # layer -> "A" or "B" -> key
 
@@ -39,7 +34,7 @@ def factor_findings(contents: Contents) -> Iterator[Finding]:
     for layer, keys in layers.items():
         if len(keys) == 1:
             message = f"lora_{next(iter(keys))} is saved without the other matrix."
-            yield Finding("missing-tensor", layer, message, _RESAVE)
+            yield Finding("missing-tensor", layer, message, RESAVE)
             continue
         a, b = (contents.outline[keys[side]] for side in "AB")
         if min(a.ndim, b.ndim) < 2 or not a.numel() or (a.ndim == 2 and len(a) != b.shape[1]):
@@ -55,25 +50,6 @@ def factor_findings(contents: Contents) -> Iterator[Finding]:
     else:  # such as a vision tower, after training on text
         message = "B (or A) is all zero, so the adapter does not change this layer."
         yield from (Finding("untrained-adapter", at, message, fix, "warning") for at in untrained)
-
-
-def compare(contents: Contents, base: str | None) -> list[Finding]:
-    """`base` stands in for the base model that the adapter's config names."""
-    saved = read_json(contents.files.folder / CONFIG)
-    try:
-        config = parse_config(saved)
-        if not contents.outline:
-            return [Finding("missing-tensor", "", "The adapter holds no tensors.", _RESAVE)]
-        if unknown := list(unknown_options(saved, config)):
-            return unknown
-        if config.peft_type != "LORA":
-            return [
-                not_compared(f"safeq does that for LoRA only, and this is {saved['peft_type']}")
-            ]
-        base, version = base or config.base_model_name_or_path, saved.get("peft_version")
-        return against_config(contents, config) or against_base(contents, config, base, version)
-    except LoadFailure as failure:
-        return [load_failed(failure, "Or name another --base.")]
 
 
 def against_config(contents: Contents, config: peft.LoraConfig) -> list[Finding]:
@@ -95,7 +71,7 @@ def _config_findings(contents: Contents, config: peft.LoraConfig) -> Iterator[Fi
         peft.inject_adapter_in_model(alone, torch.nn.Sequential(torch.nn.Linear(1, 1)))
     layers = _factors(contents)
     if not layers:
-        yield Finding("missing-tensor", "", "The adapter holds no LoRA matrices.", _RESAVE)
+        yield Finding("missing-tensor", "", "The adapter holds no LoRA matrices.", RESAVE)
     for layer, keys in layers.items():
         key, name = next(iter(keys.values())), layer.removeprefix(PREFIX)
         named = not key.endswith(("_A", "_B", "_A.weight", "_B.weight"))
@@ -108,7 +84,7 @@ def _config_findings(contents: Contents, config: peft.LoraConfig) -> Iterator[Fi
             yield Finding("unused-tensor", key, message, fix)
         elif named or name == layer or name.startswith(PREFIX):
             message = "peft would not recognize this key, and would load the adapter without it."
-            yield Finding("unused-tensor", key, message, _RESAVE)
+            yield Finding("unused-tensor", key, message, RESAVE)
         elif config.target_parameters or len(keys) == 1:
             continue  # the key does not tell the parameter, nor the shape how many experts it has
         elif not _is_targeted(name, config):

@@ -12,12 +12,12 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from safeq import experts
-from safeq.checkpoints import dry_run
 from safeq.checkpoints.contents import Contents
-from safeq.checkpoints.dry_run import LoadFailure
 from safeq.checkpoints.files import Files, read_config
 from safeq.diagnosis.bypass import find_bypasses
-from safeq.loading.routes import Routes
+from safeq.loading import dry_run
+from safeq.loading.dry_run import LoadFailure
+from safeq.loading.keys import KeyMap
 from safeq.report import Finding
 from safeq.weights import quantized_layers
 
@@ -114,7 +114,7 @@ def _as_class(
 
 def _dequantized(contents: Contents, dense: nn.Module) -> dict[str, torch.Tensor]:
     """The shapes before quantization, which transposes a `Conv1D`'s weight."""
-    outline, routes = contents.dense_outline(), Routes(dense)
+    outline, routes = contents.dense_outline(), KeyMap(dense)
     for key in (contents.keys_of(prefix)[0] for prefix in contents.formats):
         owner = route.names[0].rpartition(".")[0] if (route := routes.of(key)) else ""
         if isinstance(dense.get_submodule(owner), Conv1D):

@@ -8,15 +8,20 @@ from typing import Any
 import torch
 from bitsandbytes.utils import unpack_tensor_to_dict
 
-from safeq.checkpoints.files import Files, is_loaded, read_config
-from safeq.checkpoints.tensors import Tensors
+from safeq.checkpoints.files import Files, Tensors, is_loaded, read_config
+from safeq.configs import is_bitsandbytes, saved_quantization
 from safeq.errors import QuantStateError
 from safeq.experts.interface import STACK_NAMES
-from safeq.experts.packing import STATE_SUFFIXES, as_layer_keys, as_stack_keys
 from safeq.report import Finding
-from safeq.weights.fields import Reading, Repair
+from safeq.weights.bnb.checks import Reading, Repair
+from safeq.weights.bnb.stacks import STATE_SUFFIXES, as_layer_keys, as_stack_keys
+from safeq.weights.bnb.state_dict import (
+    STATE_KEYS,
+    quantized_prefixes,
+    read_state_dict,
+    stock_tensors,
+)
 from safeq.weights.format import Format
-from safeq.weights.serialized import STATE_KEYS, quantized_prefixes, read_state_dict, stock_tensors
 
 _VALUES_AT_ONCE = 1 << 22
 
@@ -31,7 +36,7 @@ class Contents:
         self.files, self.tensors, self._layout = files, Tensors(files), layout
         self.config = read_config(files.folder) if is_loaded(files) else None
         self._widths = frozenset(_sizes(self.config or {}))
-        self.settings = quantization_settings(self.config or {})
+        self.settings = saved_quantization(self.config or {})
 
         self.formats: dict[str, Format] = {}  # by key prefix, as are the repairs
         self.repairs: dict[str, list[Repair]] = {}
@@ -131,27 +136,14 @@ def has_state(tensors: Tensors) -> bool:
     return any(key.rpartition(".")[2].startswith(("SCB", "bitsandbytes__")) for key in tensors)
 
 
-def quantization_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """A composite model may keep them with its language model."""
-    for place in config, *map(config.get, ("text_config", "decoder", "generator")):
-        if isinstance(place, dict) and isinstance(place.get("quantization_config"), dict):
-            return place["quantization_config"]
-    return {}
-
-
-def is_bitsandbytes(settings: dict[str, Any]) -> bool:
-    flagged = settings.get("load_in_4bit") or settings.get("load_in_8bit")
-    return bool(flagged) or settings.get("quant_method") == "bitsandbytes"
-
-
 def non_finite(key: str, tensor: torch.Tensor) -> Iterator[Finding]:
-    if tensor.is_floating_point() and tensor.numel() and not _is_sound(key, tensor):
+    if tensor.is_floating_point() and tensor.numel() and not _is_valid(key, tensor):
         message = "The tensor holds NaN or infinite values."
         fix = "Use an earlier checkpoint. float16 overflows easily; bfloat16 does not."
         yield Finding("non-finite-weight", key, message, fix)
 
 
-def _is_sound(key: str, tensor: torch.Tensor) -> bool:
+def _is_valid(key: str, tensor: torch.Tensor) -> bool:
     """Masks and clipping bounds may be infinite, but no weight or bias is."""
     learned = key.endswith("weight") or "lora_" in key or (tensor.ndim == 1 and "bias" in key)
     parts = tensor.detach().reshape(-1).split(_VALUES_AT_ONCE)

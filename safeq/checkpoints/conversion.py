@@ -14,14 +14,21 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tqdm.auto import tqdm
 
-from safeq.checkpoints import copying, inspection
+from safeq.checkpoints import check, copying
 from safeq.checkpoints.adapter_fit import OLD_LAYOUT
 from safeq.checkpoints.contents import Contents, has_state
-from safeq.checkpoints.files import Files, is_index, loaded_sets, locate, read_json
-from safeq.checkpoints.tensors import Tensors, is_pickled
+from safeq.checkpoints.files import (
+    Files,
+    Tensors,
+    is_index,
+    is_pickled,
+    loaded_sets,
+    locate,
+    read_json,
+)
 from safeq.errors import CheckpointError, QuantStateError
 from safeq.report import Finding, Report
-from safeq.weights.layouts import LAYOUTS
+from safeq.weights.schemes import LAYOUTS
 
 # The errors that leave a copy worth having.
 _LOADABLE = ("untrained-adapter", "weight-read", "unknown-option", OLD_LAYOUT, "random-layer")
@@ -63,8 +70,8 @@ def require_loadable(contents: Contents, source: Path, by_stock: bool = True) ->
     """Raises for what no copy can mend, before anything is written. Returns the lesser faults."""
     if contents.damage:
         raise contents.damage[0]
-    findings = contents.findings + inspection.whole_findings(contents, by_stock=by_stock)
-    for f in inspection.located(findings, contents.files, source):
+    findings = contents.findings + check.whole_findings(contents, by_stock=by_stock)
+    for f in check.located(findings, contents.files, source):
         if f.severity == "error" and f.code not in _LOADABLE:
             expected, found = "one that stock loads", f"this: {f.message.removesuffix('.')}"
             raise QuantStateError(f.where, "checkpoint", expected, found, f.fix, f.code)
@@ -75,16 +82,16 @@ def _validated(files: Files, source: Path, layout: str | None, report: Report) -
     contents = Contents(files, layout)
     findings = require_loadable(contents, source)
     if source.is_dir():
-        findings += inspection.missing_files(files, contents.config)
+        findings += check.missing_files(files, contents.config)
     findings = [replace(finding, severity="warning") for finding in findings]
-    report.findings += inspection.located(findings + _repairs(contents), files, source)
+    report.findings += check.located(findings + _repairs(contents), files, source)
     for prefix, format in contents.formats.items():
         report.add_route(format._replace(layout="row").describe(), prefix.removesuffix("."))
     return contents
 
 
 def _repairs(contents: Contents) -> list[Finding]:
-    findings = inspection.repair_findings(contents, _REPAIRED)
+    findings = check.repair_findings(contents, _REPAIRED)
     return [replace(finding, severity="repaired") for finding in findings]
 
 
@@ -106,7 +113,7 @@ def _write_folder(
         _write_shard(contents, shard, staged / shard.relative_to(source))
 
     for contents in sets:
-        for path, why in inspection.bad_json(contents.files):
+        for path, why in check.bad_json(contents.files):
             name = path.relative_to(source)
             copying.copy_as_utf8(path, staged / name)
             report.findings.append(Finding("bad-json", str(name), why, _REPAIRED, "repaired"))

@@ -1,13 +1,19 @@
-"""Finding a checkpoint's files: a folder, one file, or a name on the Hugging Face Hub."""
+"""Finding a checkpoint's files, here or on the Hugging Face Hub, and reading their tensors."""
 
 import json
 import os
+import pickle
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+import threading
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import torch
+from safetensors import safe_open
 
 from safeq.errors import CheckpointError, let_interrupts_through
 
@@ -38,6 +44,8 @@ OTHER_FORMATS = (
 )
 TRAINING_RUN = ("checkpoint-*/*", "last-checkpoint/*", "global_step*/*", "optimizer.*")
 _LARGEST_JSON = 100 << 20
+# Pages of a mapped file stay resident until it is closed, and opening it parses its header.
+_BYTES_PER_OPENING = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -177,3 +185,84 @@ def _read_index(path: Path) -> dict[str, Path]:
         if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
             raise CheckpointError(f"{path} names a shard outside its folder: {name!r}.")
     return {key: path.parent / name for key, name in names.items()}
+
+
+class Tensors(Mapping[str, Any]):
+    """A checkpoint's tensors as one mapping, read from disk on demand."""
+
+    def __init__(self, files: Files) -> None:
+        self.shard_of: dict[str, Path] = {}
+        self._path: Path | None = None
+        self._opened: Any = None
+        self._bytes_read = 0
+        self._lock = threading.Lock()
+        for path in files.shards:
+            for key in self._open(path).keys():  # noqa: SIM118 (safe_open is not iterable)
+                if self.shard_of.setdefault(key, path) != path:
+                    raise CheckpointError(f"{key} is in both {self.shard_of[key]} and {path}.")
+        for key, path in files.index.items():
+            if key not in self.shard_of:
+                raise CheckpointError(f"The index lists {key}, but {path} does not hold it.")
+
+    def __getitem__(self, key: str) -> Any:
+        path = self.shard_of[key]
+        with self._lock:
+            opened = self._open(path)
+        with _reading(path):
+            if isinstance(opened, dict):
+                return opened[key]
+            tensor = opened.get_tensor(key)
+        self._bytes_read += tensor.nbytes
+        return tensor
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.shard_of
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shard_of)
+
+    def __len__(self) -> int:
+        return len(self.shard_of)
+
+    def _open(self, path: Path) -> Any:
+        if path != self._path or self._bytes_read > _BYTES_PER_OPENING:
+            self._opened = None
+            if not os.path.isfile(path):
+                raise CheckpointError(f"{path} is missing, or is not a regular file.")
+            with _reading(path):
+                self._opened = _load_pickled(path) if is_pickled(path) else safe_open(path, "pt")
+            self._path, self._bytes_read = path, 0
+        return self._opened
+
+
+def is_pickled(path: Path) -> bool:
+    return path.suffix in (".bin", ".pt", ".pth")
+
+
+def _load_pickled(path: Path) -> dict[str, Any]:
+    """The file is mapped, unless it is from before torch 1.6, which loads whole."""
+    try:
+        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise ValueError("it holds more than tensors, and is not safe to unpickle") from None
+    if not isinstance(content, dict) or not all(isinstance(key, str) for key in content):
+        raise ValueError("it is not a state dict")
+    for key, value in content.items():
+        if isinstance(value, torch.Tensor) and (
+            value.layout != torch.strided or value.nbytes > value.untyped_storage().nbytes() + 2**20
+        ):
+            raise ValueError(f"{key} claims the shape {list(value.shape)} without the data for it")
+    return content
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a damaged file can make either parser raise almost anything
+        let_interrupts_through(error)
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        raise CheckpointError(
+            f"Cannot read {path}: {reason}. If it is truncated, or is a Git LFS pointer, "
+            "download it again."
+        ) from error

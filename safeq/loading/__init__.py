@@ -1,7 +1,6 @@
 """`load`: transformers' `from_pretrained`, with the right things quantized."""
 
 import functools
-import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +8,11 @@ from typing import Any
 from accelerate.utils import patch_environment
 from transformers import BitsAndBytesConfig
 
-from safeq.loading.classes import default_class
 from safeq.loading.quantizer import Int8Quantizer, Quantizer
 from safeq.loading.readers import Stop
-from safeq.loading.settings import prepare_arguments
-from safeq.patching import check_options, patch
-from safeq.private import NO_LOAD, require
+from safeq.loading.settings import default_class, prepare_arguments
+from safeq.options import take_options
+from safeq.patching import patch
 
 __all__ = ["Int8Quantizer", "Quantizer", "load"]
 
@@ -36,11 +34,7 @@ def load(
     to `patch`, and other `kwargs` to `from_pretrained`. A setting that cannot be honoured raises
     `ValueError`, and a missing weight `CheckpointError`, before any weight is read.
     """
-    require(NO_LOAD)
-    # Only those that are given, since `safeq run` sets the defaults.
-    names = inspect.signature(check_options).parameters
-    options = {key: kwargs.pop(key) for key in names if key in kwargs}
-    check_options(**options)
+    options = take_options(kwargs)  # only those that are given, since `safeq run` sets defaults
     arguments = prepare_arguments(name, model_class, quantization_config, kwargs, complete=True)
     model_class = model_class or default_class(arguments["config"])
     return read(functools.partial(model_class.from_pretrained, name), arguments, **options)

@@ -1,12 +1,14 @@
 """transformers' bitsandbytes quantizers, changed in what they quantize and what they leave."""
 
 import re
+import warnings
+from collections.abc import Collection
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, KernelConfig
 from transformers.integrations import replace_with_bnb_linear
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantizer
@@ -16,31 +18,35 @@ from transformers.quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
 from transformers.quantizers.quantizers_utils import get_module_from_name, should_convert_module
 
 from safeq.diagnosis.parents import must_stay_dense
-from safeq.diagnosis.skip_list import skipping_only, usual_skips
+from safeq.errors import describe, let_interrupts_through
 from safeq.experts import interface
-from safeq.experts.interface import BLOCKSIZE, Shape
+from safeq.experts.interface import Shape
 from safeq.experts.module import Experts, swap_in
-from safeq.experts.saving import save_as_they_are
-from safeq.loading.contents import Contents, survey
-from safeq.loading.hub_kernels import exclude_kernels, kernels_around, make_kernels_optional
-from safeq.loading.missing import HEADS, refuse_missing
-from safeq.loading.readers import Quantize, Step, with_readers
+from safeq.experts.interface import save_as_they_are
+from safeq.loading.keys import HEADS, SavedParameters, refuse_missing, scan_headers
+from safeq.loading.readers import LoadOp, Quantize, with_readers
 from safeq.loading.settings import METHOD_4BIT, METHOD_INT8
 from safeq.merging.layers import device_of
 from safeq.merging.saving import leave_record
 from safeq.private.transformers import CONVERSIONS
+from safeq.repairs.skip_list import skipping_only, usual_skips
 from safeq.weights import quantized_layers
+from safeq.weights.format import BLOCKSIZE
 
 _OFFLOADED = ("cpu", "disk")
 # Early releases let a quantizer add conversions, but not change the architecture's own.
 _EDITS_CONVERSIONS = hasattr(HfQuantizer, "update_weight_conversions")
+# These Hub kernels multiply by the `.weight` of Mamba's projections, so an adapter there would
+# never train. Without them the mixer calls its layers, between the convolution and the scan.
+_WHOLE_MIXERS = {"mamba_inner_fn", "mamba_split_conv1d_scan_combined"}
+_DEVICE_TYPES = ("cuda", "rocm", "xpu", "cpu")
 
 
-class _Chooser(HfQuantizer):
+class _Selective(HfQuantizer):
     """Quantizes only what the checkpoint holds and nothing needs dense."""
 
     quantization_config: Any
-    contents: Contents
+    saved: SavedParameters
     stacks: dict[str, Shape]  # those that will be 4-bit, by the names of their parameters
     layers: list[str]  # the linear layers and the layers of experts that will be quantized
     requested_skips: list[str]  # as the user gave them, for the report
@@ -51,20 +57,20 @@ class _Chooser(HfQuantizer):
     ) -> None:
         settings = self.quantization_config
         files = checkpoint_files, settings.options["key_mapping"], settings.options["weights_only"]
-        self.contents = survey(model, *files)
-        if self.pre_quantized and _split_experts(model, self.contents):
-            self.contents = survey(model, *files)
+        self.saved = scan_headers(model, *files)
+        if self.pre_quantized and _split_experts(model, self.saved):
+            self.saved = scan_headers(model, *files)
         if settings.options["complete"]:
-            refuse_missing(model, self.contents.held)
-        if self.contents.converted and not _EDITS_CONVERSIONS:
+            refuse_missing(model, self.saved.held)
+        if self.saved.converted and not _EDITS_CONVERSIONS:
             raise RuntimeError(
-                f"The checkpoint holds {min(self.contents.converted)} in 4 bits, in a layout that "
+                f"The checkpoint holds {min(self.saved.converted)} in 4 bits, in a layout that "
                 f"transformers {transformers.__version__} cannot hand to safeq. Upgrade to "
                 "transformers 5.9 or later, or load the model's 16-bit checkpoint."
             )
         # The tensors decide. Experts that `replace_parameter_4bit` packed are saved without a
-        # quantization config, and a model that was decoded may have kept its own.
-        self.pre_quantized = bool(self.contents.packed)
+        # quantization config, and a model that was dequantized may have kept its own.
+        self.pre_quantized = bool(self.saved.packed)
         usual = usual_skips(model)
         self.requested_skips = list(settings.llm_int8_skip_modules or ())
         skips = [*usual, *_heads(model), *self.requested_skips]
@@ -78,7 +84,7 @@ class _Chooser(HfQuantizer):
             n for n, m in model.named_modules() if type(m) is nn.Linear or isinstance(m, Conv1D)
         ]
         experts = [n for n, m in model.named_modules() if interface.is_supported(m)]
-        supplied = self.contents.packed if self.pre_quantized else self.contents.dense
+        supplied = self.saved.packed if self.pre_quantized else self.saved.dense
         supplied = supplied - {f"{name}.weight" for name in must_stay_dense(model)}
         chosen = [
             n for n in linear if f"{n}.weight" in supplied and should_convert_module(n, skips)
@@ -96,26 +102,26 @@ class _Chooser(HfQuantizer):
             exact = f"(?:{'|'.join(map(re.escape, dense))})$"
             replace_with_bnb_linear(model, [exact], settings, self.pre_quantized)
         self._refuse_offloading(device_map)
-        exclude_kernels(model, {*experts} & {*self.layers})
+        _exclude_kernels(model, {*experts} & {*self.layers})
         if not settings.options["asks_for_kernels"]:
-            make_kernels_optional(model)
+            _make_kernels_optional(model)
 
     def _choose_experts(self, model: Any, name: str) -> bool:
         settings, module = self.quantization_config, model.get_submodule(name)
         keys = {f"{name}.{stack}": stack for stack in interface.stack_names(module)}
-        packed = keys.keys() & self.contents.packed
+        packed = keys.keys() & self.saved.packed
         skips = self.modules_to_not_convert + ([] if packed else settings.options["saved_skips"])
         if not all(should_convert_module(key, skips) for key in (name, *keys)):
             return False
 
         shapes: dict[str, Any] = {n: tuple(p.shape) for n, p in module.named_parameters()}
-        reason = interface.obstacle(module, shapes)
+        reason = interface.unsupported(module, shapes)
         if settings.load_in_8bit:
             reason = "experts have no int8 format, so use load_in_4bit"
-        for_dense = settings.options["asks_for_kernels"] if kernels_around(model, name) else []
+        for_dense = settings.options["asks_for_kernels"] if _kernels_around(model, name) else []
         for option in for_dense + settings.options["need_dense_experts"]:
             reason = f"`{option}` chooses kernels for dense experts, so leave it out"
-        for key in sorted(keys.keys() - packed - self.contents.dense):
+        for key in sorted(keys.keys() - packed - self.saved.dense):
             reason = reason or f"the checkpoint has no {key} of {list(shapes[keys[key]])}"
         if reason is not None:
             raise ValueError(
@@ -172,7 +178,7 @@ class _Chooser(HfQuantizer):
         vars(model)[CONVERSIONS] = [
             conversion
             for conversion in vars(model)[CONVERSIONS]
-            if not any(isinstance(step, Step) for step in getattr(conversion, "operations", ()))
+            if not any(isinstance(step, LoadOp) for step in getattr(conversion, "operations", ()))
         ]
         packed = [f"{name}.weight" for name, _ in quantized_layers(model)]
         save_as_they_are(model, [*packed, *self.stacks])
@@ -183,12 +189,12 @@ class _Chooser(HfQuantizer):
         model.config.quantization_config, model.quantization_method = plain, plain.quant_method
         if not self.pre_quantized:  # a dense merge has been rounded so that it survives
             leave_record(model, None)
-        del self.contents, self.layers
+        del self.saved, self.layers
         return super()._process_model_after_weight_loading(model, **kwargs)
 
 
 @register_quantizer(METHOD_4BIT)
-class Quantizer(_Chooser, Bnb4BitHfQuantizer):
+class Quantizer(_Selective, Bnb4BitHfQuantizer):
     """The `hf_quantizer` of a 4-bit model from `safeq.load`."""
 
     def param_element_size(self, model: Any, param_name: str, param: Any) -> float:
@@ -196,7 +202,7 @@ class Quantizer(_Chooser, Bnb4BitHfQuantizer):
         if not self.param_needs_quantization(model, param_name):
             return param.element_size()
         # Experts that were saved one by one get float32 scales.
-        joined = hasattr(self, "contents") and param_name in self.contents.by_expert
+        joined = hasattr(self, "saved") and param_name in self.saved.by_expert
         double = self.quantization_config.bnb_4bit_use_double_quant and not joined
         return 0.5 + (1 + 4 / 256 if double else 4) / BLOCKSIZE
 
@@ -213,7 +219,7 @@ class Quantizer(_Chooser, Bnb4BitHfQuantizer):
 
 
 @register_quantizer(METHOD_INT8)
-class Int8Quantizer(_Chooser, Bnb8BitHfQuantizer):
+class Int8Quantizer(_Selective, Bnb8BitHfQuantizer):
     """The `hf_quantizer` of an int8 model from `safeq.load`."""
 
 
@@ -226,13 +232,13 @@ def _heads(model: nn.Module) -> list[str]:
     return [rf"{re.escape(name)}(?=\.|$)" for name in names]
 
 
-def _split_experts(model: Any, contents: Contents) -> bool:
+def _split_experts(model: Any, saved: SavedParameters) -> bool:
     """bitsandbytes checkpoints of Llama 4 hold a linear layer for each expert, and no stacks."""
     split = False
     for name, module in list(model.named_modules()):
         entry: Any = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__)
         splits = entry and "bitsandbytes" in entry["quantization_methods"]
-        if splits and not any(key in contents.dense for key, _ in module.named_parameters(name)):
+        if splits and not any(key in saved.dense for key, _ in module.named_parameters(name)):
             with torch.device("meta"):
                 model.set_submodule(name, entry["module_name"](model.config.get_text_config()))
             split = True
@@ -258,3 +264,43 @@ def _offloaded(device_map: Any) -> list[str]:
     on_cpu = set(map(str, device_map.values())) <= set(_OFFLOADED)
     away = ("disk",) if on_cpu else _OFFLOADED
     return [name for name, place in device_map.items() if str(place) in away]
+
+
+def _kernels_around(model: nn.Module, name: str) -> set[str]:
+    """The names of the Hub kernels that can replace the `forward` of a module or its parents."""
+    steps = name.split(".")
+    modules = (model.get_submodule(".".join(steps[:end])) for end in range(len(steps) + 1))
+    return {module.kernel_layer_name for module in modules if hasattr(module, "kernel_layer_name")}
+
+
+def _exclude_kernels(model: Any, experts: Collection[str]) -> None:
+    """Keep Hub kernels off quantized `experts`, whose bytes they would take for weights.
+
+    transformers chooses again on each `train()` and `eval()`, and reads this config each time.
+    """
+    config = KernelConfig()
+    config.store_registered_layer_names(model)
+    names = _WHOLE_MIXERS & {*config.registered_layer_names.values()}
+    if names := names.union(*(_kernels_around(model, name) for name in experts)):
+        # A kernel that has no repository for any mode leaves the module's own `forward`.
+        config.kernel_mapping = {name: {kind: {} for kind in _DEVICE_TYPES} for name in names}
+        model.kernel_config = config
+
+
+def _make_kernels_optional(model: Any) -> None:
+    """`from_pretrained` ends by fetching the kernels, and offline would discard the model."""
+
+    def set_use_kernels(*args: Any, **kwargs: Any) -> None:
+        del model.set_use_kernels
+        try:
+            model.set_use_kernels(*args, **kwargs)
+        except Exception as error:  # the Hub's errors share no base class with its transport's
+            let_interrupts_through(error)
+            model.reset_kernels()
+            warnings.warn(
+                "safeq: the model runs without transformers' Hub kernels, which did not load. "
+                f"Pass use_kernels=False to skip them. The cause: {describe(error)}",
+                stacklevel=2,
+            )
+
+    model.set_use_kernels = set_use_kernels

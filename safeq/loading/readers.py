@@ -14,23 +14,16 @@ from transformers.quantizers.quantizers_utils import get_module_from_name
 
 from safeq import ops
 from safeq.errors import CheckpointError
-from safeq.experts.interface import BLOCKSIZE, STACK_NAMES, Shape
-from safeq.experts.packing import (
-    STATE_SUFFIXES,
-    flat_shape,
-    join,
-    packed_parameter,
-    quantize_dense,
-    read_stack,
-)
-from safeq.experts.saving import builds_stacks
-from safeq.loading.contents import rearranged
-from safeq.loading.routes import only_lines_up
+from safeq.experts.interface import STACK_NAMES, Shape
+from safeq.experts.interface import builds_stacks
+from safeq.loading.keys import only_lines_up, rearranged
 from safeq.private.transformers import dtype_plan, mark_initialized
-from safeq.weights import QuantizedWeight
-from safeq.weights.dense_merges import would_be_erased
-from safeq.weights.live import LAYER_TYPES
-from safeq.weights.serialized import read_state_dict, stock_tensors
+from safeq.weights import LAYER_TYPES, QuantizedWeight, quantize_dense
+from safeq.weights.bnb.stacks import STATE_SUFFIXES, join, read_stack
+from safeq.weights.bnb.state_dict import read_state_dict, stock_tensors
+from safeq.weights.bnb.write import packed_parameter
+from safeq.weights.format import BLOCKSIZE, flat_shape
+from safeq.weights.quantize import would_be_erased
 
 
 class Stop(BaseException):
@@ -48,14 +41,14 @@ def _stopping() -> Iterator[None]:
         raise Stop(error) from None
 
 
-class Step(ConversionOps):
+class LoadOp(ConversionOps):
     """What safeq's steps share."""
 
     def __init__(self, quantizer: Any, stock: list[ConversionOps]) -> None:
         self.hf_quantizer = quantizer  # by this name transformers knows not to cast the scales
         self.stock = stock
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Step":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "LoadOp":
         return self  # transformers copies a converter for each tensor, and a step has no state
 
     def run_stock(self, tensors: Any, **context: Any) -> dict[str, Any]:
@@ -87,7 +80,7 @@ class Step(ConversionOps):
         return packed_parameter(weight, settings.bnb_4bit_quant_storage)
 
 
-class Quantize(Step):
+class Quantize(LoadOp):
     """Quantizes a dense stack, or a linear layer as transformers' own step does."""
 
     def convert(self, tensors: Any, **context: Any) -> dict[str, Any]:  # type: ignore[override]
@@ -119,14 +112,14 @@ class Quantize(Step):
         return not floats and would_be_erased([matrix], self.kind, matrix.dtype)
 
 
-class ReadWeight(Step):
-    """Reads a "weight" from a quantized checkpoint, and decodes it if its module is dense."""
+class ReadWeight(LoadOp):
+    """Reads a "weight" from a quantized checkpoint, and dequantizes it if its module is dense."""
 
     def convert(self, tensors: Any, **context: Any) -> dict[str, Any]:  # type: ignore[override]
         model, name = context["model"], context["full_layer_name"]
         module, _ = get_module_from_name(model, name)
         saved = {key.removesuffix("$"): _only(value) for key, value in tensors.items()}
-        if name not in self.hf_quantizer.contents.packed:
+        if name not in self.hf_quantizer.saved.packed:
             return {name: self.dense(model, name, saved["weight"])}
         prefix = name.removesuffix("weight")
         shape = module.weight.shape[::-1] if isinstance(module, Conv1D) else module.weight.shape
@@ -135,12 +128,12 @@ class ReadWeight(Step):
             reading = read_state_dict(saved, prefix, flat_shape(shape))
         if isinstance(module, LAYER_TYPES):
             return self.run_stock(stock_tensors(reading), **context)
-        value = ops.decode(QuantizedWeight.of(reading.weight), torch.float32)
+        value = ops.dequantize(reading.weight, torch.float32)
         value = value.T.contiguous() if isinstance(module, Conv1D) else value
         return {name: self.dense(model, name, value)}
 
 
-class ReadStack(Step):
+class ReadStack(LoadOp):
     """Reads a stack of experts, whether it was saved dense or packed, whole or by expert."""
 
     def __init__(self, quantizer: Any, stock: list[ConversionOps], sources: list[str]) -> None:
@@ -152,12 +145,12 @@ class ReadStack(Step):
         shape = tuple(model.get_parameter_or_buffer(name).shape)
         wanted = name in self.hf_quantizer.stacks
         with _stopping():
-            if name in self.hf_quantizer.contents.packed:
+            if name in self.hf_quantizer.saved.packed:
                 weight = self._read_packed(tensors, name, shape)
                 if wanted:
                     storage = self.hf_quantizer.quantization_config.bnb_4bit_quant_storage
                     return {name: packed_parameter(weight, storage)}
-                value = ops.decode(weight, torch.float32).view(shape)
+                value = ops.dequantize(weight, torch.float32).view(shape)
                 return {name: self.dense(model, name, value)}
 
             if wanted and only_lines_up(self.stock):  # no dense stack is ever built

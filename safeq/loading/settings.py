@@ -5,13 +5,20 @@ import os
 from typing import Any
 
 import torch
-from transformers import AutoConfig, BitsAndBytesConfig, PreTrainedConfig
+import transformers
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    PreTrainedConfig,
+)
 from transformers.quantizers import register_quantization_config
 from transformers.utils import find_adapter_config_file
 
-from safeq.loading.limits import refuse_oversized
-from safeq.ops.precision import FLOATS
-from safeq.weights.packed import STORAGES
+from safeq.configs import refuse_oversized, remove_quantization, saved_quantization
+from safeq.ops.checks import FLOATS
+from safeq.weights.bnb.formats import STORAGES
 
 METHOD_4BIT, METHOD_INT8 = "safeq_4bit", "safeq_int8"
 
@@ -39,6 +46,12 @@ _HUB = (
     "subfolder",
     "token",
 )
+# For a config that names no class, or one that transformers has since renamed.
+_USUAL_CLASSES = {
+    "AutoModelForSeq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
+    "AutoModelForSpeechSeq2Seq": "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING",
+    "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
+}
 
 
 @register_quantization_config(METHOD_4BIT)
@@ -145,9 +158,8 @@ def _model_config(name: Any, model_class: Any, kwargs: dict[str, Any]) -> tuple[
 
 def _take_saved(config: Any) -> Any:
     """Remove and return the checkpoint's quantization config, if it has one."""
-    holders = config, config.get_text_config(decoder=True)
-    found = [vars(holder).pop("quantization_config", None) for holder in holders]
-    saved = found[0] or found[1]
+    saved = saved_quantization(config)
+    remove_quantization(config)
     return _bitsandbytes_config(saved, "The checkpoint is quantized with") if saved else None
 
 
@@ -185,3 +197,21 @@ def _refuse_other_format(given: BitsAndBytesConfig, saved: BitsAndBytesConfig) -
                 f"quantized already, with {getattr(saved, field)}. Leave quantization_config out, "
                 "or load the model's 16-bit checkpoint."
             )
+
+
+def default_class(config: PreTrainedConfig) -> Any:
+    """The causal model, unless there is none or it is only the decoder: then the saved class."""
+    remote = getattr(config, "auto_map", None) or {}
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if (causal or "AutoModelForCausalLM" in remote) and not config.is_encoder_decoder:
+        return AutoModelForCausalLM
+    for name in config.architectures or ():
+        for auto, path in remote.items():  # only an Auto class fetches a checkpoint's own code
+            if str(path).endswith(f".{name}") and hasattr(transformers, auto):
+                return getattr(transformers, auto)
+        if getattr(getattr(transformers, name, None), "config_class", None) is type(config):
+            return getattr(transformers, name)
+    for auto, mapping in _USUAL_CLASSES.items():
+        if auto in remote or type(config) in getattr(transformers, mapping):
+            return getattr(transformers, auto)
+    return AutoModelForCausalLM if "AutoModelForCausalLM" in remote else AutoModel

@@ -208,6 +208,43 @@ def test_a_new_layer_that_was_not_saved(also_saved, src, tmp_path):
     assert check_checkpoint(src).findings == []
 
 
+@pytest.mark.parametrize("task", ["FEATURE_EXTRACTION", None])
+@pytest.mark.parametrize("family", ["t5", "longt5"])
+def test_an_adapter_for_the_encoder_alone(family, task, src, tmp_path):
+    sizes = dict(vocab_size=32, d_model=64, d_kv=16, d_ff=64, num_layers=1, num_heads=4)
+    whole = dense_model(family, "AutoModelForSeq2SeqLM", sizes)
+    whole.save_pretrained(tmp_path / "base")
+    encoder = type(whole).__name__.replace("ForConditionalGeneration", "EncoderModel")
+    model = load(tmp_path / "base", encoder)
+    save(with_lora(model, task_type=task, target_modules=["q", "v"]), src)
+    assert check_checkpoint(src).findings == []
+    setting(auto_mapping=None)(src)  # as transformers' `add_adapter` saves it
+    assert check_checkpoint(src).findings == []
+    setting(task_type="SEQ_2_SEQ_LM")(src)  # then the decoder's matrices are lost
+    assert {code for code, _ in errors(check_checkpoint(src))} == {"missing-tensor"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(target_modules="(.*)*x"),
+        dict(exclude_modules=r"([\w.]+)+!"),
+        dict(rank_pattern={"q_pr.*": 8, "(.+)+z": 4}),
+        dict(modules_to_save=["(.|.)*!"]),
+        dict(target_modules=r".*[qv]_proj|(?=.*layernorm)(.*)*x"),  # only on the base's names
+    ],
+    ids=str,
+)
+def test_a_pattern_that_backtracks_is_refused(options, saved, base, dst, capsys, monkeypatch):
+    monkeypatch.setattr("safeq.checkpoints.adapter_config._SECONDS_A_PATTERN", 0.2)
+    setting(**options)(saved)
+    (finding,) = check_checkpoint(saved).findings
+    assert finding.code == "load-failed" and f"{next(iter(options))} holds '" in finding.message
+    for command in ["convert", saved, dst], ["merge", base, saved, dst]:
+        assert main(list(map(str, command))) == 1
+        assert "backtracks" in capsys.readouterr().err and not dst.exists()
+
+
 def test_one_untrained_layer_is_a_warning(saved):
     tensors(lambda t: t[B].zero_())(saved)
     report = check_checkpoint(saved)

@@ -41,7 +41,7 @@ def test_the_demo_learns_and_agrees_with_stock(folder, quant, device, capsys):
     # Stock rounds int8 activations, and on a GPU both sides compute in 16 bits.
     limit = 1e-5 if device.type == "cpu" and quant != "int8" else 0.03
     assert float(re.search(r"Distance +(\S+)", out)[1]) < limit
-    assert re.search(rf"7 layers: .*{quant}", out, re.IGNORECASE)
+    assert re.search(rf"7 layers: .*\n.*\n  Weight: .*{quant}", out, re.IGNORECASE)
     for name in ("Step", "Token"):
         assert re.search(rf"{name} time +[\d.]+ ms with safeq, [\d.]+ ms with stock", out)
     assert re.search(r"Kernels +.*multiply.* on \w", out)

@@ -7,7 +7,7 @@ import transformers as hf
 
 import safeq
 from safeq.errors import CheckpointError
-from safeq.loading.classes import default_class
+from safeq.loading.settings import default_class
 from tests.experts.models import dense_model, load, packed_names
 
 TOKENS = dict(vocab_size=128, pad_token_id=0, bos_token_id=1, eos_token_id=2)

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import safeq
-from safeq import private
 
 PACKAGE = Path(safeq.__file__).parent
 LIBRARIES = [path.stem for path in (PACKAGE / "private").glob("[a-z]*.py")]
@@ -22,7 +21,15 @@ THEIRS = {*LIBRARIES, "bitsandbytes"}
 FILES = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "private"]
 PRIVATE = re.compile(r"_(?!\w*__$)_?[A-Za-z]\w*")
 PYTHONS = {"_replace", "_asdict", "_fields", "_abc_"}  # of named tuples and abstract classes
-OWN_IN_STRINGS = {"_safeq_watch", "_safeq_graphs", "_safeq_memory", "_copied", "_hash", "_stacks"}
+OWN_IN_STRINGS = {
+    "_safeq_watch",
+    "_safeq_wrapper",
+    "_safeq_graphs",
+    "_safeq_memory",
+    "_copied",
+    "_hash",
+    "_stacks",
+}
 NOT_NAMES = {"_A", "_B"}  # the ends of peft's keys
 
 
@@ -106,7 +113,3 @@ def test_every_private_method_that_is_overridden_is_declared():
             overridden |= {name for name in members if any(name in vars(b) for b in theirs)}
     by_metaclasses = {"_abc_impl", "_backward_cls"}
     assert {"_apply", "_dequantize"} <= overridden <= DECLARED | by_metaclasses
-
-
-def test_the_installed_libraries_have_every_name():
-    assert not private.MISSING

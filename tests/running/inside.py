@@ -201,7 +201,7 @@ def test_the_flags_outlast_peft_checkpointing_and_the_programs_own_patch(saved, 
         safeq.patch(model)
     printed = capsys.readouterr().err
     assert printed.count("safeq run: ") == 1 and f"safeq run: {saved / 'moe'}\n" in printed
-    assert "2 layers: adapter fused" in printed and "training: " in printed
+    assert "2 layers: safeq runs the weight with its adapter fused" in printed and "training: " in printed
     safeq.patch(model, graphs=False)
     assert not Graphs.found_in(model)
 
@@ -211,7 +211,7 @@ def test_a_second_patch_keeps_the_firsts_repairs(capsys):
     safeq.patch(model)
     safeq.patch(model)
     step()
-    assert capsys.readouterr().err.count("repaired [never-quantized] proj") == 1
+    assert capsys.readouterr().err.count("Repaired [never-quantized] in proj") == 1
 
 
 def test_a_freed_model_is_reported_with_its_adapter_and_only_once(saved, capsys):
@@ -220,12 +220,12 @@ def test_a_freed_model_is_reported_with_its_adapter_and_only_once(saved, capsys)
     gc.collect()
     step()
     printed = capsys.readouterr().err
-    assert printed.count("2 layers: adapter fused") == 1 and "no longer exists" in printed
+    assert printed.count("2 layers: safeq runs the weight with its adapter fused") == 1 and "no longer exists" in printed
 
 
 def test_copies_and_pickles_hold_nothing_of_the_run(saved):
     model = AutoModelForCausalLM.from_pretrained(saved / "packed_dense")
-    assert b"safeq.running" not in pickle.dumps(model)
+    assert b"safeq.cli" not in pickle.dumps(model)
     assert_as_by_load(copy.deepcopy(model), model)
 
 

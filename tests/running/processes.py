@@ -11,7 +11,6 @@ from tests.integration.test_distributed import ENVIRONMENT
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 SAFEQ_RUN = [sys.executable, "-m", "safeq", "run"]
-UNUSED = "safeq run: no bitsandbytes model was loaded, so safeq had nothing to run.\n"
 
 
 def variables(folder, *python_path):

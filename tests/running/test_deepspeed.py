@@ -10,7 +10,7 @@ from accelerate.utils.deepspeed import HfDeepSpeedConfig
 from transformers import Qwen3MoeForCausalLM
 from transformers.integrations import deepspeed
 
-from safeq.running.pretrained import from_pretrained
+from safeq.cli.run.pretrained import from_pretrained
 from tests.builders import quantization_config
 from tests.experts.models import dense_model
 

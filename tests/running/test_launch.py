@@ -9,18 +9,17 @@ import zipapp
 import pytest
 
 from safeq.cli import main
-from tests.running.processes import ROOT, SAFEQ_RUN, UNUSED, finish, variables
+from tests.running.processes import ROOT, SAFEQ_RUN, finish, variables
 
 DESCRIBE = """
 import json, sys
-modules = sorted(set(sys.modules) - {"__future__", "atexit"})
+modules = sorted(set(sys.modules) - {"__future__"})
 custom = getattr(sys.modules.get("sitecustomize"), "__file__", None)
 names = __name__, __package__, globals().get("__file__"), sys.modules["__main__"].__doc__
 print(json.dumps([sys.argv, sys.path, names, custom, modules, sys.stdin.read()]))
 """
 ARGUMENTS = ["--graphs", "-m", "--m", "--", "-h", "--version", "two words", "", "é"]
-OPTIONS = "from safeq.running.environment import patch_options; print(patch_options())"
-USES_SAFEQ = "from safeq.running.environment import mark_used; mark_used()"
+OPTIONS = "from safeq.cli.run import patch_options; print(patch_options())"
 
 
 def script(folder, text, name="program.py"):
@@ -43,7 +42,7 @@ def test_the_program_sees_what_python_would_show_it(tmp_path, program, own_sitec
         finish([*start, *program, *ARGUMENTS], tmp_path, tmp_path / "mine", input=typed)
         for start in (SAFEQ_RUN, [sys.executable])
     )
-    assert (ours.returncode, ours.stderr) == (0, UNUSED)
+    assert (ours.returncode, ours.stderr) == (0, "")
     assert json.loads(ours.stdout) == json.loads(python.stdout)
     assert ("mine/sitecustomize.py" in ours.stdout) == own_sitecustomize
 
@@ -75,7 +74,7 @@ def test_an_empty_pythonpath_does_not_become_the_current_folder(tmp_path):
 def test_only_the_given_flags_reach_a_grandchild(tmp_path, flags, options):
     text = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {OPTIONS!r}])"
     done = finish([*SAFEQ_RUN, *flags, script(tmp_path, text)], tmp_path)
-    assert (done.stdout, done.stderr) == (f"{options}\n", UNUSED)
+    assert (done.stdout, done.stderr) == (f"{options}\n", "")
 
 
 def test_a_command_is_found_past_a_folder_of_its_name(tmp_path):
@@ -104,7 +103,7 @@ def test_exits_and_tracebacks_are_the_programs(tmp_path, text, code):
     name = script(tmp_path, text)
     ours, python = (finish([*start, name], tmp_path) for start in (SAFEQ_RUN, [sys.executable]))
     assert ours.returncode == code
-    assert ours.stderr == (python.stderr or UNUSED)
+    assert ours.stderr == python.stderr
 
 
 @pytest.mark.parametrize(
@@ -126,23 +125,6 @@ time.sleep(60)
         process.send_signal(getattr(signal, name))
         assert process.wait(timeout=30) == code
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["program.py", "temporary"]
-
-
-def test_a_model_in_any_process_counts_as_loaded(tmp_path):
-    text = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {USES_SAFEQ!r}])"
-    assert finish([*SAFEQ_RUN, script(tmp_path, text)], tmp_path).stderr == ""
-
-
-def test_another_machines_marker_is_left_alone(tmp_path):
-    (tmp_path / "data").write_text("mine")
-    (tmp_path / "7").symlink_to("data")
-    env = {"SAFEQ_RUN_MARKER": f"{tmp_path / '7'} /tmp/safeq-run-x (deleted)"}
-    assert finish([sys.executable, "-c", USES_SAFEQ], tmp_path, env=env).returncode == 0
-    assert (tmp_path / "data").read_text() == "mine"
-
-
-def test_only_the_main_rank_says_that_nothing_was_loaded(tmp_path):
-    assert finish([*SAFEQ_RUN, script(tmp_path, "")], tmp_path, env={"RANK": "1"}).stderr == ""
 
 
 def test_a_python_without_safeq_says_so_and_goes_on(tmp_path):

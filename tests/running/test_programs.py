@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from tests.experts.models import dense_model
 from tests.integration.test_training import tokenizer
-from tests.running.processes import HERE, ROOT, SAFEQ_RUN, UNUSED, finish
+from tests.running.processes import HERE, ROOT, SAFEQ_RUN, finish
 
 # The user's own sitecustomize. Each process that trains notes its kernels, without a change to it.
 RECORDER = """
@@ -39,9 +39,11 @@ def train(command, folder, ranks):
     assert done.returncode == 0, done.stderr
     for rank in range(ranks):
         assert len(json.loads((folder / f"kernels{rank}.json").read_text())) > 2 * 14
-    assert done.stderr.count("safeq run: ") == 1 and UNUSED not in done.stderr, done.stderr
+    assert done.stderr.count("safeq run: ") == 1, done.stderr
     report = done.stderr.partition("safeq run: model\n")[2]
-    assert report.startswith("safeq: no problems found\n  14 layers: adapter fused; NF4"), report
+    assert report.startswith(
+        "safeq: no problems found\n\n14 layers: safeq runs the weight with its adapter fused in"
+    ), report
     return report
 
 
@@ -89,7 +91,7 @@ def test_trls_command(folder):
     flags = ["--matmul", "int8-backward"]
     report = train([*SAFEQ_RUN, *flags, "trl", "sft", "--config", "sft.yaml"], folder, ranks=1)
     assert "matmul='int8-backward': the backward product of 14 linear layers" in report
-    assert "multiply_int8" in (folder / "kernels0.json").read_text()
+    assert "matmul_int8" in (folder / "kernels0.json").read_text()
     adapter(folder / "out")
 
 
@@ -98,4 +100,4 @@ def test_every_way_to_load(tmp_path):
     done = finish([*SAFEQ_RUN, "--graphs", *pytest_run, "-p", "no:cacheprovider"], tmp_path)
     assert done.returncode == 0, done.stdout
     # Its last test takes no optimizer step, so that report waits for the exit.
-    assert "safeq run: " in done.stderr and UNUSED not in done.stderr
+    assert "safeq run: " in done.stderr

@@ -1,4 +1,7 @@
-"""Refusing a config whose model would take minutes to build, even without values."""
+"""What a model's config says: how it is quantized, and whether its sizes are plausible.
+
+It imports no library, since `safeq run` asks it about every model that a program loads.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,14 +14,45 @@ MOST_LAYERS = 1_000
 # Some models share one layer's weights. Up to here, a real shortfall is reported tensor by tensor.
 _MOST_UNSAVED_LAYERS = 128
 _COUNTS_LAYERS = re.compile(r"(\w+_)?(?<!window_)layers|(n|num)_(layer|blocks)|(\w+_)?depths?")
+_TEXT_PARTS = ("text_config", "decoder", "generator")  # where `get_text_config` looks
+
+
+def saved_quantization(config: Any) -> Any:
+    """The quantization config in a `PreTrainedConfig` or in config.json's content, or else {}."""
+    found = (part.get("quantization_config") for part in _parts(config))
+    if isinstance(config, dict):
+        found = (value for value in found if isinstance(value, dict))
+    return next(filter(None, found), {})
+
+
+def remove_quantization(config: Any) -> None:
+    for part in _parts(config):
+        part.pop("quantization_config", None)
+
+
+def is_bitsandbytes(quantization: Any) -> bool:
+    """Of a quantization config or its dict. The earliest checkpoints name no method."""
+    fields = (
+        quantization if isinstance(quantization, dict) else getattr(quantization, "__dict__", {})
+    )
+    flagged = fields.get("load_in_4bit") or fields.get("load_in_8bit")
+    return bool(flagged) or fields.get("quant_method") == "bitsandbytes"
+
+
+def _parts(config: Any) -> list[dict[str, Any]]:
+    """A composite model may keep its quantization config with its language model."""
+    if isinstance(config, dict):
+        return [config, *(config[key] for key in _TEXT_PARTS if isinstance(config.get(key), dict))]
+    return [vars(config), vars(config.get_text_config(decoder=True))]
 
 
 def refuse_oversized(
     config: Mapping[str, Any], where: object, keys: Iterable[str] | None = None
 ) -> None:
-    """`config` is the content of config.json, before transformers parses it.
+    """Refuse a model that would take minutes to build, even without values.
 
-    `keys` are those of the saved tensors, if they are known. They then set the limit on layers.
+    `config` is the content of config.json, before transformers parses it. `keys` are those of the
+    saved tensors, if they are known. They then set the limit on layers.
     """
     most, reason = MOST_LAYERS, f"the limit is {MOST_LAYERS:,}"
     if keys is not None:

@@ -19,8 +19,8 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from safeq.configs import refuse_oversized, remove_quantization
 from safeq.errors import let_interrupts_through
-from safeq.loading.limits import refuse_oversized
 
 
 class LoadFailure(Exception):
@@ -82,8 +82,7 @@ def load(
 
 def unquantized(config: PreTrainedConfig) -> PreTrainedConfig:
     config = copy.deepcopy(config)
-    for part in config, config.get_text_config(decoder=True):
-        vars(part).pop("quantization_config", None)
+    remove_quantization(config)
     return config
 
 

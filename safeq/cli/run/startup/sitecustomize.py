@@ -6,7 +6,6 @@ that Python has not loaded already, and leaves safeq alone until one of `HOOKS` 
 
 from __future__ import annotations
 
-import atexit
 import os
 import sys
 
@@ -14,7 +13,7 @@ TYPE_CHECKING = False  # importing typing takes longer than all the rest
 if TYPE_CHECKING:
     from typing import Any
 
-# For each module, the function of safeq.running.hooks that gets it once it has been imported.
+# For each module, the function of safeq.cli.run.hooks that gets it once it has been imported.
 HOOKS = {
     "transformers.modeling_utils": "load_transformers_models",
     "diffusers.models.modeling_utils": "patch_diffusers_models",
@@ -48,33 +47,20 @@ class Finder:
 
     def hook(self, module: Any) -> None:
         try:
-            from safeq.running import hooks
+            import safeq.cli.run.hooks as hooks
         except ModuleNotFoundError as error:
-            if error.name not in ("safeq", "safeq.running"):
+            if str(error.name).partition(".")[0] != "safeq":
                 raise
             if not self.warned:
-                say(f"{sys.executable} cannot import safeq, so its models do not run on safeq.")
+                message = "cannot import safeq, so its models do not run on safeq."
+                print(f"safeq run: {sys.executable} {message}", file=sys.stderr)
             self.warned = True
         else:
             getattr(hooks, HOOKS[module.__name__])(module)
 
 
-def say(message: str) -> None:
-    print(f"safeq run: {message}", file=sys.stderr)
-
-
-def say_if_unused(marker: str) -> None:
-    """Only the process that `safeq run` became holds the marker: see safeq.running.environment."""
-    crashed = hasattr(sys, "last_value")  # the traceback says more
-    ours = marker.startswith(f"/proc/{os.getpid()}/") and os.path.exists(marker)
-    if ours and not crashed and not os.path.getsize(marker):
-        say("no bitsandbytes model was loaded, so safeq had nothing to run.")
-
-
 if __name__ == "sitecustomize":  # and not imported as a part of safeq
     sys.meta_path.insert(0, Finder())
-    if os.environ.get("RANK", "0") == "0":
-        atexit.register(say_if_unused, os.environ.get("SAFEQ_RUN_MARKER", "").partition(" ")[0])
 
     # Give way to the user's own sitecustomize. If there is none, Python expects this ImportError.
     sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]

@@ -2,21 +2,23 @@
 
 The program cannot be changed to follow a refusal's advice. So where `load` refuses what
 transformers accepts, it gets transformers' result, patched, and a warning.
+
+The rest of safeq is imported late, so that a program with dense models never imports bitsandbytes.
 """
 
 import functools
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any
 
+from accelerate.utils import DeepSpeedPlugin
 from transformers import PreTrainedConfig
+from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.integrations.peft import maybe_load_adapters
 from transformers.utils.hub import DownloadKwargs
 
-from safeq.private import NO_LOAD, require
-from safeq.running.hooks import patch_if_quantized, uses_zero3
-
-_TEXT_PARTS = ("decoder", "generator", "text_config")  # where `get_text_config` looks
+from safeq.configs import is_bitsandbytes, saved_quantization
 
 
 def from_pretrained(
@@ -31,14 +33,13 @@ def from_pretrained(
     name = pretrained_model_name_or_path
     stock = functools.partial(stock, name, *args)
     given, saved = kwargs.get("quantization_config"), _saved(name, kwargs)
-    if not _is_bitsandbytes(saved or given):
+    if not is_bitsandbytes(saved or given):  # `safeq.load`'s own calls name another method
         return stock(**kwargs)
-    if uses_zero3():
+    if _uses_zero3():
         return patch_if_quantized(stock(**kwargs))  # which only says that it steps aside
 
     from safeq.loading import read
 
-    require(NO_LOAD)
     try:
         return read(stock, _arguments(cls, name, kwargs, quantized=bool(saved)))
     except ValueError as error:
@@ -47,6 +48,30 @@ def from_pretrained(
             raise
         _warn(f"transformers loads {name} by itself, and any experts stay dense.", error)
     return patch_if_quantized(stock(**kwargs))
+
+
+def patch_if_quantized(result: Any) -> Any:
+    """`result` is a model, or with `output_loading_info` a tuple that starts with one."""
+    model = result[0] if isinstance(result, tuple) else result
+    if not any(getattr(model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8)):
+        return result
+    if _uses_zero3():
+        warnings.warn(
+            "safeq run: safeq does not support DeepSpeed ZeRO-3, so the model runs on stock "
+            "bitsandbytes, and any experts stay dense. To run on safeq, use DDP or FSDP.",
+            stacklevel=2,
+        )
+    else:
+        from safeq.patching import patch
+
+        patch(model)
+    return result
+
+
+def _uses_zero3() -> bool:
+    """Whether a trainer's arguments, or `accelerate launch`, have asked for DeepSpeed ZeRO-3."""
+    launched = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+    return is_deepspeed_zero3_enabled() or (launched and DeepSpeedPlugin().hf_ds_config.is_zero3())
 
 
 def _arguments(cls: Any, name: Any, kwargs: dict[str, Any], quantized: bool) -> dict[str, Any]:
@@ -76,17 +101,14 @@ def _saved(name: Any, kwargs: dict[str, Any]) -> Any:
     """The checkpoint's quantization config, which may be that of its text model."""
     config = kwargs.get("config")
     if isinstance(config, PreTrainedConfig):
-        parts = [vars(config), vars(config.get_text_config(decoder=True))]
-    elif name is None or kwargs.get("gguf_file"):
+        return saved_quantization(config)
+    if name is None or kwargs.get("gguf_file"):
         return None
-    else:
-        try:
-            source = config or _base(name, kwargs)
-            fields, _ = PreTrainedConfig.get_config_dict(source, **_hub(kwargs))
-        except (OSError, ValueError):  # transformers is about to say so in its own words
-            return None
-        parts = [fields, *(fields[key] for key in _TEXT_PARTS if isinstance(fields.get(key), dict))]
-    return next(filter(None, (part.get("quantization_config") for part in parts)), None)
+    try:
+        fields, _ = PreTrainedConfig.get_config_dict(config or _base(name, kwargs), **_hub(kwargs))
+    except (OSError, ValueError):  # transformers is about to say so in its own words
+        return None
+    return saved_quantization(fields)
 
 
 def _base(name: Any, kwargs: dict[str, Any]) -> Any:
@@ -96,11 +118,3 @@ def _base(name: Any, kwargs: dict[str, Any]) -> Any:
 
 def _hub(kwargs: dict[str, Any]) -> Any:
     return {key: kwargs[key] for key in DownloadKwargs.__annotations__ if key in kwargs}
-
-
-def _is_bitsandbytes(config: Any) -> bool:
-    """`safeq.load`'s own calls name another method, and so pass through."""
-    fields = config if isinstance(config, dict) else getattr(config, "__dict__", {})
-    if "quant_method" in fields:
-        return fields["quant_method"] == "bitsandbytes"
-    return bool(fields.get("load_in_4bit") or fields.get("load_in_8bit"))  # as first saved

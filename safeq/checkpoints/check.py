@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
-from safeq.checkpoints import adapters, architecture
+from safeq.checkpoints import adapter_fit, adapters, architecture
 from safeq.checkpoints.adapter_config import CONFIG
 from safeq.checkpoints.architecture import RESTORE, not_compared
-from safeq.checkpoints.contents import Contents, is_bitsandbytes
+from safeq.checkpoints.contents import Contents
 from safeq.checkpoints.files import (
     ADAPTER_FILES,
     MODEL_FILES,
@@ -23,6 +23,7 @@ from safeq.checkpoints.files import (
     locate,
     read_json,
 )
+from safeq.configs import is_bitsandbytes
 from safeq.report import Finding, Report
 
 CONVERT = "Run `safeq convert SRC DST`, and load DST."
@@ -81,7 +82,7 @@ def whole_findings(
         return findings
     if is_adapter:
         malformed = any(finding.code != "untrained-adapter" for finding in findings)
-        return findings if malformed else findings + adapters.compare(contents, base)
+        return findings if malformed else findings + adapter_fit.compare(contents, base)
     if mismatches := list(_settings_findings(contents)):
         return findings + mismatches
     if contents.settings and not is_bitsandbytes(contents.settings):

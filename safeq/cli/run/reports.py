@@ -18,8 +18,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from safeq.report import Finding, Report
-from safeq.running.environment import patch_options
-from safeq.weights.live import layers_and_stacks
+from safeq.weights import layers_and_stacks
 
 
 @dataclass(eq=False)
@@ -28,7 +27,7 @@ class _Entry:
     layers: weakref.WeakSet[Any]  # they tell a model again under peft's wrapper
     report: Report
     earlier_repairs: list[Finding]
-    steps: int = 0
+    steps_left: int
 
     def text(self) -> str:
         findings = [*self.earlier_repairs, *self.report.findings]
@@ -41,8 +40,8 @@ _reported: weakref.WeakSet[Any] = weakref.WeakSet()
 _printed: set[str] = set()  # a sweep loads the same model again and again
 
 
-def print_later(model: nn.Module, report: Report) -> None:
-    """A later report of the same layers takes the place of this one."""
+def print_later(model: nn.Module, report: Report, steps: int) -> None:
+    """After `steps` of an optimizer. A later report of the same layers replaces this one."""
     layers = weakref.WeakSet(layer for _, layer in layers_and_stacks(model))
     if not _is_main_rank() or layers <= _reported:
         return
@@ -53,7 +52,7 @@ def print_later(model: nn.Module, report: Report) -> None:
         repairs += entry.earlier_repairs
         repairs += [finding for finding in entry.report.findings if finding.severity == "repaired"]
     name = getattr(model, "name_or_path", None) or type(model).__name__
-    _waiting.append(_Entry(str(name), layers, report, repairs))
+    _waiting.append(_Entry(str(name), layers, report, repairs, steps))
 
 
 def _print(entry: _Entry) -> None:
@@ -68,9 +67,8 @@ def _after_step(*_: Any) -> None:
     if torch.compiler.is_compiling():
         return
     for entry in list(_waiting):
-        entry.steps += 1
-        # A budget's first step only measures, so its report would say that nothing is kept.
-        if entry.steps > 1 or "memory" not in patch_options():
+        entry.steps_left -= 1
+        if not entry.steps_left:
             _print(entry)
 
 

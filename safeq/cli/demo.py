@@ -32,7 +32,7 @@ ANSWER_TOKENS = 28
 
 def run(name: str, quant: str, steps: int) -> None:
     torch.manual_seed(0)
-    text = importlib.resources.files(__name__).joinpath("text.txt").read_text(encoding="utf-8")
+    text = importlib.resources.files("safeq.cli").joinpath("demo.txt").read_text("utf-8")
     passages = text.strip().split("\n\n")
     print(f"Loading {name} in {quant}", flush=True)
     model, tokenizer = _load(name, quant)
@@ -56,8 +56,12 @@ def run(name: str, quant: str, steps: int) -> None:
     logits, stock_logits = (_logits(each, batches[0]) for each in (model, stock))
     distance = (logits - stock_logits).norm() / stock_logits.norm()
     timed = [batches[index % steps] for index in range(TIMED_ROUNDS)]
-    step = _race("Timing steps", [_trainer(each, 0.0)[0] for each in (model, stock)], timed)
-    token = _race("Timing tokens", [_generator(each, tokenizer) for each in (model, stock)], timed)
+    step = _time_in_turns(
+        "Timing steps", [_trainer(each, 0.0)[0] for each in (model, stock)], timed
+    )
+    token = _time_in_turns(
+        "Timing tokens", [_generator(each, tokenizer) for each in (model, stock)], timed
+    )
 
     print(f"\nLoss        {losses[0]:.2f} at the first step, {losses[-1]:.2f} at the last")
     print(f"Distance    {distance:.1e} from stock's logits (relative L2)")
@@ -152,7 +156,7 @@ def _generator(model: Any, tokenizer: Any) -> Callable[[Batch], list[int]]:
     return lambda batch: _generate(model, tokenizer, batch["input_ids"][:1, :1], **lengths)
 
 
-def _race(
+def _time_in_turns(
     title: str, jobs: Sequence[Callable[[Batch], object]], batches: list[Batch]
 ) -> list[float]:
     """Each job's median seconds. They take turns, so that a busy machine slows them alike."""

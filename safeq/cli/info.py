@@ -35,7 +35,7 @@ def describe() -> Iterator[str]:
     for name, devices in (kinds or {"torch sees no GPU": [torch.device("cpu")]}).items():
         yield f"\n{', '.join(map(str, devices))} ({name})"
         yield from _backends(devices[0])
-    for sentence in backends.set_aside():
+    for sentence in backends.disabled():
         yield f"\nNote: {sentence}"
 
 
@@ -54,7 +54,7 @@ def _backends(device: torch.device) -> Iterator[str]:
         weight = QuantizedWeight.from_layer(layer.to(device))
         if sum(reason is None for reason in reasons.values()) > 1:  # more than torch
             _try_kernels(weight, device)
-        yield f"    {name:6}{ops.routes(weight, torch.bfloat16)}"
+        yield f"    {name:6}{ops.describe_plans(weight, torch.bfloat16)}"
 
 
 def _try_kernels(weight: QuantizedWeight, device: torch.device) -> None:

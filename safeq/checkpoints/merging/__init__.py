@@ -1,5 +1,0 @@
-"""Merging an adapter into its base from file to file, with the arithmetic of `safeq.merge`."""
-
-from safeq.checkpoints.merging.command import Outcome, merge_checkpoint
-
-__all__ = ["Outcome", "merge_checkpoint"]
