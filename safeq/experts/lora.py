@@ -7,14 +7,15 @@ import torch
 from peft.tuners.lora import layer as stock
 from torch import Tensor, nn
 
-from safeq.adapter import Adapter
-from safeq.experts.liger import KeepsForward
+from safeq.backends.adapter import Adapter
+from safeq.experts.interface import KeepsForward
 from safeq.experts.stack import Stack
 from safeq.nn import adoption
 from safeq.nn.hooks import set_class
 from safeq.nn.merge_steps import base_of, base_prefix
 from safeq.nn.merging_layer import MergingLayer
 from safeq.nn.mixins import stock_class
+from safeq.weights.bnb.layers import dequantized_dtype
 
 
 class _Placeholder(nn.Parameter):
@@ -38,12 +39,12 @@ class ParamWrapper(KeepsForward, MergingLayer, stock.ParamWrapper):
         return experts._stacks[self.parameter_name]
 
     def get_param(self) -> Tensor:
-        """A stand-in with the dense shape and no memory, from which peft sizes its factors.
+        """A placeholder with the dense shape and no memory, from which peft sizes its factors.
 
         Its values are NaN, so that nothing can mistake them for the weights.
         """
         stack = self.stack()
-        dtype, device = stack.owner.compute_dtype or stack.quant_state.dtype, stack.weight.device
+        dtype, device = stack.owner.compute_dtype or dequantized_dtype(stack), stack.weight.device
         values = torch.full((), torch.nan, dtype=dtype, device=device).expand(stack.shape)
         placeholder = _Placeholder(values, requires_grad=False)
         placeholder.packed = stack.weight

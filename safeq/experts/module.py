@@ -10,28 +10,19 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 
 from safeq import ops
-from safeq.adapter import Adapter
+from safeq.backends.adapter import Adapter
+from safeq.backends.launch import Groups
 from safeq.experts import interface
 from safeq.experts.dense import dense_experts
-from safeq.experts.interface import Shape
-from safeq.experts.liger import KeepsForward
+from safeq.experts.interface import KeepsForward, Shape
 from safeq.experts.lora import install
-from safeq.experts.packing import (
-    STATE_SUFFIXES,
-    as_layer_keys,
-    as_stack_keys,
-    packed_parameter,
-    quantize_dense,
-    read_stack,
-)
 from safeq.experts.stack import Stack
-from safeq.groups import Groups
 from safeq.nn.hooks import set_class
-from safeq.private import NO_EXPERTS, require
 from safeq.private.torch import SHARDED
-from safeq.weights import is_sharded
+from safeq.weights import is_sharded, quantize_dense, revalidate
+from safeq.weights.bnb.stacks import STATE_SUFFIXES, as_layer_keys, as_stack_keys, read_stack
+from safeq.weights.bnb.write import packed_parameter
 from safeq.weights.format import Kind
-from safeq.weights.watch import settle
 
 
 class Experts(KeepsForward):
@@ -58,15 +49,15 @@ class Experts(KeepsForward):
         up, down = self.stacks()
         index = top_k_index.reshape(-1, top_k_index.shape[-1])
         groups = ops.route(index, up.shape[0])
-        rows = self._multiply(hidden_states.flatten(0, -2), up, groups, adapters)
+        rows = self._matmul(hidden_states.flatten(0, -2), up, groups, adapters)
         rows = model._apply_gate(rows) if self.has_gate else model.act_fn(rows)
-        rows = self._multiply(rows, down, groups, adapters)
+        rows = self._matmul(rows, down, groups, adapters)
         if self.has_post_expert_norm:
             rows = model._apply_post_expert_norm(rows, index.flatten().clamp(0, up.shape[0] - 1))
         y = ops.combine(rows, top_k_weights.reshape(index.shape))
         return y.to(hidden_states.dtype).view(hidden_states.shape)
 
-    def _multiply(
+    def _matmul(
         self, x: Tensor, stack: Stack, groups: Groups, adapters: Mapping[str, Adapter]
     ) -> Tensor:
         weight, adapter = stack.operands(adapters.get(stack.name))
@@ -170,7 +161,6 @@ def _swiglu(self: Experts, gate_up: Tensor) -> Tensor:
 
 @cache
 def _mixed_into(stock_class: type) -> type[Experts]:
-    require(NO_EXPERTS)
     namespace = {
         "stock_class": stock_class,
         "__module__": Experts.__module__,
@@ -187,7 +177,7 @@ def swap_in(module: Any, shapes: Mapping[str, Shape], compute_dtype: torch.dtype
     module.compute_dtype = compute_dtype
     module._stacks = {n: Stack(module, n, shapes[n]) for n in interface.stack_names(module)}
     for stack in module.stacks():
-        settle(stack)
+        revalidate(stack)
     return module
 
 
@@ -200,7 +190,7 @@ def quantize(
     """Quantize one dense layer of experts in place, and move it onto safeq's kernels."""
     shapes: dict[str, Any] = {name: tuple(p.shape) for name, p in module.named_parameters()}
     supported = interface.is_supported(module)
-    reason = interface.obstacle(module, shapes) if supported else "it is not a layer of experts"
+    reason = interface.unsupported(module, shapes) if supported else "it is not a layer of experts"
     if reason is not None:
         raise ValueError(f"Cannot quantize {type(module).__name__}: {reason}.")
     for name in interface.stack_names(module):

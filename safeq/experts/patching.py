@@ -1,34 +1,35 @@
 """What `patch` and `unpatch` do to experts: from and to bitsandbytes' `replace_parameter_4bit`."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from bitsandbytes.nn import Params4bit, parametrize
 from torch import nn
 from transformers import PreTrainedModel
 
 from safeq.experts import interface
-from safeq.experts.interface import Shape
-from safeq.experts.liger import KeepsForward, is_liger
+from safeq.experts.interface import KeepsForward, Shape, is_liger, save_as_they_are
 from safeq.experts.lora import ParamWrapper, swap_wrapper
 from safeq.experts.module import Experts, stacks, swap_in
-from safeq.experts.packing import flat_shape
-from safeq.experts.saving import save_as_they_are
 from safeq.experts.stack import Stack
 from safeq.nn.hooks import forward_replaced, set_class
 from safeq.report import Finding
-from safeq.weights.faults import fault, naming, show
-from safeq.weights.fields import Reading
-from safeq.weights.live import read_layer
-from safeq.weights.stock import write
-from safeq.weights.watch import current_weight, watch_of
+from safeq.weights import current_weight
+from safeq.weights.bnb.checks import Reading
+from safeq.weights.bnb.read import read_layer
+from safeq.weights.bnb.stacks import (
+    parametrize_stack,
+    parametrized_stacks,
+    parametrized_weight,
+    remove_parametrization_hooks,
+)
+from safeq.weights.bnb.tracking import watch_of
+from safeq.weights.bnb.write import write
 
 
 @dataclass
 class Adoption:
-    """The layers of experts that `replace_parameter_4bit` has quantized, all found sound."""
+    """The layers of experts that `replace_parameter_4bit` has quantized, all found valid."""
 
     model: nn.Module
     findings: list[Finding] = field(default_factory=list)
@@ -48,7 +49,7 @@ class Adoption:
             watch_of(stack).name = name
         for module in self.model.modules():
             if swap_wrapper(module, module._modules.get("base_layer")):
-                vars(module)["merged_adapters"].clear()  # peft added them to a decoded copy
+                vars(module)["merged_adapters"].clear()  # peft added them to a dequantized copy
             if isinstance(module, KeepsForward):
                 module.drop_liger()
             if isinstance(module, PreTrainedModel):
@@ -61,12 +62,12 @@ def plan_adoption(model: nn.Module) -> Adoption:
     """Validate the stacks that `patch` would adopt. Raises `QuantStateError`; changes nothing."""
     adoption = Adoption(model)
     for name, module in model.named_modules():
-        states = _parametrized_states(module)
-        if not states or not interface.is_supported(module):
+        keys = parametrized_stacks(module)
+        if not keys or not interface.is_supported(module):
             continue
-        reason = _obstacle(module, states)
+        reason = _unsupported(module, keys)
         if reason is None:
-            readings = {key: _read(module, key, f"{name}.{key}") for key in states}
+            readings = {key: _read(module, key, f"{name}.{key}") for key in keys}
             reason = _mismatch(module, readings)
         if reason is None:
             adoption.layers[module] = readings
@@ -77,16 +78,8 @@ def plan_adoption(model: nn.Module) -> Adoption:
     return adoption
 
 
-def _parametrized_states(module: Any) -> dict[str, Any]:
-    return {
-        name: steps[0].quant_state
-        for name, steps in (module._modules.get("parametrizations") or {}).items()
-        if isinstance(steps[0], parametrize.Bnb4bitParametrization)
-    }
-
-
-def _obstacle(module: Any, states: dict[str, Any]) -> str | None:
-    if not set(states) == set(interface.stack_names(module)) == set(module.parametrizations):
+def _unsupported(module: Any, keys: list[str]) -> str | None:
+    if not set(keys) == set(interface.stack_names(module)) == set(module.parametrizations):
         return "other parameters than their two stacks are parametrized, or only one stack"
     # peft 0.21 and 0.22 leave a step of theirs behind after each forward.
     later = [step for steps in module.parametrizations.values() for step in list(steps)[1:]]
@@ -98,22 +91,15 @@ def _obstacle(module: Any, states: dict[str, Any]) -> str | None:
 
 
 def _read(module: Any, key: str, name: str) -> tuple[Shape, Reading]:
-    steps = module.parametrizations[key]
-    state = copy.copy(steps[0].quant_state)
-    shape: Any = getattr(state, "shape", None)
-    if not isinstance(shape, tuple) or len(shape) != 3:
-        with naming(name):
-            raise fault("invalid-state", "shape", "experts, rows and columns", show(shape))
-    state.shape = flat_shape(shape)
     holder = nn.Module()
-    holder.stack = Params4bit(steps.original.data, quant_state=state, bnb_quantized=True)
-    return tuple(shape), read_layer(Stack(holder, "stack", shape), name)  # type: ignore[return-value]
+    shape, holder.stack = parametrized_weight(module, key, name)
+    return shape, read_layer(Stack(holder, "stack", shape), name)
 
 
 def _mismatch(module: nn.Module, readings: dict[str, tuple[Shape, Reading]]) -> str | None:
     shapes = {name: shape for name, (shape, _) in readings.items()}
     blocksize = max(reading.weight.format.blocksize for _, reading in readings.values())
-    return interface.obstacle(module, shapes, blocksize)
+    return interface.unsupported(module, shapes, blocksize)
 
 
 def _remove_parametrizations(module: Any) -> None:
@@ -122,10 +108,7 @@ def _remove_parametrizations(module: Any) -> None:
     for name in interface.stack_names(module):  # peft nests its wrappers, and so its keys, in order
         module._parameters[name] = parametrizations[name].original
     set_class(module, type(module).__bases__[0])
-    for hooks in (module._forward_pre_hooks, module._forward_hooks, module._state_dict_hooks):
-        for key, hook in list(hooks.items()):
-            if getattr(hook, "func", hook).__module__ == parametrize.__name__:
-                del hooks[key]
+    remove_parametrization_hooks(module)
 
 
 def describe(model: nn.Module) -> Iterator[tuple[str, Stack, str]]:
@@ -163,7 +146,4 @@ def release(model: nn.Module) -> None:
         del module._stacks, module.compute_dtype
         set_class(module, module.stock_class)
         for stack in own:
-            state = stack.quant_state.as_dict() | {"shape": stack.shape}
-            data = stack.weight.data
-            setattr(module, stack.name, nn.Parameter(data, requires_grad=False))
-            parametrize.replace_parameter_4bit_prequantized(module, stack.name, state, data.device)
+            parametrize_stack(module, stack)

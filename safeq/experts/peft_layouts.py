@@ -43,11 +43,12 @@ def reorient(
 
     `tensors` has the keys of `model.state_dict()`. Square stacks follow the others.
     """
-    layers, evidence = {}, []
+    layers: dict[str, tuple[Any, str, str]] = {}
+    evidence = []
     for name, layer in _suspects(model, adapter, version).items():
         keys = [f"{name}.lora_{side}.{adapter}.weight" for side in "AB"]
         if all(key in tensors for key in keys):
-            layers[name] = layer, *keys
+            layers[name] = layer, keys[0], keys[1]
             A, B = (tensors[key] for key in keys)
             needed = layer.lora_B[adapter].weight.T.shape, layer.lora_A[adapter].weight.T.shape
             if needed != (A.shape, B.shape):

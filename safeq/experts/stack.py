@@ -1,19 +1,19 @@
 """A stack of experts as a linear layer, so that it is validated and guarded like one."""
 
 from collections.abc import Iterator, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-from safeq.adapter import Adapter
+from safeq.backends.adapter import Adapter
 from safeq.experts.interface import Shape
-from safeq.experts.packing import flat_shape
-from safeq.nn.base import Linear4bit, _validate_outside_graph
+from safeq.nn.linear import Linear4bit, _validate_outside_graph
 from safeq.nn.sums import Sum
 from safeq.nn.terms import Merged
 from safeq.weights import QuantizedWeight, current_weight, last_weight, traced
-from safeq.weights.stock import relink
+from safeq.weights.bnb.write import relink
+from safeq.weights.format import flat_shape
 
 
 class Stack(Linear4bit):
@@ -62,9 +62,8 @@ class Stack(Linear4bit):
 
     def traced(self) -> QuantizedWeight | None:
         # torch.compile can guard the owner's parameter, but not a look-up in a `_Slot`.
-        parts = _Parts(getattr(self.owner, self.name), self.quant_state, self.quant_storage)
         last = last_weight(self)
-        weight = None if last is None else traced(parts, last.format)
+        weight = None if last is None else traced(self, last.format, getattr(self.owner, self.name))
         return _validate_outside_graph(self) if weight is None else weight
 
     def __getstate__(self) -> dict[str, Any]:
@@ -78,12 +77,6 @@ class Stack(Linear4bit):
         if state := vars(self).pop("_copied", None):
             slot = _Slot(owner, state["name"])
             super().__setstate__(state | {"owner": owner, "_parameters": slot})
-
-
-class _Parts(NamedTuple):
-    weight: torch.Tensor
-    quant_state: Any
-    quant_storage: torch.dtype
 
 
 class _Slot(MutableMapping[str, Any]):

@@ -9,10 +9,10 @@ from safeq import ops
 from safeq.nn.hooks import loaded
 from safeq.nn.merged import MergeTarget, map_weight
 from safeq.nn.sums import Sum
-from safeq.weights import current_weight
-from safeq.weights.floats import keep_dense
-from safeq.weights.live import LAYER_TYPES, plain_torch
-from safeq.weights.watch import final_weight
+from safeq.weights import LAYER_TYPES, current_weight
+from safeq.weights.bnb.layers import plain_torch
+from safeq.weights.bnb.tracking import final_weight
+from safeq.weights.bnb.write import keep_dense
 
 
 @torch.no_grad()
@@ -38,5 +38,5 @@ def decode_in_place(layer: Any, dtype: torch.dtype) -> None:
     with plain_torch():
         weight = current_weight(layer)
         assert weight is not None
-        keep_dense(layer, ops.decode(weight, torch.float32).view(weight.shape).to(dtype))
+        keep_dense(layer, ops.dequantize(weight, torch.float32).view(weight.shape).to(dtype))
     current_weight(layer)  # lets go of the packed bytes

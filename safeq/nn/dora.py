@@ -1,6 +1,6 @@
-"""A layer's output under DoRA: `gains * (x W^T + the adapter's term) + bias`.
+"""A layer's output under DoRA: `scale * (x W^T + the adapter's term) + bias`.
 
-With several adapters, each DoRA's gains scale all that came before it, as in peft.
+With several adapters, each DoRA's scale multiplies all that came before it, as in peft.
 """
 
 from collections.abc import Sequence
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from safeq import dropout, ops
-from safeq.adapter import Adapter, join
-from safeq.ops.norms import is_plain_step
-from safeq.ops.precision import dtypes_of
+from safeq import ops
+from safeq.backends import dropout
+from safeq.backends.adapter import Adapter, join
+from safeq.ops.checks import dtypes_of
+from safeq.ops.dora import fuses_dora_scale
 from safeq.weights import QuantizedWeight
 
 _FEW_ROWS = 64
@@ -30,59 +31,59 @@ def dora_output(
     """Some of the adapters have a magnitude. Only one that is alone may have dropout."""
     few = are_few(x)
     next_token = few and (x.ndim < 3 or x.shape[-2] == 1)
-    if next_token and len(adapters) == 1 and is_plain_step(x, bias, adapters[0]):
+    if next_token and len(adapters) == 1 and fuses_dora_scale(x, bias, adapters[0]):
         return ops.linear(x, weight, bias, adapters[0], compute_dtype, matmul)
     dtype, device_type = x.dtype, "cuda" if x.is_cuda else x.device.type
-    gains: list[Tensor | None] = []
+    scales: list[Tensor | None] = []
     for adapter in adapters:
         if adapter.magnitude is None:
-            gains.append(None)
+            scales.append(None)
             continue
-        math, usual = dtypes_of(x.dtype, compute_dtype, adapter.A.dtype, device_type)
-        gains.append(ops.gains(weight, adapter, math))
+        dtypes, usual = dtypes_of(x.dtype, compute_dtype, adapter.A.dtype, device_type)
+        scales.append(ops.dora_scale(weight, adapter, dtypes))
         if torch.is_autocast_enabled():  # peft then leaves the result as its arithmetic makes it
             dtype = torch.promote_types(usual, adapter.magnitude.dtype)
-    if adapters[0].dropout and gains[0] is not None:
-        y = _under_dropout(x, weight, bias, adapters[0], gains[0], compute_dtype, matmul)
+    if adapters[0].dropout and scales[0] is not None:
+        y = _under_dropout(x, weight, bias, adapters[0], scales[0], compute_dtype, matmul)
         return y.to(dtype)
-    return scaled_output(x, weight, bias, adapters, gains, compute_dtype, matmul, dtype, few)
+    return scaled_output(x, weight, bias, adapters, scales, compute_dtype, matmul, dtype, few)
 
 
 def scaled_output(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None, adapters: Sequence[Adapter],
-    gains: Sequence[Tensor | None], compute_dtype: torch.dtype | None, matmul: ops.Matmul | None,
+    scales: Sequence[Tensor | None], compute_dtype: torch.dtype | None, matmul: ops.Matmul | None,
     dtype: torch.dtype, in_float32: bool,
 ) -> Tensor:  # fmt: skip
-    """The same for known gains. The adapters up to the first that has some are in the product."""
+    """The same for known scales. The adapters up to the first that has one are in the product."""
     fused = 1
-    while (gain := gains[fused - 1]) is None:
+    while (scale := scales[fused - 1]) is None:
         fused += 1
     first = adapters[0]._replace(magnitude=None) if fused == 1 else join(adapters[:fused])
     wide = in_float32 or fused < len(adapters)
     z = ops.linear(x, weight, None, first, compute_dtype, matmul, torch.float32 if wide else None)
     if fused == len(adapters):
-        return ops.scale(z, gain, bias, dtype)
-    z = z * gain
-    for adapter, gain in zip(adapters[fused:], gains[fused:], strict=True):
+        return ops.scale(z, scale, bias, dtype)
+    z = z * scale
+    for adapter, scale in zip(adapters[fused:], scales[fused:], strict=True):
         xa = linear(x.to(adapter.A.dtype), adapter.A).to(adapter.B.dtype)
         z = z + linear(xa, adapter.B, adapter.bias).float() * adapter.scaling
-        z = z if gain is None else z * gain
+        z = z if scale is None else z * scale
     return (z if bias is None else z + bias).to(dtype)
 
 
 def _under_dropout(
-    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, adapter: Adapter, gains: Tensor,
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, adapter: Adapter, scale: Tensor,
     compute_dtype: torch.dtype | None, matmul: ops.Matmul | None,
 ) -> Tensor:  # fmt: skip
-    """peft adds `(gains - 1) * x W^T` for the dropped input, which takes a second product."""
+    """peft adds `(scale - 1) * x W^T` for the dropped input, which takes a second product."""
     probability = adapter.dropout
     # Both products need the mask. torch hashes a whole one quickly only on a CPU, outside a graph.
     hashed = x.is_cpu and not torch.compiler.is_compiling()
     mask = dropout.Mask(dropout.draw(x, probability, "hashed" if hashed else "stored"), probability)
-    scaled = adapter._replace(B=adapter.B * gains[:, None], mask=mask, magnitude=None)
+    scaled = adapter._replace(B=adapter.B * scale[:, None], mask=mask, magnitude=None)
     y = ops.linear(x, weight, bias, scaled, compute_dtype, matmul)
     if not x.numel():
         return y
     dropped = x * mask.factors(x.reshape(-1, x.shape[-1])).view(x.shape)
     z = ops.linear(dropped, weight, None, None, compute_dtype, matmul)
-    return y + ops.scale(z, (gains - 1) / (1 - probability), None, y.dtype)
+    return y + ops.scale(z, (scale - 1) / (1 - probability), None, y.dtype)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from safeq.private.accelerate import HOOK, OLD_FORWARD
-from safeq.private.torch import SHOWS_HOOKS, call_hook_tables
+from safeq.private.torch import call_hook_tables
 
 # Where an instance can keep a bound `forward` that hides its class's; the second is accelerate's.
 FORWARD_SLOTS = ("forward", OLD_FORWARD)
@@ -23,8 +23,6 @@ def intercepted(*modules: nn.Module) -> bool:
 
     Hooks for every module count too, as profilers and FLOP counters register them.
     """
-    if not SHOWS_HOOKS:
-        return True
     for module in modules:
         if (
             module._forward_hooks

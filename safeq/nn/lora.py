@@ -9,17 +9,16 @@ from peft.tuners.lora.variants import DoraLinearVariant
 from torch import nn
 
 from safeq import ops
-from safeq.adapter import Adapter
+from safeq.backends.adapter import Adapter
 from safeq.nn import adoption
-from safeq.nn.base import QuantizedLinear, parameter
 from safeq.nn.hooks import intercepted
+from safeq.nn.linear import QuantizedLinear, parameter
 from safeq.nn.merging_layer import MergingLayer
-from safeq.nn.mixed import batch_of
-from safeq.private import NO_FUSION, obstacle
+from safeq.nn.multi_lora import batch_of
 from safeq.private.accelerate import HOOK
-from safeq.private.peft import SHOWS_ADAPTERS
-from safeq.private.torch import SHOWS_HOOKS
 from safeq.weights import compute_dtype, current_weight
+
+STOCK_LAYERS = (stock.Linear4bit, stock.Linear8bitLt)
 
 
 class LoraLinear(MergingLayer):
@@ -49,7 +48,7 @@ class LoraLinear(MergingLayer):
                 if owners is None or not adapters:
                     return base.adapted(x, weight, adapters)
                 y = base.adapted(x, weight, ())
-                return ops.mix(y, x, adapters, owners, compute_dtype(base, x))
+                return ops.add_multi_lora(y, x, adapters, owners, compute_dtype(base, x))
         return super().forward(x, *args, **kwargs)
 
     def fused_adapters(self, names: list[str] | None = None) -> list[Adapter] | str:
@@ -57,8 +56,6 @@ class LoraLinear(MergingLayer):
 
         `mixed.py` lists the entries that this reads for a LoRA adapter.
         """
-        if not (SHOWS_ADAPTERS and SHOWS_HOOKS):
-            return str(obstacle(NO_FUSION))
         children: Any = self._modules
         base = children["base_layer"]
         if not isinstance(base, QuantizedLinear):

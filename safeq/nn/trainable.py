@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from safeq.nn.dense import decode_in_place
 from safeq.nn.merged import MergeTarget
-from safeq.weights.live import holds_floats, layers_and_stacks
+from safeq.weights import holds_floats, layers_and_stacks
 
 _MARK = "holds_trainable_copies"
 

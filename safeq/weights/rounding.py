@@ -1,31 +1,38 @@
-"""Putting a small change into a quantized weight without losing it.
+"""Stochastic rounding, into a quantized weight's codes and into bfloat16 and float16.
 
-The weight already sits on its grid, so the nearest code is nearly always the old one. Stochastic
-rounding sends each value to one of its two neighbours instead, so that it is right on average.
+A weak fine-tune is smaller than a weight's last bit, so the nearest value is nearly always the old
+one. Stochastic rounding sends each value to one of its two neighbours instead, and is right on
+average. Each draw is a hash of a position and a seed, so the result repeats, every device draws
+alike, and torch's random state is untouched.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from safeq.dropout import scramble
-from safeq.weights.format import SCALE_CODEBOOK_AT
-from safeq.weights.history import checksum
-from safeq.weights.layouts import untile
-from safeq.weights.nested import nested_scales, second_level
-from safeq.weights.quantized import QuantizedWeight
+from safeq.weights.format import Edit, Format, QuantizedWeight, checksum
 
-Edit = Callable[[slice, Tensor], object]  # changes some rows' float32 values in place
+HALVES = (torch.bfloat16, torch.float16)
+MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)  # of `scramble`
 
 # Values that are in float32 at once. On a CPU they then stay in the cache.
 _CHUNK, _CPU_CHUNK = 1 << 22, 1 << 18
 # Draws are this coarse so that float32's own error never moves a value that is on the grid.
 _DRAW_BITS = 14
-_DRAWS = 1 << _DRAW_BITS
+DRAWS = 1 << _DRAW_BITS
+_PIECE = 1 << 18  # values that `narrow` judges together. It decides bits, so no device changes it
+_SIGMAS = 5
+
+
+@torch.no_grad()
+def requantize(weight: QuantizedWeight, edit: Edit, seed: int | None = None) -> QuantizedWeight:
+    """A new weight in the same format that equals the edited one on average.
+
+    By default the weight's bytes are the seed.
+    """
+    seed = fingerprint(weight) if seed is None else seed
+    return weight.format.scheme.requantize(weight, edit, seed)
 
 
 def fingerprint(weight: QuantizedWeight) -> int:
@@ -36,105 +43,73 @@ def fingerprint(weight: QuantizedWeight) -> int:
     return hash(tuple(checksum(part[::step].contiguous()) for part in parts for step in (1, 61)))
 
 
-@torch.no_grad()
-def requantize(weight: QuantizedWeight, edit: Edit, seed: int | None = None) -> QuantizedWeight:
-    """A new weight in the same format that equals the edited one on average.
+def is_spread_evenly(form: Format) -> bool:
+    """Whether dequantized values fall evenly between 16-bit ones, so that the nearest has no bias.
 
-    Each draw is a hash of its position and of `seed`, by default the weight's bytes. So the result
-    repeats, every device draws alike, and torch's random state is untouched.
+    Double-quantized NF4's do. But other scales are 16-bit values themselves, and FP4 multiplies
+    them by simple fractions.
     """
-    convert = _int8 if weight.format.kind == "int8" else _four_bit
-    return convert(weight, edit, fingerprint(weight) if seed is None else seed)
+    return form.kind == "nf4" and form.nested_blocksize > 0
 
 
-def _int8(weight: QuantizedWeight, edit: Edit, seed: int) -> QuantizedWeight:
-    form = weight.format
-    old = untile(weight.data, form.layout, *weight.shape)
-    data, scales = torch.empty_like(old), torch.empty_like(weight.scales)
-    for rows in row_chunks(form.out_features, form.in_features, 1, chunk_values(data.device)):
-        values = old[rows] * (weight.scales[rows, None] / 127)
-        _apply(edit, rows, values)
-        scales[rows] = values.abs().amax(1)  # as in bitsandbytes, every row reaches ±127
-        steps = values.mul_(_inverse(scales[rows, None] / 127))
-        below = steps.floor()
-        data[rows] = (below + happens(steps - below, rows.start, seed)).clamp(-127, 127)
-    return replace(weight, format=form._replace(layout="row"), data=data.view(-1), scales=scales)
+def round_stochastically(values: Tensor, dtype: torch.dtype, first: int, seed: int) -> Tensor:
+    """Each value of a float32 matrix as one of the two 16-bit values around it, without bias.
 
-
-def _four_bit(weight: QuantizedWeight, edit: Edit, seed: int) -> QuantizedWeight:
-    form = weight.format
-    assert weight.tables is not None
-    data, scales, tables = (
-        torch.empty_like(weight.data),
-        weight.scales.clone(),
-        weight.tables.clone(),
-    )
-    code = tables[:SCALE_CODEBOOK_AT]
-    levels, codes = code.sort(stable=True)  # FP4's codebook is not in order
-    by_byte = torch.cartesian_prod(code, code)  # the even element is in the high nibble
-    reach = float(torch.minimum(-levels[0], levels[-1]))  # 1, but for a codebook of the user's
-    if reach <= 0:
-        raise ValueError("Cannot round into a 4-bit codebook whose values all have one sign.")
-    size, group = form.blocksize, form.nested_blocksize
-    for rows in row_chunks(
-        form.out_features, form.in_features, size * (group or 1), chunk_values(data.device)
-    ):
-        start, stop = rows.start * form.in_features, rows.stop * form.in_features
-        pairs, blocks = slice(start // 2, -(-stop // 2)), slice(start // size, -(-stop // size))
-        old = scales[blocks]
-        if group:
-            old = nested_scales(old, tables, group, blocks.start)
-        packed = weight.data[pairs]
-        values = by_byte.index_select(0, packed.int()).view(-1)[: stop - start]
-        values = _rows_of(values, size).mul_(old[:, None])
-        _apply(edit, rows, values.view(-1)[: stop - start].view(-1, form.in_features))
-
-        # A block keeps its scale while that covers it: another scale moves all of its values.
-        needed = torch.maximum(values.abs().amax(1) / reach, old.abs())
-        if group:
-            scales[blocks], low, odds = _draw_scales(needed, tables, group, blocks.start, ~seed)
-            new = nested_scales(scales[blocks], tables, group, blocks.start)
-            # What exceeds the lower scale is cut off, or else magnified to make up for the cuts.
-            limit = low[:, None] * reach
-            within = values.clamp(-limit, limit)
-            values = within.addcmul_(values.sub_(within), _inverse(odds)[:, None])
-        else:
-            new = scales[blocks] = needed
-        below, odds = neighbours(values.mul_(_inverse(new)[:, None]).view(-1), levels)
-        below += happens(odds.view(-1, size), blocks.start, seed).view(-1)
-        nibbles = codes.to(torch.uint8).index_select(0, below)
-        data[pairs] = (nibbles[0::2] << 4 | nibbles[1::2])[: len(packed)]
-    return replace(weight, data=data, scales=scales, tables=tables)
-
-
-def _draw_scales(
-    needed: Tensor, tables: Tensor, group: int, first: int, seed: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Choose between the two storable scales around each needed one, widening `tables` in place.
-
-    Always taking the higher would add several times the noise of the change itself. Returns the
-    indices, the lower scales, and the odds of the higher where it was taken, elsewhere 0.
+    The rows are numbered from `first` on. A value that `dtype` can hold stays as it is.
     """
-    codebook, offset, outer = second_level(tables)
-    levels, indices = codebook.sort(stable=True)
-    centred = needed - offset
-    widest = _rows_of(centred, group).amax(1) / levels[-1]
-    outer = outer[first // group :][: len(widest)]
-    outer.copy_(torch.where(widest > outer * (1 + 1 / _DRAWS), widest, outer))
-    below, odds = neighbours(
-        centred * _inverse(outer).repeat_interleave(group)[: len(needed)], levels
-    )
-    low = nested_scales(indices[below], tables, group, first)
-    odds = torch.where(low > 0, odds, 1)  # a scale of zero could hold nothing
-    higher = happens(odds[:, None], first, seed)[:, 0]
-    return indices[below + higher].to(torch.uint8), low.clamp(min=0), odds * higher
+    nearest, step, odds = _half_neighbours(values, dtype)
+    return step.mul_(happens(odds, first, seed)).add_(nearest.view(torch.int16)).view(dtype)
+
+
+def narrow(values: Tensor, dtype: torch.dtype, first: int = 0) -> Tensor:
+    """`values.to(dtype)`, except that it keeps a small change to what was a 16-bit tensor.
+
+    This is for tensors whose base is not at hand. Their values show such a change by crowding
+    around the 16-bit ones, and are then rounded stochastically. Any others get the nearest.
+    To narrow a tensor in parts, pass each of its `pieces` with the number of its `first` row.
+    """
+    if values.dtype != torch.float32 or dtype not in HALVES or values.is_meta or not values.numel():
+        return values.to(dtype)
+    matrix = values.detach().reshape(len(values) if values.dim() > 1 else 1, -1)
+    result = matrix.to(dtype)
+    for rows in pieces(matrix):
+        if _is_beside_grid(matrix[rows], dtype):
+            result[rows] = round_stochastically(matrix[rows], dtype, first + rows.start, 0)
+    return result.view(values.shape)
+
+
+def pieces(values: Tensor) -> list[slice]:
+    """The ranges along the first dimension that `narrow` judges apart."""
+    return row_chunks(len(values), values[0].numel(), 1, _PIECE)
+
+
+def _is_beside_grid(values: Tensor, dtype: torch.dtype) -> bool:
+    if any(torch.equal(values.to(half).float(), values) for half in HALVES):
+        return False  # only widened
+    # Of values that owe nothing to the grid, half lie within a quarter of a step from it. Those
+    # right on it, such as zeros, tell nothing and count as neither.
+    _, _, odds = _half_neighbours(values, dtype)
+    near, far = torch.stack([(odds < 0.25).sum(), (odds >= 0.25).sum()]).tolist()
+    return bool(near - far > _SIGMAS * (near + far) ** 0.5)
+
+
+def _half_neighbours(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """The nearest values, what to add to their bits for the other neighbour, and its odds.
+
+    The odds are NaN for a value on the grid, and zero where the other neighbour is infinite.
+    """
+    nearest = values.to(dtype)
+    wide = nearest.float()
+    step = values.abs().sub_(wide.abs()).sign_().to(torch.int16)
+    other = (nearest.view(torch.int16) + step).view(dtype)
+    return nearest, step, (values - wide).div_(other.float().sub_(wide))
 
 
 def neighbours(values: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
     """The index of the sorted level below each value, and how far it lies towards the next."""
     below = rank_among(values, levels[1:-1])
     offsets = values - levels.index_select(0, below)
-    return below, offsets.mul_(_inverse(levels.diff()).index_select(0, below)).clamp_(0, 1)
+    return below, offsets.mul_(reciprocal(levels.diff()).index_select(0, below)).clamp_(0, 1)
 
 
 def rank_among(values: Tensor, bounds: Tensor) -> Tensor:
@@ -158,28 +133,37 @@ def happens(odds: Tensor, first: int, seed: int) -> Tensor:
         for start, count, key in zip((first, 0), odds.shape, (seed, seed >> 31), strict=True)
     )
     draws = scramble(rows[:, None] ^ columns) >> 32 - _DRAW_BITS  # signed
-    return draws.float().add_(_DRAWS / 2 + 0.5).lt_(odds * _DRAWS).int()
+    return draws.float().add_(DRAWS / 2 + 0.5).lt_(odds * DRAWS).int()
 
 
-def _inverse(divisors: Tensor) -> Tensor:
+def scramble(value: Tensor) -> Tensor:
+    """Hash int32 values in place. Dropout masks use it too."""
+    value.mul_(MULTIPLIERS[0])
+    return value.bitwise_xor_((value >> 16).bitwise_and_(0xFFFF)).mul_(MULTIPLIERS[1])
+
+
+def reciprocal(divisors: Tensor) -> Tensor:
     return torch.where(divisors.abs() < torch.finfo(divisors.dtype).tiny, 0, 1 / divisors)
 
 
-def _rows_of(flat: Tensor, width: int) -> Tensor:
-    return F.pad(flat, (0, -len(flat) % width)).view(-1, width)
-
-
-def _apply(edit: Edit, rows: slice, values: Tensor) -> None:
-    edit(rows, values)
-    require_finite_sum(values)
+def is_finite(tensor: Tensor, dtype: torch.dtype | None = None) -> bool:
+    """Whether all values are finite, also once cast to `dtype`. It waits for the device."""
+    if not tensor.numel():
+        return True
+    tensor = tensor.detach()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    if tensor.itemsize == 1:  # torch cannot find the extremes of 8-bit floats
+        return all(is_finite(part.float(), dtype) for part in tensor.reshape(-1).split(_CHUNK))
+    # NaN spreads to both extremes. Unlike `isfinite`, they need no temporary of the tensor's size.
+    return bool(torch.stack(tensor.aminmax()).to(dtype).isfinite().all())
 
 
 def require_finite_sum(values: Tensor, dtype: torch.dtype = torch.float32) -> None:
-    extremes = torch.stack(values.aminmax())
-    if extremes.to(dtype).isfinite().all():
+    if is_finite(values, dtype):
         return
     problem = "the sum is not finite"
-    if extremes.isfinite().all():
+    if is_finite(values):
         problem = f"the sum overflows {dtype}. Merge to torch.bfloat16"
     raise ValueError(f"NaNs detected in the merged weights: {problem}.")
 

@@ -13,9 +13,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.integrations.accelerate import compute_module_sizes
 
 import safeq
-from safeq.experts.packing import quantize_stack
-from safeq.loading import contents
-from safeq.weights import current_weight
+from safeq.loading import keys as contents
+from safeq.weights import current_weight, quantize_nearest
 from tests.builders import FORMATS, load_llama, quantization_config, relative_error
 from tests.experts.models import (
     EXPERTS,
@@ -56,7 +55,7 @@ def test_every_4_bit_format_gives_the_rounded_model(kind, dense, folder):
 def test_a_large_stack_is_quantized_in_pieces_to_the_same_bits():
     values = torch.randn(3, 1030, 1024)
     data, state = bnb.functional.quantize_4bit(values, quant_type="nf4", compress_statistics=True)
-    weight = quantize_stack(values, values.shape, "nf4", True)
+    weight = quantize_nearest(values, values.shape, "nf4", True, values.dtype)
     assert torch.equal(weight.data, data.flatten())
     assert torch.equal(weight.scales, state.absmax)
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import safeq
 from safeq import QuantizedWeight, QuantStateError
-from safeq.weights.layouts import untile
+from safeq.weights.schemes import untile
 from tests.builders import exact_weight, quantized_layer
 from tests.weights.damage import tile
 

@@ -12,7 +12,7 @@ from torch.optim import swa_utils
 import safeq
 from safeq import QuantizedWeight, QuantStateError
 from safeq.weights import current_weight
-from safeq.weights.watch import watch_of
+from safeq.weights.bnb.tracking import watch_of
 from tests.builders import FORMATS, exact_weight, lora_model, quantized_layer, relative_error
 from tests.weights.test_guarded import patched, unpickled
 from tests.weights.test_state import applied

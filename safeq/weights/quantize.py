@@ -1,8 +1,8 @@
-"""The values that a format can hold, and whether dense weights lie just beside them.
+"""Quantizing dense weights without erasing an adapter that was merged into them.
 
-A dense merge is a decoded base plus a small adapter. Rounding it to the nearest codes gives the
+A dense merge is a dequantized base plus a small adapter. Rounding it to the nearest codes gives the
 base back. The values show this themselves: they crowd around the codes, where those of any other
-checkpoint fill the gaps evenly.
+checkpoint fill the gaps evenly. Such a weight gets stochastic rounding.
 """
 
 import functools
@@ -12,24 +12,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from safeq.weights.format import Kind
-from safeq.weights.nibbles import CODEBOOKS
-from safeq.weights.rounding import chunk_values, neighbours, rank_among
+from safeq.weights.format import BLOCKSIZE, SCHEMES, Kind, QuantizedWeight, checksum, flat_shape
+from safeq.weights.rounding import chunk_values, neighbours, rank_among, requantize
 
-BLOCKSIZE = 64  # transformers offers no other
 SAMPLE = 1 << 14  # values that are enough to judge a weight by
 # Below this share an adapter counts as lost. Above it, the rest is not worth unbiased rounding,
 # whose noise has twice the variance.
 ENOUGH = 0.75
-_ON_CODES = 0.2  # decoded values stay below this share, even in bfloat16
+_ON_CODES = 0.2  # dequantized values stay below this share, even in bfloat16
 _CODES = 64
-_NEAR_ZERO = {"nf4": 0.04, "fp4": 0.0026, "int8": 0.5 / 127}  # what rounds to zero
 
 Matrices = Sequence[Tensor] | Tensor  # a weight's pieces in storage order, all of one shape
 
 
-class Verdict(NamedTuple):
-    decoded: bool  # whether the values come from a quantized weight
+class GridFit(NamedTuple):
+    dequantized: bool  # whether the values come from a quantized weight
     kept: float = 1.0  # the share of an adapter in them that the nearest codes would keep
     whole_rows: bool = False  # whether it has moved every zero in the rows that it has changed
 
@@ -38,29 +35,86 @@ class Verdict(NamedTuple):
         return self.kept < ENOUGH
 
 
-UNCHANGED = Verdict(True)  # decoded, and nothing added
+UNCHANGED = GridFit(True)  # dequantized, and nothing added
 
 
-def judge(
+def quantize_dense(
+    matrices: Matrices,
+    shape: Sequence[int],
+    kind: Kind,
+    double: bool,
+    dtype: torch.dtype | None = None,
+) -> QuantizedWeight:
+    """A weight or a stack from its pieces, which are of one shape and are first cast to `dtype`.
+
+    The bits are bitsandbytes', unless those would erase an adapter that was merged into the values.
+    """
+    dtype = dtype or matrices[0].dtype
+    return keeping_merge(quantize_nearest(matrices, shape, kind, double, dtype), matrices, dtype)
+
+
+def quantize_nearest(
+    matrices: Matrices, shape: Sequence[int], kind: Kind, double: bool, dtype: torch.dtype,
+    blocksize: int = BLOCKSIZE,
+) -> QuantizedWeight:  # fmt: skip
+    """The same, always with the nearest codes."""
+    quantize = SCHEMES[kind].quantize if kind in SCHEMES else None
+    if quantize is None:
+        kinds = ", ".join(name for name, scheme in SCHEMES.items() if scheme.quantize)
+        raise ValueError(f"Cannot quantize to {kind!r}. Choose one of {kinds}.")
+    return quantize(kind, (m.to(dtype) for m in matrices), flat_shape(shape), double, blocksize)
+
+
+def keeping_merge(
+    nearest: QuantizedWeight, matrices: Matrices, dtype: torch.dtype
+) -> QuantizedWeight:
+    """What bitsandbytes made of `matrices`, or stochastic rounding if that loses an adapter."""
+    fit = grid_fit(matrices, nearest.format.kind, dtype, nearest.format.blocksize)
+    if not fit.erased:
+        return nearest
+
+    def copy_rows(rows: slice, values: Tensor) -> None:
+        height = len(matrices[0])
+        for index in range(rows.start // height, -(-rows.stop // height)):
+            first = index * height
+            part = matrices[index][max(rows.start - first, 0) : rows.stop - first]
+            part, place = part.to(dtype), values[max(first - rows.start, 0) :][: len(part)]
+            if fit.whole_rows:  # a row that still has a zero needs no noise
+                part = torch.where((part == 0).any(1, keepdim=True), place, part)
+            place.copy_(part)
+
+    # Devices break ties differently, so the bytes would give each of them other draws.
+    seed = checksum(matrices[0][0].detach().to(dtype).float().contiguous().view(torch.uint8))
+    return requantize(nearest, copy_rows, seed)
+
+
+def would_be_erased(
+    matrices: Matrices, kind: Kind, dtype: torch.dtype, blocksize: int = BLOCKSIZE
+) -> bool:
+    """Whether the values, cast to `dtype`, hold an adapter that their nearest codes would not."""
+    return grid_fit(matrices, kind, dtype, blocksize).erased
+
+
+def grid_fit(
     matrices: Matrices, kind: Kind, dtype: torch.dtype = torch.float32, blocksize: int = BLOCKSIZE
-) -> Verdict:
+) -> GridFit:
     """What quantizing to `kind` would do to a weight, once it is cast to `dtype`.
 
-    A sample decides. Only a decoded weight in which that finds few changes is read whole.
+    A sample decides. Only a dequantized weight in which that finds few changes is read whole.
     """
     if matrices[0].is_meta:
-        return Verdict(False)
+        return GridFit(False)
 
     def floats(blocks: Tensor) -> Tensor:
         return blocks.detach().to(dtype).float()
 
     # On the host, many small steps need no sync.
     sample = floats(sample_blocks(matrices, kind, blocksize)).cpu()
-    # The other 4-bit format has the same blocks and scales, so it maps codes to fixed codes.
-    sources = [kind] if kind == "int8" else CODEBOOKS
-    share, source = min((_share_between_codes(sample, source), source) for source in sources)
+    share, source = min(
+        (_share_between_codes(sample, source), source) for source in _relatives(kind)
+    )
     if share >= ENOUGH:
-        return Verdict(False)
+        return GridFit(False)
     changed = _changed(sample, source)
     if int(_moved_zeros(sample, source).sum()) <= int((sample == 0).sum()) / 10:
         if share > _ON_CODES:  # another format's values, some of which lie near these codes
@@ -77,7 +131,12 @@ def judge(
         kept = _share_between_codes(changed, source)
     else:
         kept = share_kept(nearest(changed, source), changed, kind)
-    return Verdict(True, kept, whole_rows=not (changed == 0).any())
+    return GridFit(True, kept, whole_rows=not (changed == 0).any())
+
+
+def _relatives(kind: Kind) -> list[Kind]:
+    """The kinds with the same blocks and scales, between which codes map to fixed codes."""
+    return [k for k, scheme in SCHEMES.items() if scheme.quantize is SCHEMES[kind].quantize]
 
 
 def _changed(blocks: Tensor, source: Kind) -> Tensor:
@@ -85,9 +144,9 @@ def _changed(blocks: Tensor, source: Kind) -> Tensor:
 
 
 def _moved_zeros(blocks: Tensor, source: Kind) -> Tensor:
-    """Rounding to 16 bits moves decoded values as far as an adapter does, but never a zero."""
+    """Rounding to 16 bits moves dequantized values as far as an adapter does, but never a zero."""
     sizes = blocks.abs()
-    return (sizes > 0) & (sizes < _NEAR_ZERO[source] * sizes.amax(1, keepdim=True))
+    return (sizes > 0) & (sizes < SCHEMES[source].near_zero * sizes.amax(1, keepdim=True))
 
 
 def _thinned(blocks: Tensor) -> Tensor:
@@ -106,10 +165,7 @@ def sample_blocks(matrices: Matrices, kind: Kind, blocksize: int = BLOCKSIZE) ->
 
 def blocks_of(values: Tensor, kind: Kind, blocksize: int = BLOCKSIZE) -> Tensor:
     """The values of a matrix that would share a scale, as rows."""
-    if kind == "int8":
-        return values
-    flat = values.reshape(-1)
-    return flat[: len(flat) // blocksize * blocksize].view(-1, blocksize)
+    return SCHEMES[kind].blocks_of(values, blocksize)
 
 
 def share_kept(before: Tensor, after: Tensor, kind: Kind) -> float:
@@ -148,7 +204,7 @@ def _share_between_codes(blocks: Tensor, kind: Kind) -> float:
     _, position = neighbours(units.flatten(), _levels(kind).to(units.device))
     # Any block has a value at ±1, and one with an outlier has all others near 0.
     size = units.flatten().abs()
-    telling = (size < 1) & (size > _NEAR_ZERO["int8" if kind == "int8" else "nf4"])
+    telling = (size < 1) & (size > max(SCHEMES[k].near_zero for k in _relatives(kind)))
     distance = (position - 0.5).abs_()
     between, beside = (
         torch.stack([telling & (distance < 0.1), telling & (distance > 0.4)]).sum(1).tolist()
@@ -158,7 +214,7 @@ def _share_between_codes(blocks: Tensor, kind: Kind) -> float:
 
 @functools.cache
 def _levels(kind: Kind) -> Tensor:
+    codebook = SCHEMES[kind].codebook
+    assert codebook is not None
     with torch.inference_mode(False):
-        if kind == "int8":
-            return torch.arange(-127, 128, dtype=torch.float32, device="cpu") / 127
-        return CODEBOOKS[kind].unique()
+        return codebook.unique()

@@ -1,16 +1,26 @@
 """bitsandbytes' state-dict keys: reading a weight from them, and writing one as stock does."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from bitsandbytes.utils import unpack_tensor_to_dict
 
-from safeq.weights.faults import fault, naming, show
-from safeq.weights.fields import Fields4bit, FieldsInt8, Reading, Repair, Shape, spread
-from safeq.weights.four_bit import resolve_4bit
-from safeq.weights.int8 import resolve_int8
-from safeq.weights.stock import stock_data, stock_state
+from safeq.weights.bnb.checks import (
+    Fields4bit,
+    FieldsInt8,
+    Reading,
+    Repair,
+    fault,
+    naming,
+    show,
+    spread,
+)
+from safeq.weights.bnb.validate_4bit import validate_4bit
+from safeq.weights.bnb.validate_int8 import validate_int8
+from safeq.weights.bnb.write import stock_data, stock_state
+from safeq.weights.format import QuantizedWeight, Shape
 
 _METADATA = "weight.quant_state.bitsandbytes__"
 _KEYS_4BIT = (
@@ -26,6 +36,32 @@ STATE_KEYS = _KEYS_4BIT + _KEYS_INT8  # what a layer saves beside "weight" and "
 
 _LONGEST_METADATA = 4096
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
+
+
+def from_state_dict(
+    tensors: Mapping[str, Any], prefix: str = "", *, shape: Shape | None = None
+) -> QuantizedWeight:
+    """Validate the layer saved under `prefix`, such as "lm_head", or raise `QuantStateError`.
+
+    A tiled int8 weight is saved padded. Without its `shape`, trailing columns of zeros are
+    taken for padding.
+    """
+    if prefix and prefix + "weight" not in tensors:
+        prefix = prefix.removesuffix(".").removesuffix(".weight") + "."
+    return read_state_dict(tensors, prefix, shape and (shape[0], shape[1])).weight
+
+
+def has_state(tensors: Iterable[str]) -> bool:
+    return any(key.rpartition(".")[2].startswith(("SCB", "bitsandbytes__")) for key in tensors)
+
+
+def is_metadata_key(key: str) -> bool:
+    """Whether it names a 4-bit weight's JSON text, which is saved as a tensor of bytes."""
+    return ".quant_state." in key
+
+
+def shape_in_metadata(tensor: torch.Tensor) -> Any:
+    return unpack_tensor_to_dict(tensor)["shape"]
 
 
 def quantized_prefixes(tensors: Mapping[str, Any]) -> list[str]:
@@ -68,7 +104,7 @@ def read_state_dict(
             return _read_4bit(weight, found, shape)
         if found or getattr(weight, "dtype", None) == torch.int8:
             layout = found.get("weight_format", "row")
-            return resolve_int8(FieldsInt8(weight, found.get("SCB"), layout, shape, likely_widths))
+            return validate_int8(FieldsInt8(weight, found.get("SCB"), layout, shape, likely_widths))
         expected = "scales (weight.absmax or SCB) beside the weight"
         raise fault("missing-state", "quant_state", expected, f"only the weight, {show(weight)}")
 
@@ -106,7 +142,7 @@ def _read_4bit(weight: Any, found: dict[str, Any], shape: Shape | None) -> Readi
         layer_shape=shape,
         layer_quant_type=keys[0].removeprefix(_METADATA),
     )
-    reading = resolve_4bit(fields)
+    reading = validate_4bit(fields)
     nested_dtype = metadata.get("nested_dtype")
     if reading.weight.format.nested_blocksize and nested_dtype != "float32":
         reading.repairs.append(Repair(f"nested_dtype was {show(nested_dtype)}, not float32."))

@@ -1,4 +1,4 @@
-"""Validating a whole model before anything in it is changed."""
+"""Validating a whole model before anything in it is changed, and then repairing it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,11 +11,8 @@ from safeq.errors import QuantStateError
 from safeq.private import accelerate
 from safeq.private.torch import is_sharded
 from safeq.report import Finding
-from safeq.weights.faults import fault, naming
-from safeq.weights.fields import Reading
-from safeq.weights.floats import keep_dense, sharers
-from safeq.weights.format import Format
-from safeq.weights.live import (
+from safeq.weights.bnb.checks import Reading, fault, naming
+from safeq.weights.bnb.layers import (
     LAYER_TYPES,
     find_state,
     has_fp16_weights,
@@ -24,10 +21,11 @@ from safeq.weights.live import (
     keeps_floats,
     layers_and_stacks,
     plain_torch,
+    sharers,
 )
-from safeq.weights.stock import relink
-from safeq.weights.tables import unshare_tables
-from safeq.weights.watch import WATCH, adopt, current_weight, examine, settle, watch_of
+from safeq.weights.bnb.tracking import WATCH, adopt, current_weight, examine, revalidate, watch_of
+from safeq.weights.bnb.write import keep_dense, relink, unshare_tables
+from safeq.weights.format import Format
 
 Outcome = Reading | QuantStateError | str  # a string says why there is nothing to read
 OFFLOADED = "offloaded, and validated when it runs"
@@ -36,7 +34,7 @@ DENSE = "dense float weights"
 _QUANTIZED = (*LAYER_TYPES, bnb.nn.Embedding4bit, bnb.nn.Embedding8bit)
 
 
-def survey(model: nn.Module) -> Iterator[tuple[str, Any, Outcome]]:
+def scan(model: nn.Module) -> Iterator[tuple[str, Any, Outcome]]:
     """Validate each bitsandbytes layer in turn, changing nothing."""
     offloaded = {
         inner
@@ -80,7 +78,7 @@ def why_unread(layer: Any) -> str | None:
 
 
 @dataclass
-class Plan:
+class RepairPlan:
     """The repairs that a model needs, all known to be possible."""
 
     findings: list[Finding] = field(default_factory=list)
@@ -103,10 +101,10 @@ class Plan:
         self._steps.clear()
 
 
-def plan_repairs(model: nn.Module) -> Plan:
+def plan_repairs(model: nn.Module) -> RepairPlan:
     """Validate every layer, and raise the first `QuantStateError` before anything has changed."""
-    plan = Plan()
-    for name, layer, outcome in survey(model):
+    plan = RepairPlan()
+    for name, layer, outcome in scan(model):
         if isinstance(outcome, QuantStateError):
             raise outcome
         if isinstance(outcome, str):
@@ -126,7 +124,7 @@ def plan_repairs(model: nn.Module) -> Plan:
 def release(layer: Any) -> None:
     """Leave the layer as stock bitsandbytes needs it, and forget it."""
     watch_of(layer).let_go()  # a cleared CB matters to stock alone, and is not in the signature
-    settle(layer)
+    revalidate(layer)
     with plain_torch():
         unshare_tables(find_state(layer, getattr(layer, "weight", None)))
     del layer.__dict__[WATCH]

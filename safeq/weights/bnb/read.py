@@ -1,7 +1,5 @@
 """Reading the state of a live bitsandbytes layer, wherever and in whichever form it is kept."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -9,108 +7,44 @@ import bitsandbytes as bnb
 import torch
 from torch import nn
 
-from safeq.private.torch import is_sharded, no_dispatch_modes
-from safeq.weights.faults import fault, naming, require_tensor, show
-from safeq.weights.fields import Fields4bit, FieldsInt8, Reading, Repair, Shape
-from safeq.weights.four_bit import resolve_4bit
-from safeq.weights.int8 import holds_quantized_integers, resolve_int8
-from safeq.weights.nibbles import BLOCKSIZES, CODEBOOKS
-from safeq.weights.packed import STORAGES
-
-LAYER_TYPES = (bnb.nn.Linear4bit, bnb.nn.Linear8bitLt)
-
-
-def quantized_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """The model's bitsandbytes linear layers, with their names."""
-    return ((name, m) for name, m in model.named_modules() if isinstance(m, LAYER_TYPES))
-
-
-def layers_and_stacks(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Also the layers that stand for stacks of 4-bit experts, which are not submodules."""
-    yield from quantized_layers(model)
-    for name, module in model.named_modules():
-        for stack in module.stacks() if "_stacks" in vars(module) else ():  # type: ignore[operator]
-            yield f"{name}.{stack.name}".removeprefix("."), stack
-
-
-def compute_dtype(layer: Any, x: torch.Tensor) -> torch.dtype | None:
-    """The dtype that bitsandbytes would multiply in; None means that of `x`."""
-    attributes = layer.__dict__
-    if not attributes.get("compute_type_is_set", True):
-        # With none configured, the first input decides, unless it is float16.
-        if x.dtype in (torch.float32, torch.bfloat16):
-            layer.compute_dtype = x.dtype
-        layer.compute_type_is_set = True
-    return attributes.get("compute_dtype")
+from safeq.weights.bnb.checks import (
+    Fields4bit,
+    FieldsInt8,
+    Reading,
+    Repair,
+    fault,
+    naming,
+    require_tensor,
+    show,
+)
+from safeq.weights.bnb.formats import BLOCKSIZES, CODEBOOKS
+from safeq.weights.bnb.layers import (
+    LAYER_TYPES,
+    find_scales,
+    find_state,
+    has_fp16_weights,
+    holds_floats,
+    is_4bit,
+    keeps_floats,
+    layer_shape,
+    plain_torch,
+    storage_of,
+)
+from safeq.weights.bnb.validate_4bit import validate_4bit
+from safeq.weights.bnb.validate_int8 import validate_int8
+from safeq.weights.bnb.write import stock_data, stock_state
+from safeq.weights.format import Format, QuantizedWeight
+from safeq.weights.quantize import quantize_nearest
 
 
-def layer_shape(layer: Any) -> Shape:
-    return layer.out_features, layer.in_features
+def from_layer(layer: nn.Module, name: str = "") -> QuantizedWeight:
+    """Validate a bitsandbytes layer, which stays as it is, or raise `QuantStateError`.
 
-
-def find_state(layer: Any, weight: Any) -> Any:
-    """A 4-bit layer's state. Wrappers that rebuild the parameter leave only the module's."""
-    state = getattr(weight, "quant_state", None)
-    return layer.__dict__.get("quant_state") if state is None else state
-
-
-def find_scales(layer: Any, weight: Any) -> Any:
-    """An int8 layer's scales, which stock's first forward moves from the parameter to the state."""
-    scales = getattr(weight, "SCB", None)
-    return layer.state.SCB if scales is None else scales
-
-
-def holds_floats(layer: Any) -> bool:
-    """Whether the weight is an ordinary float matrix, rather than quantized data."""
-    weight = getattr(layer, "weight", None)
-    if weight is None or not weight.is_floating_point() or weight.shape != layer_shape(layer):
-        return False
-    if isinstance(layer, bnb.nn.Linear4bit):
-        return weight.numel() > 1 or find_state(layer, weight) is None
-    return weight.is_meta or weight.requires_grad or not holds_quantized_integers(weight.data)
-
-
-def has_fp16_weights(layer: Any) -> bool:
-    """Whether this is an int8 layer that bitsandbytes itself trains as a float matrix."""
-    int8 = isinstance(layer, bnb.nn.Linear8bitLt)
-    return int8 and layer.state.has_fp16_weights and layer.weight.is_floating_point()
-
-
-def keeps_floats(layer: Any) -> bool:
-    """Whether the weight is a float matrix that must stay one.
-
-    Only a frozen parameter of bitsandbytes' own class is waiting to be quantized. Any other was put
-    there to be shared or trained.
+    A peft layer stands for its base layer. `name` is what errors call the layer.
     """
-    weight = getattr(layer, "weight", None)
-    if weight is None or not weight.is_floating_point():
-        return False
-    if has_fp16_weights(layer):
-        return True
-    own_class = isinstance(weight, (bnb.nn.Params4bit, bnb.nn.Int8Params))
-    if weight.is_meta or (own_class and not weight.requires_grad):
-        return False
-    if torch.compiler.is_compiling() and isinstance(layer, bnb.nn.Linear8bitLt):
-        return find_scales(layer, weight) is None  # `holds_floats` would read values
-    return holds_floats(layer)
-
-
-def is_partitioned(layer: nn.Module) -> bool:
-    """Whether DeepSpeed's ZeRO-3 owns the weight. It gathers the data for a call, and drops it."""
-    return hasattr(getattr(layer, "weight", None), "ds_id")
-
-
-def is_writable(layer: nn.Module) -> bool:
-    """Sharded parameters and a DataParallel replica's tensors are not the layer's to change."""
-    own = isinstance(layer._parameters.get("weight"), nn.Parameter)
-    return own and not (is_sharded(layer) or is_partitioned(layer))
-
-
-@contextmanager
-def plain_torch() -> Iterator[None]:
-    """Leave the caller's modes: what is made here outlives the call, and is not recomputed."""
-    with torch.inference_mode(False), torch.no_grad(), no_dispatch_modes():
-        yield
+    while hasattr(layer, "base_layer"):
+        layer = layer.get_submodule("base_layer")
+    return read_layer(layer, name).weight
 
 
 def read_layer(layer: Any, name: str = "") -> Reading:
@@ -127,15 +61,15 @@ def read_layer(layer: Any, name: str = "") -> Reading:
             reading = quantize_for(layer, data)
             reading.repairs = [Repair("The weight had never been quantized.", "never-quantized")]
             return reading
-        return _read_4bit(layer) if isinstance(layer, bnb.nn.Linear4bit) else _read_int8(layer)
+        return _read_4bit(layer) if is_4bit(layer) else _read_int8(layer)
 
 
 def quantize_for(layer: Any, floats: torch.Tensor) -> Reading:
     """Quantize a float matrix as moving `layer` to a device would."""
     shape = layer_shape(layer)
-    if isinstance(layer, bnb.nn.Linear8bitLt):
-        data, scales, _ = bnb.functional.int8_vectorwise_quant(floats.half().contiguous())
-        return resolve_int8(FieldsInt8(data, scales, layer_shape=shape))
+    if not is_4bit(layer):
+        weight = quantize_nearest([floats], shape, "int8", False, torch.float16)
+        return validate_int8(FieldsInt8(weight.data.view(shape), weight.scales, layer_shape=shape))
     settings = vars(layer.weight)
     former = find_state(layer, layer.weight)
     quant_type = settings.get("quant_type", getattr(former, "quant_type", None))
@@ -145,21 +79,13 @@ def quantize_for(layer: Any, floats: torch.Tensor) -> Reading:
         raise fault(
             "missing-state", "quant_type", "settings to quantize a float weight with", found
         )
-    packed, state = bnb.functional.quantize_4bit(
-        (floats.float() if floats.dtype == torch.float64 else floats).contiguous(),
-        blocksize=blocksize,
-        compress_statistics=settings.get("compress_statistics", getattr(former, "nested", False)),
-        quant_type=quant_type,
-    )
-    reading = resolve_4bit(replace(_state_fields(packed, state), layer_shape=shape))
+    double = settings.get("compress_statistics", getattr(former, "nested", False))
+    dtype = torch.float32 if floats.dtype == torch.float64 else floats.dtype
+    weight = quantize_nearest([floats], shape, quant_type, double, dtype, blocksize)
+    fields = _state_fields(stock_data(weight, torch.uint8), stock_state(weight))
+    reading = validate_4bit(replace(fields, layer_shape=shape))
     reading.storage = storage_of(layer)
     return reading
-
-
-def storage_of(layer: Any) -> torch.dtype:
-    """The dtype that a 4-bit layer is meant to keep its packed bytes as."""
-    storage = getattr(layer.weight, "quant_storage", layer.quant_storage)
-    return storage if storage in STORAGES else torch.uint8
 
 
 def _read_4bit(layer: Any) -> Reading:
@@ -175,7 +101,7 @@ def _read_4bit(layer: Any) -> Reading:
     fields.layer_blocksize = getattr(weight, "blocksize", None)
     fields.layer_quant_type = getattr(weight, "quant_type", None)
     fields.layer_storage = storage_of(layer)
-    reading = resolve_4bit(fields)
+    reading = validate_4bit(fields)
     if legacy:
         reading.repairs.append(Repair("quant_state was a list, as before bitsandbytes 0.41.2."))
     if getattr(weight, "quant_state", None) is None:
@@ -236,7 +162,7 @@ def _read_int8(layer: Any) -> Reading:
         fields.data = state["CxB"]
         labelled = isinstance(label, list | tuple) and len(label) == 2
         fields.layout = label[1] if labelled else state.get("formatB", "row")
-    reading = resolve_int8(fields)
+    reading = validate_int8(fields)
     if not isinstance(weight, bnb.nn.Int8Params):
         reading.repairs.append(Repair("The weight was no longer an Int8Params."))
     elif getattr(weight, "CB", None) is None and state.get("CB") is None and "CxB" not in state:
@@ -244,3 +170,60 @@ def _read_int8(layer: Any) -> Reading:
     if layer.state.has_fp16_weights:
         reading.repairs.append(Repair("has_fp16_weights was set on an int8 weight."))
     return reading
+
+
+def traced(layer: Any, form: Format, weight: Any = None) -> QuantizedWeight | None:
+    """A view of the layer's live tensors, or None unless they still have the validated `form`.
+
+    This is for torch.compile, which can follow neither addresses nor tensor values. The tensors
+    become inputs of the graph, and the comparisons its guards. `weight` is the layer's by default.
+    """
+    weight = layer.weight if weight is None else weight
+    count = form.out_features * form.in_features
+    if form.kind == "int8":
+        scales = find_scales(layer, weight)
+        regular = form.layout == "row" and weight.shape == (form.out_features, form.in_features)
+        if not (regular and weight.dtype == torch.int8):
+            return None
+        if not _is(scales, torch.float32, form.out_features, weight):
+            return None
+        return QuantizedWeight.trusted(form, weight.detach().reshape(-1), scales)
+
+    state = getattr(weight, "quant_state", None)
+    if state is None:
+        state = layer.quant_state
+    size, blocks = (count + 1) // 2, -(-count // form.blocksize)
+    nested = form.nested_blocksize > 0
+    if not (
+        getattr(state, "blocksize", None) == form.blocksize
+        and (state.quant_type == form.kind or form.kind not in CODEBOOKS)
+        and state.dtype == form.dtype
+        and weight.shape == (-(-size // weight.element_size()), 1)
+        and weight.dtype == getattr(weight, "quant_storage", layer.quant_storage)
+        and _is(state.absmax, torch.uint8 if nested else torch.float32, blocks, weight)
+        and _is(state.code, torch.float32, 16, weight)
+    ):
+        return None
+    tables = state.code
+    if nested:
+        second = state.state2
+        if not (
+            getattr(second, "blocksize", None) == form.nested_blocksize
+            and _is(second.code, torch.float32, 256, weight)
+            and _is(second.absmax, torch.float32, -(-blocks // form.nested_blocksize), weight)
+            and isinstance(state.offset, torch.Tensor)
+        ):
+            return None
+        tables = torch.cat([tables, second.code, state.offset.float().reshape(1), second.absmax])
+    data = weight.detach().reshape(-1).view(torch.uint8)[:size]
+    return QuantizedWeight.trusted(form, data, state.absmax, tables)
+
+
+def _is(value: Any, dtype: torch.dtype, length: int, beside: torch.Tensor) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and value.dtype == dtype
+        and value.shape == (length,)
+        and value.device == beside.device
+        and value.is_contiguous()
+    )

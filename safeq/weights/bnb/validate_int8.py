@@ -1,31 +1,33 @@
 """Validation of LLM.int8 state, and telling its layout from the data.
 
 bitsandbytes scales each row so that its largest weight becomes ±127. Read in a wrong layout, about
-a third of the rows lack that value. Healthy state costs two reductions and one host sync.
+a third of the rows lack that value. Valid state costs two reductions and one host sync.
 """
 
 import math
 
 import torch
 
-from safeq.weights.faults import fault, other_size, require_floats, require_tensor, show
-from safeq.weights.fields import (
+from safeq.weights.bnb.checks import (
     FieldsInt8,
     Reading,
     Repair,
     Sample,
-    Shape,
+    fault,
     holds_integers,
     note_irregular,
+    other_size,
+    require_floats,
+    require_tensor,
+    show,
     spread,
     to_host,
 )
-from safeq.weights.format import Format, Layout
-from safeq.weights.layouts import LAYOUTS, padded_shape, untile
-from safeq.weights.view import WeightView
+from safeq.weights.format import Format, Layout, QuantizedWeight, Shape
+from safeq.weights.schemes import LAYOUTS, padded_shape, untile
 
 
-def resolve_int8(fields: FieldsInt8) -> Reading:
+def validate_int8(fields: FieldsInt8) -> Reading:
     repairs: list[Repair] = []
     stored = require_tensor(fields.data, "weight")
     data = _integers(stored, repairs)
@@ -48,7 +50,7 @@ def resolve_int8(fields: FieldsInt8) -> Reading:
         raise fault("wrong-size", "weight", expected, show(stored))
     first = stated if stated in fitting else fitting[0]
     host_scales, peaks, some_bytes = to_host(scales, _peaks(data, first, shape), spread(data))
-    _require_sound_scales(host_scales, peaks)
+    _require_valid_scales(host_scales, peaks)
     live = host_scales > 0
     lacking = int((live & (peaks != 127)).sum())
     layout = first
@@ -60,10 +62,8 @@ def resolve_int8(fields: FieldsInt8) -> Reading:
     if layout != "row" or stated != "row":
         label = "" if layout == stated else f", but labelled {stated}"
         repairs.append(Repair(f"The weight was in the {layout} layout{label}.", "tiled-layout"))
-    form = Format(
-        kind="int8", out_features=shape[0], in_features=shape[1], dtype=torch.float32, layout=layout
-    )
-    weight = WeightView(form, data, scales)
+    form = Format("int8", *shape, torch.float32, layout=layout)
+    weight = QuantizedWeight.trusted(form, data, scales)
     sample = Sample(some_bytes.tolist(), spread(host_scales).tolist())
     return Reading(weight, sample, repairs, torch.int8)
 
@@ -108,7 +108,7 @@ def _peaks(data: torch.Tensor, layout: Layout, shape: Shape) -> torch.Tensor:
     return torch.maximum(matrix.amax(1).float(), -matrix.amin(1).float())
 
 
-def _require_sound_scales(scales: torch.Tensor, peaks: torch.Tensor) -> None:
+def _require_valid_scales(scales: torch.Tensor, peaks: torch.Tensor) -> None:
     bad = ~scales.isfinite() | (scales < 0)
     if bad.any():
         row = int(bad.int().argmax())

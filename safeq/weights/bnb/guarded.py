@@ -2,8 +2,9 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,21 +12,38 @@ from torch import nn
 
 from safeq.errors import QuantStateError
 from safeq.private.torch import is_sharded
-from safeq.weights.fields import Sample
-from safeq.weights.live import (
+from safeq.weights.bnb.checks import Reading, Sample, fault, naming, require_tensor
+from safeq.weights.bnb.layers import (
     find_scales,
     find_state,
     holds_floats,
+    is_4bit,
     is_writable,
+    layer_shape,
     plain_torch,
     storage_of,
 )
-from safeq.weights.loading import is_ordinary_load, read_incoming
-from safeq.weights.moving import Conversion, carry, move_state
-from safeq.weights.serialized import STATE_KEYS
-from safeq.weights.stock import relink, stock_data, stock_state, write
-from safeq.weights.view import WeightView
-from safeq.weights.watch import WATCH, Watch, current_weight, final_weight, settle, watch_of
+from safeq.weights.bnb.read import quantize_for, read_layer
+from safeq.weights.bnb.state_dict import STATE_KEYS, read_state_dict
+from safeq.weights.bnb.tracking import (
+    WATCH,
+    Watch,
+    current_weight,
+    final_weight,
+    revalidate,
+    watch_of,
+)
+from safeq.weights.bnb.write import (
+    Conversion,
+    carry,
+    move_state,
+    relink,
+    stock_data,
+    stock_state,
+    write,
+)
+from safeq.weights.format import QuantizedWeight
+from safeq.weights.quantize import keeping_merge
 
 
 class GuardedLayer(nn.Module):
@@ -35,7 +53,7 @@ class GuardedLayer(nn.Module):
     """
 
     weight: Any
-    shares_tables = True  # see tables.py; a stock layer would save the views as they are
+    shares_tables = True  # see `share_tables`; a stock layer would save the views as they are
 
     def _apply(self, fn: Conversion, recurse: bool = True) -> Any:
         if holds_floats(self):
@@ -45,7 +63,7 @@ class GuardedLayer(nn.Module):
             super()._apply(lambda t: carry(t, fn) if t is packed else fn(t), recurse)
             move_state(self, fn)
         else:
-            settle(self)
+            revalidate(self)
             watch = watch_of(self)
             with _without_weight(self):
                 super()._apply(fn, recurse)
@@ -54,7 +72,7 @@ class GuardedLayer(nn.Module):
             if self.weight.is_meta:
                 watch.let_go()
                 watch.sample = None
-        settle(self)
+        revalidate(self)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -84,12 +102,12 @@ class GuardedLayer(nn.Module):
         arguments = prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         state_keys = {prefix + key for key in STATE_KEYS}
         others = {key: value for key, value in state_dict.items() if key not in state_keys}
-        if is_ordinary_load(self, state_dict, prefix) or _is_shard_load(self, state_dict, prefix):
+        if _is_ordinary_load(self, state_dict, prefix) or _is_shard_load(self, state_dict, prefix):
             super()._load_from_state_dict(others, *arguments)
             return
 
         with plain_torch():
-            reading = read_incoming(self, state_dict, prefix)
+            reading = _read_incoming(self, state_dict, prefix)
         del others[prefix + "weight"]
         errors = len(error_msgs)
         with _without_weight(self):
@@ -104,7 +122,7 @@ class GuardedLayer(nn.Module):
         _start_afresh(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        settle(self)
+        revalidate(self)
         watch = watch_of(self)  # as plain data, so that a pickle names only public classes
         plain = watch.name, watch.sample and tuple(watch.sample), watch.guards
         return super().__getstate__() | {WATCH: plain}
@@ -115,7 +133,7 @@ class GuardedLayer(nn.Module):
             state = state | {WATCH: Watch(name, sample and Sample(*sample), *guards)}
         super().__setstate__(state)
         relink(self)
-        settle(self)
+        revalidate(self)
 
     def __copy__(self) -> "GuardedLayer":
         twin = self.__new__(type(self))  # without __setstate__, which would take over the parameter
@@ -136,10 +154,10 @@ class GuardedLayer(nn.Module):
         return replica
 
 
-def replace_weight(layer: Any, weight: WeightView) -> None:
+def replace_weight(layer: Any, weight: QuantizedWeight) -> None:
     """Give the layer another weight on purpose. Its old tensors are let go, not overwritten."""
     with plain_torch():
-        write(layer, weight, torch.int8 if weight.format.kind == "int8" else storage_of(layer))
+        write(layer, weight, storage_of(layer) if is_4bit(layer) else torch.int8)
     _start_afresh(layer)
 
 
@@ -148,7 +166,7 @@ def _start_afresh(layer: Any) -> None:
     former = watch_of(layer)
     former.parameter = None  # its callback is a cycle, which would keep the old bytes for a while
     layer.__dict__[WATCH] = Watch(former.name, guards=former.guards)
-    settle(layer)
+    revalidate(layer)
 
 
 @contextmanager
@@ -181,3 +199,54 @@ def _fill_gathered(layer: Any, reading: Any) -> None:
         layer.quant_state = stock_state(reading.weight)
         if "quant_state" in vars(layer.weight):
             layer.weight.quant_state = layer.quant_state
+
+
+def _is_ordinary_load(layer: Any, tensors: Mapping[str, Any], prefix: str) -> bool:
+    """Whether nothing quantized is involved, so that torch's own loading is right."""
+    if any(prefix + key in tensors for key in STATE_KEYS):
+        return False
+    return prefix + "weight" not in tensors or (
+        holds_floats(layer) and _is_float_matrix(tensors[prefix + "weight"], layer)
+    )
+
+
+def _read_incoming(layer: Any, tensors: Mapping[str, Any], prefix: str) -> Reading:
+    """What `tensors` would make the layer's weight: validated, on its device, and not shared."""
+    with naming(prefix.removesuffix(".") or type(layer).__name__):
+        incoming = require_tensor(tensors.get(prefix + "weight"), "weight")
+        device = incoming.device if layer.weight.is_meta else layer.weight.device
+        if not any(prefix + key in tensors for key in STATE_KEYS):
+            if _is_float_matrix(incoming, layer):
+                floats = incoming.to(device)
+                reading = quantize_for(layer, floats)
+                weight = keeping_merge(reading.weight, [floats], floats.dtype)
+                return replace(reading, weight=weight)
+            if _same_bytes(incoming, layer.weight):  # the layer's own scales still belong to them
+                return read_layer(layer)
+
+        reading = read_state_dict(tensors, prefix, layer_shape(layer))
+        weight = reading.weight
+        four_bit = is_4bit(layer)
+        if four_bit == (weight.format.bits == 8):
+            expected = "a 4-bit weight" if four_bit else "an int8 weight"
+            raise fault("invalid-state", "weight", expected, weight.format.kind)
+    data, scales = (part.to(device, copy=True) for part in (weight.data, weight.scales))
+    tables = None if weight.tables is None else weight.tables.to(device)
+    storage = storage_of(layer) if four_bit else reading.storage
+    return replace(
+        reading,
+        weight=QuantizedWeight.trusted(weight.format, data, scales, tables),
+        storage=storage,
+    )
+
+
+def _is_float_matrix(value: Any, layer: Any) -> bool:
+    floats = isinstance(value, torch.Tensor) and value.is_floating_point()
+    return floats and value.shape == layer_shape(layer)
+
+
+def _same_bytes(incoming: torch.Tensor, held: torch.Tensor) -> bool:
+    if held.is_meta:
+        return False
+    first, second = (t.data.reshape(-1).contiguous().view(torch.uint8) for t in (incoming, held))
+    return torch.equal(first.to(second.device), second)

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 
 from safeq import ops
-from safeq.adapter import Adapter, join
+from safeq.backends.adapter import Adapter, join
 from safeq.nn import adoption
 from safeq.nn.dora import are_few, dora_output, scaled_output
 from safeq.nn.merged import MergeTarget
@@ -60,10 +60,10 @@ class QuantizedLinear(MergeTarget, torch.nn.Linear):
             if original is None:
                 return self._dense(x)
             weight, bias, steps = original, self.unmerged_float("bias"), self._merged_on(x.device)
-            adapters, gains = [step.term() for step in steps], [step.gain for step in steps]
-            if any(gain is not None for gain in gains):
+            adapters, scales = [step.term() for step in steps], [step.gain for step in steps]
+            if any(scale is not None for scale in scales):
                 options = compute_dtype(self, x), self.matmul, x.dtype, are_few(x)
-                return scaled_output(x, weight, bias, adapters, gains, *options)
+                return scaled_output(x, weight, bias, adapters, scales, *options)
         for each in adapters:
             if each.magnitude is not None:
                 return dora_output(x, weight, bias, adapters, compute_dtype(self, x), self.matmul)

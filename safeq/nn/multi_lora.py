@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from safeq.adapter import Adapter
+from safeq.backends.adapter import Adapter
 
 _PARTS = {"lora_A": ("weight",), "lora_B": ("weight", "bias"), "lora_dropout": ("p", "training")}
 _KEPT = "safeq_batch"
