@@ -1,9 +1,10 @@
 """What `patch`, `check` and the checkpoint commands tell the user."""
 
 import json
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
 from typing import Literal
 
 from safeq.errors import QuantStateError
@@ -11,6 +12,7 @@ from safeq.errors import QuantStateError
 Severity = Literal["error", "warning", "repaired"]
 
 _NAMES_SHOWN = 8
+_NOUNS: dict[Severity, str] = {"error": "error", "warning": "warning", "repaired": "repair"}
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,13 @@ class Report:
 
     @property
     def notes(self) -> list[str]:
-        """What is true now rather than when the report was made, such as a kernel set aside."""
+        """What is true now rather than when the report was made, such as a disabled kernel."""
         return [line for source in self.live for line in source()]
+
+    @property
+    def tip(self) -> str:
+        """A sentence on the one option that would help, if there is one."""
+        return ""
 
     def add_route(self, route: str, layer: str) -> None:
         """List `layer` under `route`, a description of how it runs and why."""
@@ -56,29 +63,37 @@ class Report:
         return json.dumps(content, indent=2)
 
     def __str__(self) -> str:
-        findings = self.findings
-        lines = [f"safeq: {_verdict(findings)}"]
-        for route, layers in self.routes.items():
-            lines += [f"  {_count(len(layers), 'layer')}: {route}", f"    {_roles(layers)}"]
-        lines += [f"  {note}" for note in self.notes]
-
-        places: dict[tuple[str, str, str, str], list[str]] = {}
-        for f in findings:
-            places.setdefault((f.severity, f.code, f.message, f.fix), []).append(f.where or "model")
-        for (severity, code, message, fix), where in places.items():
-            lines += [f"  {severity} [{code}] {_some(where)}", f"    {message}"]
-            if severity != "repaired":
-                lines.append(f"    Fix: {fix}")
-        return "\n".join(lines)
+        """What is wrong, then what runs, then the option that would help."""
+        findings, routes = self.findings, self.routes
+        paragraphs = [f"safeq: {_summary(findings)}", *_describe_findings(findings)]
+        paragraphs += [_describe_route(route, layers) for route, layers in routes.items()]
+        return "\n\n".join(filter(None, [*paragraphs, "\n".join(self.notes), self.tip]))
 
     __repr__ = __str__  # what a notebook shows
 
 
-def _verdict(findings: list[Finding]) -> str:
+def _summary(findings: list[Finding]) -> str:
     counts = Counter(finding.severity for finding in findings)
-    nouns: dict[Severity, str] = {"error": "error", "warning": "warning", "repaired": "repair"}
-    parts = [_count(counts[key], noun) for key, noun in nouns.items() if counts[key]]
+    parts = [_count(counts[key], noun) for key, noun in _NOUNS.items() if counts[key]]
     return ", ".join(parts) or "no problems found"
+
+
+def _describe_findings(findings: list[Finding]) -> Iterator[str]:
+    """The gravest first, and one paragraph for those that differ only in their place."""
+    places: dict[Finding, list[str]] = {}
+    for finding in sorted(findings, key=lambda finding: [*_NOUNS].index(finding.severity)):
+        places.setdefault(replace(finding, where=""), []).append(finding.where or "the model")
+    for finding, where in places.items():
+        head = f"{finding.severity.capitalize()} [{finding.code}] in {_some(where)}"
+        fix = "" if finding.severity == "repaired" else f"\n  Fix: {finding.fix}"
+        yield f"{head}\n  {finding.message}{fix}"
+
+
+def _describe_route(route: str, layers: list[str]) -> str:
+    """A labelled part of the description, such as "Kernels: ...", gets a line of its own."""
+    first, *labelled = re.split(r"\. (?=[A-Z]\w+: )", route)
+    lines = [f"{_count(len(layers), 'layer')}: {first}", f"Names: {_roles(layers)}", *labelled]
+    return "\n  ".join(lines)
 
 
 def _count(number: int, noun: str) -> str:

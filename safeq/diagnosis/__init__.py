@@ -1,4 +1,4 @@
-"""`check`: everything that would ruin a model's first training step, reported at once."""
+"""Reading a model for what would ruin its training. Nothing here leaves the model changed."""
 
 import os
 from collections.abc import Iterator
@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from safeq.diagnosis.checkpointing import find_checkpointing_faults
-from safeq.diagnosis.first_call import first_calls_forgotten
-from safeq.diagnosis.state import report_state
-from safeq.diagnosis.structure import find_structural_faults
+from safeq.diagnosis.adapters import find_adapter_faults
+from safeq.diagnosis.bypass import find_bypasses
+from safeq.diagnosis.checkpointing import find_checkpointing_faults, find_lost_gradients
+from safeq.diagnosis.erased import find_erased_merges
+from safeq.diagnosis.layers import find_dense_weights, report_state
+from safeq.diagnosis.loaded import find_load_faults
+from safeq.diagnosis.rebuilding import find_rebuilding_faults
 from safeq.diagnosis.trial import try_step
+from safeq.diagnosis.unmatched import find_unmatched_skips, find_unmatched_targets
 from safeq.report import Finding, Report
-
-__all__ = ["check"]
 
 
 def check(model: nn.Module, batch: Any = None) -> Report:
@@ -36,10 +38,30 @@ def check(model: nn.Module, batch: Any = None) -> Report:
     if batch is not None:
         # The trial runs on one device, and without DDP's exchange of gradients.
         wrappers = nn.DataParallel, nn.parallel.DistributedDataParallel
-        with first_calls_forgotten(model):
-            findings = try_step(model.module if isinstance(model, wrappers) else model, batch)
-        _add_new(report, findings)
+        _add_new(report, try_step(model.module if isinstance(model, wrappers) else model, batch))
     return report
+
+
+def find_structural_faults(model: nn.Module) -> list[Finding]:
+    """The faults between layers or libraries, which `patch` reports too. It runs nothing."""
+    return [
+        *find_setup_faults(model),
+        *find_unmatched_skips(model),
+        *find_dense_weights(model),
+        *find_erased_merges(model),
+    ]
+
+
+def find_setup_faults(model: nn.Module) -> list[Finding]:
+    """Those that a program can bring in after it has loaded and patched the model."""
+    return [
+        *find_adapter_faults(model),
+        *find_load_faults(model),
+        *find_unmatched_targets(model),
+        *find_rebuilding_faults(model),
+        *find_bypasses(model),
+        *find_lost_gradients(model),
+    ]
 
 
 def _add_new(report: Report, observed: list[Finding]) -> None:

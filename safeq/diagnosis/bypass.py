@@ -1,30 +1,37 @@
-"""Quantized layers that their parent goes around, and the repair: dequantizing them."""
+"""Quantized layers that their parent goes around, by reading the weight or with its own kernels."""
 
+import inspect
 from collections.abc import Iterator
 from dataclasses import replace
+from types import FunctionType, MethodType
 
-import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
-from safeq.diagnosis.other_kernels import taken_over
-from safeq.diagnosis.parents import Read, bypassed_lora, seen_reads, weight_reads
-from safeq.diagnosis.skip_list import saved_name
-from safeq.nn.dense import decode_in_place
+from safeq.diagnosis.adapters import saved_name
+from safeq.diagnosis.parents import (
+    Read,
+    bypassed_lora,
+    own_names,
+    package_of,
+    seen_reads,
+    weight_reads,
+)
 from safeq.nn.merge_steps import base_of
 from safeq.report import Finding
-from safeq.weights import current_weight, quantized_layers
-from safeq.weights.live import LAYER_TYPES, holds_floats, is_writable
+from safeq.weights import LAYER_TYPES, holds_floats, quantized_layers
+
+_FRAMEWORKS = ("axolotl", "unsloth")  # a trial step shows those of any other
 
 
 def find_bypasses(model: nn.Module) -> Iterator[Finding]:
     """What the known parents do, and what first calls have shown."""
-    for name, read in _reads(model):
-        if _is_misread(read):
+    for name, read in surest_reads(model):
+        if is_misread(read):
             yield _finding(name, read)
         if read.values and read.always and isinstance(read.layer, BaseTunerLayer):
             yield bypassed_adapter(name, _use(read))
-    # "all-linear" reaches such layers in sound models, and the only cost is an idle adapter.
+    # "all-linear" reaches such layers in models that work, and the only cost is an idle adapter.
     for name, read in bypassed_lora(model).items():
         if not isinstance(read.layer.base_layer, LAYER_TYPES):
             yield replace(bypassed_adapter(name, _use(read)), severity="warning")
@@ -32,31 +39,13 @@ def find_bypasses(model: nn.Module) -> Iterator[Finding]:
     yield from (other_kernels(n, taken[m]) for n, m in quantized_layers(model) if m in taken)
 
 
-def decode_read_layers(model: nn.Module) -> list[Finding]:
-    """Give a dense weight to each validated layer whose known parent always reads it."""
-    reads = [(name, read) for name, read in _reads(model) if read.always and _is_misread(read)]
-    return [_repaired(name, read) for name, read in reads if dequantize_for(read, model)]
-
-
-def dequantize_for(read: Read, model: nn.Module) -> bool:
-    """Whether the layer could be given a dense weight."""
-    layer = base_of(read.layer)
-    # Unmerging needs the quantized weight.
-    if not is_writable(layer) or layer.weight.is_meta or getattr(layer, "merged_terms", ()):
-        return False
-    weight = current_weight(layer)
-    assert weight is not None
-    decode_in_place(layer, _dense_dtype(model, weight.format.dtype))
-    return True
-
-
 def find_late_repairs(model: nn.Module) -> list[Finding]:
     """The layers that a first call has had dequantized."""
     seen = [(name, layer) for name, layer in quantized_layers(model) if layer in seen_reads]
-    return [_repaired(name, Read(layer, *seen_reads[layer])) for name, layer in seen]
+    return [repaired(name, Read(layer, *seen_reads[layer])) for name, layer in seen]
 
 
-def _repaired(name: str, read: Read) -> Finding:
+def repaired(name: str, read: Read) -> Finding:
     message = f"{_use(read)}, so the weight has been dequantized and stays dense."
     return Finding("weight-read", name, message, skip_it(name), "repaired")
 
@@ -75,14 +64,14 @@ def bypassed_adapter(name: str, cause: str) -> Finding:
     return Finding("adapter-bypassed", name.removesuffix(".base_layer"), message, fix)
 
 
-def _reads(model: nn.Module) -> Iterator[tuple[str, Read]]:
+def surest_reads(model: nn.Module) -> Iterator[tuple[str, Read]]:
     """The surest read of each bitsandbytes layer."""
     reads = sorted(weight_reads(model), key=lambda read: (read.always, read.values))
     surest = {base_of(read.layer): read for read in reads}
     return ((name, surest[layer]) for name, layer in quantized_layers(model) if layer in surest)
 
 
-def _is_misread(read: Read) -> bool:
+def is_misread(read: Read) -> bool:
     layer = base_of(read.layer)
     # A float `quant_storage` gives the parent a dtype that it can cast to.
     return not holds_floats(layer) and (read.values or not layer.weight.is_floating_point())
@@ -112,14 +101,21 @@ def other_kernels(name: str, function: str) -> Finding:
     return Finding("other-kernels", name.removesuffix(".base_layer"), message, fix, "warning")
 
 
-def _dense_dtype(model: nn.Module, default: torch.dtype) -> torch.dtype:
-    """That of the largest dense parameter, which peft may have cast to float32."""
-    packed = {id(layer.weight) for _, layer in quantized_layers(model)}
-    dense = [
-        parameter
-        for parameter in model.parameters()
-        if parameter.is_floating_point()
-        and id(parameter) not in packed
-        and not hasattr(parameter, "quant_state")
-    ]
-    return max(dense, key=torch.numel).dtype if dense else default
+def taken_over(model: nn.Module) -> dict[nn.Module, str]:
+    """The layers that a framework computes by itself, each with the name of its function.
+
+    axolotl binds LoRA kernels to a parent, which dequantize the weight and add the adapter. The
+    result is right, but the layer is never called, so safeq does not run there.
+    """
+    taken: dict[nn.Module, str] = {}
+    for module in model.modules():
+        for method in vars(module).values():
+            function = inspect.unwrap(method.__func__) if type(method) is MethodType else None
+            if not isinstance(function, FunctionType) or package_of(function) not in _FRAMEWORKS:
+                continue
+            path = f"{function.__module__}.{function.__name__}"
+            for name in own_names(function) if "lora" in path else ():
+                child = module._modules.get(name)
+                if child is not None and isinstance(base := base_of(child), LAYER_TYPES):
+                    taken[base] = path
+    return taken

@@ -1,19 +1,15 @@
 """Gradient checkpointing that was never set up, or whose kind loses gradients."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
 
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from safeq.blocks import StandIn
-from safeq.private.transformers import CHECKPOINT_FUNCTION, SHOWS_CHECKPOINTING
+from safeq.blocks import checkpoint_options
+from safeq.private.transformers import CHECKPOINT_FUNCTION
 from safeq.report import Finding, Severity
 
-_FLAG = "gradient_checkpointing"
+FLAG = "gradient_checkpointing"
 _ENABLE = "activation_checkpointing_enable"
 if not hasattr(PreTrainedModel, _ENABLE):  # transformers 5.23 renamed it
     _ENABLE = "gradient_checkpointing_enable"
@@ -27,20 +23,7 @@ def find_checkpointing_faults(model: nn.Module, severity: Severity = "error") ->
     )
     fix = f"Call model.{_ENABLE}(), or safeq.patch(model), which sets it up."
     code = "checkpointing-not-enabled"
-    return [Finding(code, name, message, fix, severity) for name in _half_enabled(model)]
-
-
-def repair_checkpointing(model: nn.Module) -> list[Finding]:
-    """Finish setting up checkpointing wherever the flag asks for it."""
-    findings = find_checkpointing_faults(model, "repaired")
-    # The reentrant kind gives adapters no gradient when the embeddings are frozen.
-    function = partial(checkpoint, use_reentrant=False)
-    for module in _half_enabled(model).values():
-        blocks = _blocks(module)
-        for target in [module, *([] if any(map(_flagged, blocks)) else blocks)]:
-            setattr(target, _FLAG, True)
-            vars(target).setdefault(CHECKPOINT_FUNCTION, function)
-    return findings
+    return [Finding(code, name, message, fix, severity) for name in half_enabled(model)]
 
 
 def find_lost_gradients(model: nn.Module) -> Iterator[Finding]:
@@ -61,50 +44,29 @@ def find_lost_gradients(model: nn.Module) -> Iterator[Finding]:
 def checkpointed(model: nn.Module) -> dict[str, nn.Module]:
     """The innermost modules that checkpoint."""
     found = {
-        n: m for n, m in model.named_modules() if _flagged(m) and CHECKPOINT_FUNCTION in vars(m)
+        n: m for n, m in model.named_modules() if is_flagged(m) and CHECKPOINT_FUNCTION in vars(m)
     }
-    return {n: m for n, m in found.items() if not any(map(_flagged, _blocks(m)))}
+    return {n: m for n, m in found.items() if not any(map(is_flagged, inner_blocks(m)))}
 
 
 def is_reentrant(block: nn.Module) -> bool:
-    return bool(getattr(vars(block)[CHECKPOINT_FUNCTION], "keywords", {}).get("use_reentrant"))
+    return bool(checkpoint_options(block).get("use_reentrant"))
 
 
-@contextmanager
-def nothing_recomputed(model: nn.Module) -> Iterator[None]:
-    """The flags stay on, so that the forward pass makes the same choices, such as about a cache."""
-    with ExitStack() as undo:
-        for block in model.modules():
-            if CHECKPOINT_FUNCTION in vars(block):
-                call = _PlainCall(block)
-                undo.callback(call.detach)
-                call.attach()
-        yield
-
-
-class _PlainCall(StandIn):
-    DEPTH = -1  # in front of graphs and the memory budget, which keep their places
-
-    def __call__(self, call: Any, *args: Any, **options: Any) -> Any:
-        return call(*args, **options)
-
-
-def _half_enabled(model: nn.Module) -> dict[str, nn.Module]:
-    if not SHOWS_CHECKPOINTING:
-        return {}
+def half_enabled(model: nn.Module) -> dict[str, nn.Module]:
     found = {}
     for name, module in model.named_modules():
-        if _flagged(module) and _follows_transformers(module):
-            blocks = _blocks(module)
+        if is_flagged(module) and _follows_transformers(module):
+            blocks = inner_blocks(module)
             if CHECKPOINT_FUNCTION not in vars(module) or (
-                blocks and not any(map(_flagged, blocks))
+                blocks and not any(map(is_flagged, blocks))
             ):
                 found[name] = module
     return found
 
 
-def _flagged(module: nn.Module) -> bool:
-    return bool(vars(module).get(_FLAG))  # not getattr, which peft forwards to the wrapped model
+def is_flagged(module: nn.Module) -> bool:
+    return bool(vars(module).get(FLAG))  # not getattr, which peft forwards to the wrapped model
 
 
 def _follows_transformers(module: nn.Module) -> bool:
@@ -114,7 +76,7 @@ def _follows_transformers(module: nn.Module) -> bool:
     )
 
 
-def _blocks(module: nn.Module) -> list[nn.Module]:
+def inner_blocks(module: nn.Module) -> list[nn.Module]:
     """The modules inside `module` that can checkpoint."""
     inner = (block for block in module.modules() if block is not module)
-    return [block for block in inner if _FLAG in vars(block) or hasattr(type(block), _FLAG)]
+    return [block for block in inner if FLAG in vars(block) or hasattr(type(block), FLAG)]

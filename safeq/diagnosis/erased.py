@@ -4,30 +4,30 @@ The quantized weights no longer show it. The merge's record does, or else the ch
 Both may be stale, so either counts only if its codes are those of a layer in the model.
 """
 
+import functools
 import random
 import statistics
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
-from safeq.diagnosis.saved_files import UNREADABLE, weight_files
+from safeq import ops
+from safeq.diagnosis.saved_files import UNREADABLE, SavedFiles, saved_tensors, weight_files
 from safeq.errors import QuantStateError
-from safeq.merging.record import read_record
-from safeq.nn.sums import Sum
 from safeq.report import Finding
-from safeq.weights import QuantizedWeight, grids, last_weight, quantized_layers
+from safeq.weights import QuantizedWeight, last_weight, quantize, quantized_layers, slices
+from safeq.weights.bnb.layers import layer_shape, plain_torch
+from safeq.weights.bnb.repair import why_unread
 from safeq.weights.format import Kind
-from safeq.weights.live import layer_shape, plain_torch
-from safeq.weights.repairs import why_unread
 
+RECORD = "safeq_dense_merge"  # the config's key for what a dense merge notes
 _FIRST_LOOK, _CLOSER_LOOK = 8, 128  # weights that are sampled
+_LEADING_VALUES = 1 << 13
 _SAME = 0.9  # the share of codes that must agree: a cast or another device flips a few
 
 
@@ -40,7 +40,7 @@ def find_erased_merges(model: nn.Module) -> Iterator[Finding]:
         with plain_torch():
             kept = _by_record(part, kind)
             kept = _by_files(part, kind) if kept is None else kept
-        if kept is not None and kept < grids.ENOUGH:
+        if kept is not None and kept < quantize.ENOUGH:
             state = "is gone" if kept < 0.5 else "is weakened"
             message = (
                 f"The fine-tune {state}: about {max(kept, 0):.0%} of it is left. The checkpoint is "
@@ -54,6 +54,15 @@ def find_erased_merges(model: nn.Module) -> Iterator[Finding]:
             yield Finding("erased-merge", name, message, fix)
 
 
+def read_record(config: Any) -> tuple[str, float, bytes] | None:
+    """The base's format, the share kept and the codes; None if there is no readable record."""
+    entry: Any = getattr(config, RECORD, None)
+    try:
+        return entry["base"], float(entry["kept_by_nearest"]), bytes.fromhex(entry["codes"])
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
 def _by_record(model: Any, kind: Kind) -> float | None:
     base, kept, codes = read_record(model.config) or (None, None, b"")
     return kept if base == kind and _is_among(codes, _live_codes(model, kind)) else None
@@ -65,47 +74,37 @@ def _by_files(model: Any, kind: Kind) -> float | None:
     ours = hasattr(quantizer, "saved_skips")  # `unpatch` changes its class, but leaves this
     if quantizer.pre_quantized or ours or not model.name_or_path:
         return None
+    layers = [layer for _, layer in quantized_layers(model)]
+    transposed = any(getattr(layer, "source_cls", None) is Conv1D for layer in layers)
+    shapes = frozenset(layer_shape(layer)[:: -1 if transposed else 1] for layer in layers)
     with suppress(*UNREADABLE):
-        for paths in weight_files(model.name_or_path):
-            if (kept := _share_left(model, _saved_weights(model, paths), kind)) is not None:
-                return kept
+        for files in weight_files(model.name_or_path):
+            merged = _merged_weights(files, shapes, transposed, kind)
+            live = _live_codes(model, kind) if merged else []
+            if shares := [kept for kept, codes in merged if _is_among(codes, live)]:
+                return statistics.median(shares)
     return None
 
 
-def _share_left(model: Any, weights: list[Tensor], kind: Kind) -> float | None:
-    if not any(grids.judge([weight], kind).decoded for weight in _spread(weights, _FIRST_LOOK)):
-        return None
-    verdicts = {weight: grids.judge([weight], kind) for weight in _spread(weights, _CLOSER_LOOK)}
-    if not any(verdict.erased for verdict in verdicts.values()):
-        return None
-    live = _live_codes(model, kind)
-    shares = [
-        verdict.kept
-        for weight, verdict in verdicts.items()
-        if verdict != grids.UNCHANGED and _is_among(grids.leading_codes(weight, kind), live)
+@functools.lru_cache(16)
+def _merged_weights(
+    files: SavedFiles, shapes: frozenset[tuple[int, ...]], transposed: bool, kind: Kind
+) -> list[tuple[float, bytes]]:
+    """The share kept and the leading codes of sampled weights, if the files hold a weak merge."""
+    saved = saved_tensors(files, shapes)
+    weights = [w.T if transposed else w for w in saved if w.is_floating_point()]
+    if not any(
+        quantize.grid_fit([weight], kind).dequantized for weight in _spread(weights, _FIRST_LOOK)
+    ):
+        return []
+    fits = {weight: quantize.grid_fit([weight], kind) for weight in _spread(weights, _CLOSER_LOOK)}
+    if not any(fit.erased for fit in fits.values()):
+        return []
+    return [
+        (fit.kept, quantize.leading_codes(weight, kind))
+        for weight, fit in fits.items()
+        if fit != quantize.UNCHANGED
     ]
-    return statistics.median(shares) if shares else None
-
-
-def _saved_weights(model: Any, paths: list[Path]) -> list[Tensor]:
-    """The mapped, unread tensors that have a quantized layer's shape."""
-    layers = [layer for _, layer in quantized_layers(model)]
-    transposed = any(getattr(layer, "source_cls", None) is Conv1D for layer in layers)
-    shapes = {layer_shape(layer)[:: -1 if transposed else 1] for layer in layers}
-    weights = []
-    for path in paths:
-        if path.suffix == ".bin":
-            tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
-            weights += [t for t in tensors.values() if getattr(t, "shape", None) in shapes]
-            continue
-        with safe_open(path, "pt") as file:
-            keys = [
-                key
-                for key in file.offset_keys()
-                if tuple(file.get_slice(key).get_shape()) in shapes
-            ]
-            weights += [file.get_tensor(key) for key in keys]
-    return [w.T if transposed else w for w in weights if w.is_floating_point()]
 
 
 def _spread(weights: list[Tensor], count: int) -> list[Tensor]:
@@ -119,8 +118,8 @@ def _live_codes(model: nn.Module, kind: Kind) -> list[bytes]:
         if not (why_unread(layer) or layer.weight.is_meta):
             with suppress(QuantStateError):  # another finding reports it
                 weight = last_weight(layer) or QuantizedWeight.from_layer(layer)
-                _, values = next(Sum(weight).parts(sample=True))
-                found.append(grids.leading_codes(values, kind))
+                values = ops.dequantize(next(slices(weight, _LEADING_VALUES)), torch.float32)
+                found.append(quantize.leading_codes(values, kind))
     return found
 
 

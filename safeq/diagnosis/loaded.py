@@ -4,14 +4,14 @@ import difflib
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import peft
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from safeq.diagnosis.adapted import Adapted, adapted_parts, is_whole, plain_name, read_together
+from safeq.diagnosis.adapters import Adapted, adapted_parts, is_whole, plain_name, read_together
 from safeq.experts import peft_layouts
 from safeq.report import Finding
 
@@ -24,19 +24,14 @@ _RENAMING_WRAPPER = re.compile(r"\b_\w+_wrapped_module\.")
 _RENAME = "Remove that from the keys in the adapter's file, or save the unwrapped model again."
 
 # For each model and adapter whose last load was incomplete: the keys that found no place.
-_unplaced: weakref.WeakKeyDictionary[nn.Module, dict[str, list[str]]] = weakref.WeakKeyDictionary()
+unplaced_keys: weakref.WeakKeyDictionary[nn.Module, dict[str, list[str]]]
+unplaced_keys = weakref.WeakKeyDictionary()
 
 
 def note_load(
-    tuner: Any, state_dict: MutableMapping[str, Tensor], prefix: str, unexpected: list[str]
+    tuner: Any, tensors: Mapping[str, Tensor], prefix: str, unexpected: list[str]
 ) -> list[Finding]:
-    """The faults of what `tuner` is about to load. An older peft's layout is converted."""
-    tensors = {key.removeprefix(prefix): tensor for key, tensor in state_dict.items()}
-    for adapter, config in tuner.peft_config.items():
-        if peft_layouts.reorient(tuner, adapter, config.peft_version, tensors):
-            state_dict.update({prefix + key: tensor for key, tensor in tensors.items()})
-            config.peft_version = peft.__version__
-
+    """The faults of the `tensors` that `tuner` is about to load. Their keys lack `prefix`."""
     parameters = dict(tuner.named_parameters(remove_duplicate=False))
     parameters |= {_RENAMING_WRAPPER.sub("", name): p for name, p in parameters.items()}
     incoming = {parameters[key]: tensors[key] for key in tensors.keys() & parameters.keys()}
@@ -49,7 +44,7 @@ def note_load(
     }
     # If no key fits, they are for the last adapter: peft adds one just before it loads it.
     meant = [adapter for adapter in filled if any(filled[adapter])] or [*filled][-1:] * bool(strays)
-    records = _unplaced.setdefault(tuner.model, {})
+    records = unplaced_keys.setdefault(tuner.model, {})
     for adapter in meant:
         records.pop(adapter, None)
         if not all(filled[adapter]):
@@ -60,7 +55,7 @@ def note_load(
 
 def forget_load(tuner: Any, adapter: str) -> None:
     """For a new adapter, which may have a deleted one's name."""
-    _unplaced.get(tuner.model, {}).pop(adapter, None)
+    unplaced_keys.get(tuner.model, {}).pop(adapter, None)
 
 
 def find_load_faults(model: nn.Module) -> Iterator[Finding]:
@@ -72,7 +67,7 @@ def _faults(part: Adapted, factors: dict[str, Factors], incoming: Incoming) -> I
     for adapter, config in part.configs.items():
         if config.peft_type != peft.PeftType.LORA:
             continue
-        strays = _unplaced.get(part.model, {}).get(adapter)
+        strays = unplaced_keys.get(part.model, {}).get(adapter)
         doubtful = peft_layouts.undecided_stacks(part.model, adapter, config.peft_version)
         # peft sets these two only in a config that it saves.
         loaded = strays is not None or config.inference_mode or config.auto_mapping

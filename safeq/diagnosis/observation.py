@@ -15,16 +15,14 @@ from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from safeq import experts
-from safeq.diagnosis.bypass import bypassed_adapter, other_kernels, skip_it
-from safeq.diagnosis.other_kernels import taken_over
+from safeq.diagnosis.bypass import bypassed_adapter, other_kernels, skip_it, taken_over
 from safeq.diagnosis.parents import Read
 from safeq.errors import let_interrupts_through
 from safeq.nn.merge_steps import base_of
 from safeq.private.torch import is_sharded
 from safeq.report import Finding
-from safeq.weights import quantized_layers
-from safeq.weights.live import LAYER_TYPES, holds_floats
-from safeq.weights.signatures import signed_objects
+from safeq.weights import LAYER_TYPES, holds_floats, quantized_layers
+from safeq.weights.bnb.tracking import signed_objects
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 _CASTS = ("to", "type")
@@ -53,7 +51,7 @@ class Observation(TorchFunctionMode):
         self._readers: dict[nn.Module, str] = {}  # who used a layer's weight outside its call
         self._asked: Any = None  # the layer whose packed dtype was taken last
         self._casters: dict[nn.Module, str] = {}  # who cast floats to a layer's packed dtype
-        self._decoded: set[nn.Module] = set()  # the layers whose scales were used there too
+        self.dequantized: set[nn.Module] = set()  # the layers whose scales were used there too
         with ExitStack() as hooks, torch.no_grad(), torch.compiler.set_stance("force_eager"):
             for module in self._names:
                 hooks.enter_context(module.register_forward_pre_hook(self._enter))
@@ -72,7 +70,7 @@ class Observation(TorchFunctionMode):
         called = set(map(base_of, self.ran))
         reads = {m: Read(m, who, False, True) for m, who in self._casters.items()}
         for layer, who in self._readers.items():
-            if layer in self._packed and layer not in self._decoded:
+            if layer in self._packed and layer not in self.dequantized:
                 reads[layer] = Read(layer, who, True, layer not in called)
         return list(reads.values())
 
@@ -89,7 +87,7 @@ class Observation(TorchFunctionMode):
         used, called = self.ran | set(self._readers), set(map(base_of, self.ran))
         # The known frameworks have a finding already, with a better remedy.
         own_kernels = (
-            self._decoded.intersection(self._readers) - called - {*taken_over(self._model)}
+            self.dequantized.intersection(self._readers) - called - {*taken_over(self._model)}
         )
         for module, name in self._names.items():
             base = base_of(module)
@@ -139,9 +137,7 @@ class Observation(TorchFunctionMode):
         if any(isinstance(module, (*LAYER_TYPES, BaseTunerLayer)) for module in self._running):
             return func(*args, **kwargs)
         reader = type(self._running[-1] if self._running else self._model).__name__
-        # These take only a tensor's shape, dtype and device.
-        blank = func.__name__.startswith("new_") or func.__name__.endswith("like")
-        used = set() if blank else _addresses([*args, *kwargs.values()])
+        used = set() if reads_no_values(func) else _addresses([*args, *kwargs.values()])
         try:
             result = func(*args, **kwargs)
             self._follow_dtype(func, args, result, reader)
@@ -151,7 +147,7 @@ class Observation(TorchFunctionMode):
         finally:
             for weights in self._bytes, self._floats:
                 self._readers.update((weights[a], reader) for a in used if a in weights)
-            self._decoded.update(self._scales[a] for a in used if a in self._scales)
+            self.dequantized.update(self._scales[a] for a in used if a in self._scales)
 
     def _follow_dtype(self, func: Any, args: Any, result: Any, reader: str) -> None:
         if isinstance(result, torch.dtype) and not result.is_floating_point:
@@ -161,6 +157,11 @@ class Observation(TorchFunctionMode):
             packed = self._asked.weight.dtype
             if _is_float(args[0]) and getattr(result, "dtype", None) == packed:
                 self._casters[self._asked] = reader
+
+
+def reads_no_values(func: Any) -> bool:
+    """Whether a torch function takes only a tensor's shape, dtype and device."""
+    return func.__name__.startswith("new_") or func.__name__.endswith("like")
 
 
 def _is_float(value: Any) -> bool:

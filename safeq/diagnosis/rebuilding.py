@@ -9,12 +9,12 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from transformers import PreTrainedModel
 
-from safeq.diagnosis.adapted import Adapted, adapted_parts, adapter_parameters, plain_name
+from safeq.diagnosis.adapters import Adapted, adapted_parts, adapter_parameters, plain_name
 from safeq.diagnosis.saved_files import saved_keys
 from safeq.nn.merge_steps import base_of
 from safeq.private.transformers import is_initialized
 from safeq.report import Finding
-from safeq.weights.live import holds_floats, layers_and_stacks
+from safeq.weights import holds_floats, layers_and_stacks
 
 MERGED_FROM = "merged_from"  # on a model that `safeq.merge` has changed: its `name_or_path` then
 
@@ -50,7 +50,7 @@ def _outside_adapters(part: Adapted) -> dict[str, tuple[nn.Module, nn.Parameter]
     for module in part.model.modules():
         if isinstance(module, ModulesToSaveWrapper):  # its copy stands in for the original
             saved.update(module.parameters())
-        elif isinstance(module, BaseTunerLayer):
+        elif isinstance(module, nn.Module) and isinstance(module, BaseTunerLayer):
             own = (child for role, child in module.named_children() if role != "base_layer")
             saved.update(p for child in own for p in child.parameters())
             saved.update(module.parameters(recurse=False))

@@ -1,24 +1,27 @@
 """A trial training step that leaves no trace, and what it shows about loss and gradients."""
 
+import difflib
+import inspect
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import send_to_device
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
-from safeq.diagnosis.adapted import is_whole, read_together
+from safeq.blocks import without_recomputation
+from safeq.diagnosis.adapters import is_whole, read_together
 from safeq.diagnosis.checkpointing import (
     NOT_REENTRANT,
     checkpointed,
     is_reentrant,
-    nothing_recomputed,
 )
-from safeq.diagnosis.loss import find_loss, find_misnamed_labels
 from safeq.diagnosis.observation import Observation
 from safeq.errors import QuantStateError, let_interrupts_through
 from safeq.report import Finding
@@ -29,9 +32,14 @@ from safeq.weights.snapshot import preserved_state
 _OFF, _NEGLIGIBLE = 0.05, 1e-3
 
 
+# During a trial step, a repair that the step sets off leaves here what undoes it.
+undo_after_trial: ContextVar[ExitStack | None] = ContextVar("undo_after_trial", default=None)
+
+
 def try_step(model: nn.Module, batch: Any) -> list[Finding]:
     """Run `batch` forward and backward in training mode, and put everything back."""
-    with undisturbed(model), torch.inference_mode(False), torch.enable_grad():
+    with ExitStack() as undo, undisturbed(model), torch.inference_mode(False), torch.enable_grad():
+        undo.callback(undo_after_trial.reset, undo_after_trial.set(undo))
         try:
             batch = _on_device(batch, model)
             return _step(model, batch)
@@ -42,7 +50,7 @@ def try_step(model: nn.Module, batch: Any) -> list[Finding]:
             fix = "Run the step itself for the traceback."
             failure = Finding("step-failed", "", f"{type(error).__name__}: {error}", fix)
         causes = _observe(model, batch).findings(set())
-        return [*find_misnamed_labels(model, batch), *causes, failure]
+        return [*_misnamed_labels(model, batch), *causes, failure]
 
 
 def _step(model: nn.Module, batch: Any) -> list[Finding]:
@@ -77,7 +85,7 @@ def _compare_with_plain_pass(
     found = {name: p.grad for name, p in trainable.items()}
     model.zero_grad()
     try:
-        with nothing_recomputed(model):
+        with without_recomputation(model):
             loss, _ = _forward(model, batch)
             assert loss is not None
             loss.mean().backward()
@@ -136,7 +144,7 @@ def _forward(model: nn.Module, batch: Any) -> tuple[torch.Tensor | None, list[Fi
         output = model(**batch)
     else:
         output = model(*batch) if isinstance(batch, tuple | list) else model(batch)
-    return find_loss(model, batch, output)
+    return _find_loss(model, batch, output)
 
 
 def _blame_loss(loss: torch.Tensor, batch: Any, first: str | None) -> Finding:
@@ -188,11 +196,84 @@ def _unreached(model: nn.Module, trainable: dict[str, nn.Parameter]) -> Iterator
 
 
 def _on_device(batch: Any, model: nn.Module) -> Any:
-    from accelerate.utils import send_to_device
-
     device = next((p.device for p in model.parameters() if not p.is_meta), None)
     batch = dict(batch) if isinstance(batch, Mapping) else batch
     return batch if device is None else send_to_device(batch, device)
+
+
+def _find_loss(
+    model: nn.Module, batch: Any, output: Any
+) -> tuple[torch.Tensor | None, list[Finding]]:
+    if isinstance(output, Mapping):
+        loss = output.get("loss")
+        if loss is None and getattr(output, "loss", None) is not None:
+            return None, [_assigned_late("The output has a loss attribute, but no such key")]
+    elif isinstance(output, tuple | list):
+        loss = output[0] if output else None
+    else:
+        loss = getattr(output, "loss", output)
+    if isinstance(loss, torch.Tensor) and (loss.numel() == 1 or loss.dim() == 1):
+        return loss, []
+
+    if not _label_names(model) and any(map(_is_diffusers, model.modules())):
+        # Its training loop computes the loss, so any loss on the prediction stands in for that.
+        prediction = next(iter(output.values())) if isinstance(output, Mapping) else loss
+        if isinstance(prediction, torch.Tensor):
+            return (prediction.float() - 1).square().mean(), []
+    if misnamed := _misnamed_labels(model, batch):
+        return None, misnamed
+    expected = _label_names(model)
+    if expected and not _has_labels(batch, expected):
+        message = f"The batch has no `{expected[0]}`, so the model computes no loss."
+        fix = f"Add `{expected[0]}` to the batch. For a causal language model, copy input_ids."
+    elif isinstance(output, Mapping) and hasattr(vars(model).get("forward"), "__wrapped__"):
+        return None, [_assigned_late("The wrapped forward returns no loss")]
+    else:
+        message = f"The model returns a {type(output).__name__} without a loss."
+        fix = "Return the loss first or under the key `loss`, or use a model class with a head."
+    return None, [Finding("no-loss", "output", message, fix)]
+
+
+def _misnamed_labels(model: nn.Module, batch: Any) -> list[Finding]:
+    """A key such as `label`, which the model swallows or rejects, in place of `labels`."""
+    expected = _label_names(model)
+    if not isinstance(batch, Mapping) or _has_labels(batch, expected):
+        return []
+    keys = [str(key) for key, value in batch.items() if value is not None]
+    for name in expected:
+        similar = difflib.get_close_matches(name, keys, n=1, cutoff=0.65)
+        for key in similar or [key for key in keys if "label" in key.lower()]:
+            message = f"The batch says `{key}` where the model takes `{name}`, so there is no loss."
+            return [Finding("no-loss", "batch", message, f"Rename `{key}` to `{name}`.")]
+    return []
+
+
+def _assigned_late(symptom: str) -> Finding:
+    message = (
+        f"{symptom}, as when `outputs.loss` is assigned after the output object was built. "
+        "accelerate's mixed-precision wrapper rebuilds the object from its keys, without the loss."
+    )
+    fix = 'Pass loss= to the output\'s constructor, or set outputs["loss"].'
+    return Finding("no-loss", "output", message, fix)
+
+
+def _has_labels(batch: Any, expected: list[str]) -> bool:
+    return not isinstance(batch, Mapping) or any(batch.get(name) is not None for name in expected)
+
+
+def _is_diffusers(module: nn.Module) -> bool:
+    return any(kind.__module__.startswith("diffusers.") for kind in type(module).mro())
+
+
+def _label_names(model: nn.Module) -> list[str]:
+    """The label arguments of the outermost module that has any. Wrappers take only **kwargs."""
+    for module in model.modules():
+        if _is_diffusers(module):
+            break  # its `class_labels` are an input
+        arguments = inspect.signature(type(module).forward).parameters
+        if names := [name for name in arguments if "label" in name or name == "start_positions"]:
+            return sorted(names, key=lambda name: name != "labels")
+    return []
 
 
 @contextmanager

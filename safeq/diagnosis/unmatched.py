@@ -16,9 +16,9 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from safeq import experts
-from safeq.diagnosis.adapted import Adapted, adapted_parts, plain_name
+from safeq.diagnosis.adapters import Adapted, adapted_parts, plain_name
 from safeq.report import Finding
-from safeq.weights.live import layers_and_stacks
+from safeq.weights import layers_and_stacks
 
 Modules = list[tuple[str, Any]]  # with the names that they had before peft wrapped them
 

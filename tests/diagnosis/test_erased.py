@@ -10,10 +10,9 @@ import transformers
 from safetensors.torch import load_file
 
 import safeq
-from safeq.experts.packing import quantize_dense
 from safeq.merging.record import RECORD
 from safeq.nn.sums import Sum
-from safeq.weights import grids, quantized_layers
+from safeq.weights import quantize, quantize_dense, quantized_layers
 from tests.builders import TINY_SIZES, exact_weight, quantization_config, token_batch, with_lora
 
 SIZES = TINY_SIZES | dict(hidden_size=256, intermediate_size=512, num_hidden_layers=1)
@@ -176,7 +175,7 @@ def test_a_merge_into_a_small_part_of_a_weight_is_kept(kind, part):
         return Sum(weight).dense(torch.float32).view(shape)
 
     base = quantized(torch.randn(shape, dtype=dtype))
-    assert grids.judge(base, kind, dtype) == grids.UNCHANGED
+    assert quantize.grid_fit(base, kind, dtype) == quantize.UNCHANGED
     change = torch.zeros(shape)
     place = {"expert": change[7], "rows": change[20, 5:37], "columns": change[..., 70:78]}[part]
     place.normal_(0, 0.002 if kind == "int8" else 0.02)
@@ -291,4 +290,4 @@ def test_unusual_weights_are_not_taken_for_a_merge(name):
     torch.manual_seed(0)
     weight = WEIGHTS[name](torch.randn(512, 512)).bfloat16()
     for kind in "nf4", "fp4", "int8":
-        assert not grids.judge([weight], kind).erased, kind
+        assert not quantize.grid_fit([weight], kind).erased, kind

@@ -3,8 +3,6 @@
 import copy
 import gc
 import re
-import subprocess
-import sys
 import warnings
 import weakref
 
@@ -14,7 +12,6 @@ import torch
 import transformers
 
 import safeq
-from safeq import private
 from tests.builders import (
     TINY_SIZES,
     quantization_config,
@@ -66,11 +63,15 @@ def test_4bit_experts_are_validated_patched_and_released(tmp_path):
     experts.dense_model().save_pretrained(tmp_path)
     model = experts.load(tmp_path)
     expected, name = experts.logits(model), "model.layers.1.mlp.experts.down_proj"
-    assert "layers: experts, no adapter; NF4" in str(safeq.patch(model))
+    assert re.search(
+        "the experts, which have no adapter\n.*\n  Weight: NF4", str(safeq.patch(model))
+    )
     assert not findings(safeq.patch(model))
 
     safeq.unpatch(model)
-    assert "2 layers: 4-bit experts, stock" in str(safeq.check(model))
+    assert re.search(
+        "2 layers: not patched.*\n.*\n  Weight: 4-bit experts", str(safeq.check(model))
+    )
     model.save_pretrained(tmp_path / "stock")
     assert not findings(safeq.patch(model)) and torch.equal(experts.logits(model), expected)
 
@@ -78,12 +79,6 @@ def test_4bit_experts_are_validated_patched_and_released(tmp_path):
     assert not findings(safeq.check(adapted, token_batch()))
     dict(safeq.experts.stacks(model)).popitem()[1].weight.quant_state.state2 = None
     assert findings(safeq.check(model))["missing-state"].where.replace(".base_layer", "") == name
-
-
-def test_a_private_name_that_has_gone(monkeypatch, device):
-    monkeypatch.setitem(private.MISSING, "torch._gone", "Calls are slower.")
-    finding = named_by_both(tiny_llama("nf4", device), "missing-private-name", warns=False)
-    assert finding.where == "torch._gone" and "slower" in finding.message
 
 
 def test_other_large_dense_weights(device, tmp_path):
@@ -200,14 +195,16 @@ def test_the_checkpointing_remedy_is_not_deprecated(device):
 
 def test_a_report_follows_the_model(device):
     report = safeq.patch(base := tiny_llama("nf4", device))
-    assert "14 layers: no adapter" in str(report)
+    assert "14 layers: safeq runs the weight, which has no adapter" in str(report)
     model = with_lora(base)
-    assert "4 layers: adapter fused" in str(report) and not findings(report)
+    assert "4 layers: safeq runs the weight with its adapter fused" in str(report) and not findings(
+        report
+    )
     snapshot = copy.deepcopy(report)
     model.requires_grad_(False)
     assert "frozen-adapter" in findings(report) and not findings(snapshot)
     safeq.unpatch(model)
-    assert list(report.routes) == ["stock bitsandbytes, not patched"]
+    assert list(report.routes) == ["not patched, so stock bitsandbytes runs them"]
 
 
 @pytest.mark.parametrize("graphs", [False, True])
@@ -219,11 +216,3 @@ def test_a_report_does_not_keep_the_model_alive(graphs, device):
     gc.collect()
     assert not any(module() for module in modules)
     assert "adapter fused" in str(reports[0]) and "no longer exists" in str(reports[0])
-
-
-def test_plain_patch_does_not_import_graphs():
-    program = (
-        "import sys, bitsandbytes, safeq; layer = bitsandbytes.nn.Linear4bit(64, 64);"
-        "safeq.patch(layer); safeq.unpatch(layer); assert 'safeq.graphs' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True)

@@ -13,8 +13,7 @@ import transformers
 from torch import nn
 
 import safeq
-from safeq.diagnosis.known_parents import USES
-from safeq.diagnosis.parents import must_stay_dense
+from safeq.diagnosis.parents import USES, must_stay_dense
 from tests.builders import (
     TINY_SIZES,
     Projection,
@@ -164,6 +163,81 @@ def test_a_read_on_a_path_that_the_first_call_left_out_is_found_by_a_step(kind, 
     model(x)
     model.slow = True
     assert found(safeq.check(model, x)) - {("step-failed", "error")} == {("weight-read", "error")}
+
+
+class ReadsLater(Projection):
+    read = None
+
+    def forward(self, x):
+        if self.read:
+            return LATE_READS[self.read](x, self.proj.weight)
+        return self.proj(x).square().mean()
+
+
+LATE_READS = {
+    "a cast": lambda x, w: x @ w.to(x.dtype).T,
+    "a view": lambda x, w: x.sum() * w.data.T.contiguous().float().norm(),
+    "a move": lambda x, w: x.sum() * w.to(x.device).float().mean(),
+    "slices": lambda x, w: x.sum() * torch.split(w, 2)[0].float().mean(),
+    "a product that torch refuses": lambda x, w: nn.functional.linear(x, w),
+    "promotion": lambda x, w: x.sum() * w,
+}
+
+
+@both_kinds
+@pytest.mark.parametrize("read", LATE_READS)
+def test_a_read_on_a_path_that_the_first_call_left_out_is_an_error(read, kind, x, device):
+    model = build(ReadsLater, kind, device)
+    exact = exact_loss(model, x)
+    safeq.patch(model)
+    model(x)
+    for each in model, copy.deepcopy(model), model.to(device):
+        each.read = read
+        with pytest.raises(RuntimeError, match=r"ReadsLater\.forward .* \.weight of proj .*skip"):
+            each(x)
+        each.read = None
+        assert relative_error(each(x), exact) < 1e-5 and not each._forward_pre_hooks
+
+
+@both_kinds
+def test_a_late_read_in_compiled_code_is_an_error(kind, x, device):
+    safeq.patch(model := build(ReadsLater, kind, device))
+    compiled = torch.compile(model, backend="eager")
+    compiled(x)
+    model.read = "a cast"
+    with pytest.raises(RuntimeError, match=r"\.weight of proj"):
+        compiled(x)
+
+
+@both_kinds
+def test_a_late_cast_to_the_weights_dtype_is_an_error(kind, x, device):
+    class CastsLater(Projection):
+        def forward(self, x, cast=False):
+            return self.proj(x.to(self.proj.weight.dtype) if cast else x)
+
+    safeq.patch(model := build(CastsLater, kind, device))
+    model(x)
+    with pytest.raises(TypeError, match="int8"):
+        model(x, cast=True)
+
+
+@both_kinds
+def test_only_the_parent_is_kept_from_the_packed_bytes(kind, x, device):
+    model = with_lora(build(Mentions, kind, device), target_modules=["proj"])
+    layer = model.base_model.model.proj.base_layer
+    stock_class = type(layer.weight)
+    safeq.patch(model)
+    first = model(x)
+    assert type(layer.weight) is not stock_class and isinstance(layer.weight, stock_class)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert relative_error(loss := compiled(x), first) < 1e-5
+    loss.backward()
+    assert torch.equal(pickle.loads(pickle.dumps(model))(x), first)
+    assert all(type(tensor) is torch.Tensor for tensor in model.state_dict().values())
+    layer.register_forward_hook(lambda module, *_: module.weight.float().norm() and None)
+    assert relative_error(model(x), first) < 1e-5 and layer.weight.float().any()
+    safeq.unpatch(model)
+    assert type(layer.weight) is stock_class
 
 
 def test_the_rehearsal_leaves_no_trace(x, device):

@@ -8,7 +8,7 @@ import torch
 from accelerate.hooks import remove_hook_from_submodules
 
 import safeq
-from safeq.nn import replay_key
+from safeq.graphs.key import linear_key
 from tests.builders import (
     exact_output,
     load_llama,
@@ -47,7 +47,7 @@ def test_hooked_layers_stay_fused(device, kind, order):
         else:
             safeq.patch(model)
     layer = model.base_model.model.model.layers[0].self_attn.q_proj
-    assert hasattr(layer.base_layer, "_hf_hook") and isinstance(replay_key(layer), tuple)
+    assert hasattr(layer.base_layer, "_hf_hook") and isinstance(linear_key(layer), tuple)
 
     def assert_fused(model):
         with operations() as seen:

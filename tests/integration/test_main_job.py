@@ -89,4 +89,7 @@ def test_an_unchanged_trainer_under_safeq_run(tmp_path):
     (tmp_path / "train.py").write_text(PROGRAM)
     done = finish([*SAFEQ_RUN, "train.py"], tmp_path)
     assert done.returncode == 0, done.stderr
-    assert "2 layers: adapter fused" in done.stderr and "dense-experts" not in done.stderr
+    assert (
+        "2 layers: safeq runs the weight with its adapter fused" in done.stderr
+        and "dense-experts" not in done.stderr
+    )

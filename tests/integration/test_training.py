@@ -175,6 +175,6 @@ def test_the_accelerate_example_trains_an_adapter(tmp_path):
     root = Path(__file__).parents[2]
     search = os.pathsep.join([str(root), os.environ.get("PYTHONPATH", "")])
     output = subprocess.check_output(command, cwd=root, env=os.environ | {"PYTHONPATH": search})
-    assert b"14 layers: adapter fused" in output
+    assert b"14 layers: safeq runs the weight with its adapter fused" in output
     weights = peft.load_peft_weights(str(tmp_path / "adapter"))
     assert len(weights) == 28 and all(tensor.any() for tensor in weights.values())

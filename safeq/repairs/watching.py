@@ -10,15 +10,17 @@ import weakref
 from collections.abc import Iterable, MutableMapping
 from typing import Any
 
+import peft
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from safeq.diagnosis import first_call, loaded, unmatched
+from safeq.diagnosis import find_setup_faults, loaded, unmatched
 from safeq.diagnosis.rebuilding import find_rebuilding_faults
-from safeq.diagnosis.structure import find_setup_faults
+from safeq.experts import peft_layouts
+from safeq.repairs import first_call
 from safeq.report import Finding, Report
-from safeq.weights.live import layers_and_stacks
+from safeq.weights import layers_and_stacks
 
 _URGENT_WARNINGS = {
     "dense-experts",
@@ -64,8 +66,14 @@ def adapter_added(tuner: Any, adapter: str, targets: object) -> None:
 def adapter_loading(
     tuner: Any, state_dict: MutableMapping[str, torch.Tensor], prefix: str, unexpected: list[str]
 ) -> None:
-    """Before `tuner` takes its part of a state dict. Inference has no later moment."""
-    findings = loaded.note_load(tuner, state_dict, prefix, unexpected)
+    """Before `tuner` takes its part of a state dict. An older peft's layout is converted."""
+    tensors = {key.removeprefix(prefix): tensor for key, tensor in state_dict.items()}
+    for adapter, config in tuner.peft_config.items():
+        if peft_layouts.reorient(tuner, adapter, config.peft_version, tensors):
+            state_dict.update({prefix + key: tensor for key, tensor in tensors.items()})
+            config.peft_version = peft.__version__
+    findings = loaded.note_load(tuner, tensors, prefix, unexpected)
+    # Inference has no first step at which to warn.
     if [config.inference_mode for config in tuner.peft_config.values()] == [True]:
         findings += [f for f in find_rebuilding_faults(tuner) if f.code == "random-layer"]
     _warn(tuner, findings)

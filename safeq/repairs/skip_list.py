@@ -9,10 +9,10 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
+from safeq.diagnosis.adapters import saved_name
 from safeq.private.transformers import kept_in_float32
-from safeq.weights.live import LAYER_TYPES, has_fp16_weights, keeps_floats
-
-_WRAPPED = (".base_layer", ".original_module")  # what peft adds to a layer's name
+from safeq.weights import LAYER_TYPES, keeps_floats
+from safeq.weights.bnb.layers import has_fp16_weights
 
 
 def record_dense_layers(model: nn.Module, always: bool = False) -> None:
@@ -69,13 +69,6 @@ def skipping_only(name: str, others: list[str]) -> str:
     """An entry for the skip list, where "classifier" would match "pre_classifier" too."""
     alone = all(should_convert_module(other, [name]) for other in others)
     return name if alone else f"{re.escape(name)}$"
-
-
-def saved_name(name: str) -> str:
-    """A layer's name in the model before peft wrapped it."""
-    for part in _WRAPPED:
-        name = name.replace(part, "")
-    return name
 
 
 def _is_adapters(name: str, model: nn.Module) -> bool:

@@ -2,13 +2,14 @@
 
 Such a parent is watched only if its code names both `weight` and a quantized layer. Its first call
 is then rehearsed on a copy of the arguments, and the layers whose packed bytes it computed with are
-dequantized before the real call goes on.
+dequantized before the real call goes on. The others that it names get a guard: see guard.py.
 """
 
 import copy
+import functools
+import inspect
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -16,32 +17,30 @@ from peft.tuners.tuners_utils import BaseTuner
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from safeq.diagnosis.bypass import dequantize_for, skip_it
-from safeq.diagnosis.code_names import foreign_names
+from safeq.diagnosis.adapters import saved_name
+from safeq.diagnosis.bypass import skip_it
 from safeq.diagnosis.observation import Observation
-from safeq.diagnosis.parents import Read, seen_reads
-from safeq.diagnosis.skip_list import record_dense_layers, saved_name
-from safeq.diagnosis.trial import undisturbed
+from safeq.diagnosis.parents import Read, own_names, package_of, seen_reads
+from safeq.diagnosis.trial import undisturbed, undo_after_trial
 from safeq.private.accelerate import OLD_FORWARD
 from safeq.private.torch import call_hook_tables, is_sharded
-from safeq.weights import quantized_layers
-from safeq.weights.live import holds_floats
+from safeq.repairs import dequantize_for
+from safeq.repairs.guard import guard, remove_guard
+from safeq.repairs.skip_list import record_dense_layers
+from safeq.weights import holds_floats, quantized_layers
 
-_QUANTIZATION_STATE = {"quant_state", "SCB"}  # code that names these dequantizes by itself
+# Libraries that know about quantized weights, or whose reads diagnosis/parents.py lists.
+_KNOWN = {"torch", "transformers", "diffusers", "peft", "accelerate", "bitsandbytes", "safeq"}
+
 
 # For each watched parent, the model whose config lists the dense layers.
 _models: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 
 def watch_first_calls(model: nn.Module) -> None:
-    names_by_code: dict[tuple[Any, type], set[str]] = {}
+    foreign_code = functools.cache(_foreign_code)  # most modules share their class with others
     for module in model.modules():
-        # accelerate's hooks keep the real forward aside; Liger binds its own to the module.
-        own = vars(module).get(OLD_FORWARD, vars(module).get("forward"))
-        code = getattr(own, "__func__", own) or type(module).forward, type(module)
-        if module._modules and code not in names_by_code:
-            names_by_code[code] = foreign_names(*code)
-        if module._modules and _may_read(module, names_by_code[code]):
+        if module._modules and _named_layers(module, foreign_code(*_forward_of(module))):
             _watch(module, weakref.ref(model))
     for module in model.modules():
         if isinstance(module, BaseTuner):
@@ -57,20 +56,8 @@ def watch_through(tuner: BaseTuner) -> None:
 def stop_watching_calls(model: nn.Module) -> None:
     for module in model.modules():
         _unwatch(module)
-
-
-@contextmanager
-def first_calls_forgotten(model: nn.Module) -> Iterator[None]:
-    """For a trial step, whose layers are put back: the next call is the first again."""
-    watched = {m: _models.pop(m, None) for m in model.modules() if _is_watched(m)}
-    unseen = [layer for _, layer in quantized_layers(model) if layer not in seen_reads]
-    try:
-        yield
-    finally:
-        for module, owner in watched.items():
-            _watch(module, owner)
-        for layer in unseen:
-            seen_reads.pop(layer, None)
+    for _, layer in quantized_layers(model):
+        remove_guard(layer)
 
 
 @torch.compiler.disable(
@@ -79,39 +66,80 @@ def first_calls_forgotten(model: nn.Module) -> Iterator[None]:
 )
 def rehearse(module: nn.Module, args: Any, kwargs: Any) -> None:
     """A forward pre-hook that removes itself."""
+    if (trial := undo_after_trial.get()) is not None:  # the next call is the first again
+        for watched in filter(_is_watched, module.modules()):
+            trial.callback(_watch, watched, None)
     _unwatch(module)
     parent = module.model if isinstance(module, BaseTuner) else module
     if parent is not module and not _is_watched(parent):
         return
     if any(is_sharded(layer) for _, layer in quantized_layers(parent)):
         return  # FSDP owns these weights, and a further call would upset its order
-    owner = _models.get(parent)
-    inner = {m: _models.get(m) for m in parent.modules() if _is_watched(m) and m is not parent}
-    stop_watching_calls(parent)
-    ran: set[nn.Module] = set()
+    model = _models[parent]() if parent in _models and trial is None else None
+    watched = [m for m in parent.modules() if m is parent or _is_watched(m)]
+    for each in watched:
+        _unwatch(each)
+    ran, dequantized_there = {parent}, set()
     try:
         for training in True, False:  # many fused kernels run only in one mode
             while _repair(parent, seen := _observe(parent, training, args, kwargs)):
-                if (model := owner and owner()) is not None:
+                if model is not None:
                     record_dense_layers(model)
             ran |= seen.ran
+            dequantized_there |= seen.dequantized
     except BaseException:
-        inner |= {module: None, parent: owner}
-        ran.clear()
+        for each in module, *watched:
+            _watch(each, None)
         raise
-    finally:
-        for other in inner.keys() - ran:
-            _watch(other, inner[other])
+    for each in watched:
+        if each not in ran:
+            _watch(each, None)
+            continue
+        code = _foreign_code(*_forward_of(each))
+        for name, layer in _named_layers(each, code).items():
+            if layer not in dequantized_there:
+                guard(layer, name, code)
 
 
-def _may_read(parent: nn.Module, names: set[str]) -> bool:
-    if "weight" not in names or names & _QUANTIZATION_STATE:
-        return False
+def _forward_of(module: nn.Module) -> tuple[Any, type]:
+    # accelerate's hooks keep the real forward aside; Liger binds its own to the module.
+    own = vars(module).get(OLD_FORWARD, vars(module).get("forward"))
+    return getattr(own, "__func__", own) or type(module).forward, type(module)
+
+
+def _foreign_code(method: Any, owner: type) -> list[FunctionType]:
+    """`method` and all that it may call, outside the known libraries."""
+    functions, waiting, seen = [], [method], set()
+    while waiting:
+        found = waiting.pop()
+        if isinstance(found, MethodType | staticmethod | classmethod):
+            found = found.__func__
+        found = found.fget if isinstance(found, property) else found
+        if not isinstance(found, FunctionType) or found in seen:
+            continue
+        seen.add(found)
+        waiting.append(inspect.unwrap(found))
+        if package_of(found) not in _KNOWN:
+            functions.append(found)
+            scopes, used = [found.__globals__, *map(vars, owner.mro())], own_names(found)
+            waiting += [scope[name] for scope in scopes for name in used if name in scope]
+    return functions
+
+
+def _named_layers(parent: nn.Module, code: list[FunctionType]) -> dict[str, nn.Module]:
+    """The packed layers whose weight `code` may read."""
+    names = set[str]().union(*map(own_names, code))
+    if "weight" not in names or names & {
+        "quant_state",
+        "SCB",
+    }:  # with those it dequantizes by itself
+        return {}
+    layers = {}
     for name, layer in quantized_layers(parent):
         steps = [step for step in saved_name(name).split(".") if not step.isdigit()]
         if (not steps or steps[-1] in names) and not holds_floats(layer):
-            return True
-    return False
+            layers[saved_name(name)] = layer
+    return layers
 
 
 def _observe(parent: nn.Module, training: bool, args: Any, kwargs: Any) -> Observation:
@@ -139,6 +167,8 @@ def _repair(parent: nn.Module, seen: Observation) -> bool:
                 f"{skip_it(name)}"
             )
         seen_reads[read.layer] = read.reader, read.values, read.always
+        if (trial := undo_after_trial.get()) is not None:
+            trial.callback(seen_reads.pop, read.layer, None)
     return bool(reads)
 
 

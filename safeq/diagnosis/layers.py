@@ -1,4 +1,4 @@
-"""Large weights that quantization has left dense."""
+"""Findings about a model's quantized layers, and about large weights that were left dense."""
 
 import re
 from collections import defaultdict
@@ -8,12 +8,20 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from safeq import experts
-from safeq.diagnosis.skip_list import saved_name
+from safeq.diagnosis.adapters import saved_name
+from safeq.errors import QuantStateError
 from safeq.private.transformers import kept_in_float32
-from safeq.report import Finding
-from safeq.weights import quantized_layers
-from safeq.weights.live import layers_and_stacks
+from safeq.report import Finding, Report
+from safeq.weights import (
+    GuardedLayer,
+    has_4bit_state,
+    layers_and_stacks,
+    quantized_layers,
+)
+from safeq.weights.bnb.repair import DENSE, scan
+from safeq.weights.bnb.tracking import edited_in_secret
 
+NOT_PATCHED = "not patched, so stock bitsandbytes runs them"
 _LINEAR = (
     "bitsandbytes quantizes only plain nn.Linear layers that llm_int8_skip_modules does not name. "
     "Shorten that list, or allow for the memory."
@@ -22,6 +30,61 @@ _CONVOLUTIONS = "Allow for the memory: bitsandbytes does not quantize convolutio
 # The share of the model's bytes that is worth a warning. Most audio and image models have a stem
 # of convolutions, which surprises nobody.
 _LARGE = {_LINEAR: 0.1, _CONVOLUTIONS: 0.5}
+
+
+def report_state(model: nn.Module) -> Report:
+    """Validate every layer's values afresh."""
+    report = Report()
+    for name, layer, outcome in scan(model):
+        if isinstance(outcome, QuantStateError):
+            report.findings.append(Finding.from_error(outcome))
+            continue
+        patched = isinstance(layer, GuardedLayer)
+        runner = "patched, so safeq runs them" if patched else NOT_PATCHED
+        if isinstance(outcome, str):
+            report.add_route(f"{runner}. Weight: {outcome}", name)
+            if outcome == DENSE and not patched:
+                message = "bitsandbytes cannot run this tied or trainable float weight."
+                fix = "Call safeq.patch(model), which keeps it dense and runs it."
+                report.findings.append(Finding("dense-layer", name, message, fix))
+            continue
+        report.add_route(f"{runner}. Weight: {outcome.weight.format.describe()}", name)
+        for message, code in outcome.repairs:
+            if patched:
+                fix = "None is needed: the layer repairs this on its next call."
+                report.findings.append(Finding(code, name, message, fix, "warning"))
+            else:
+                # Stock runs the weights that it repacked itself, though with rounded scales.
+                harmless = any(repair.code == "cpu-repacked" for repair in outcome.repairs)
+                fix = "Call safeq.patch(model), which repairs it."
+                report.findings.append(
+                    Finding(code, name, message, fix, "warning" if harmless else "error")
+                )
+        if edited_in_secret(layer, outcome):
+            message = "The scales have changed through .data since they were validated."
+            fix = (
+                "Load the weights again. If it was deliberate, call safeq.unpatch and safeq.patch."
+            )
+            report.findings.append(Finding("edited-in-place", name, message, fix))
+    _report_parametrized_experts(model, report)
+    if not report.routes and not report.findings:
+        message = "The model has no bitsandbytes layers."
+        fix = "Load it with a BitsAndBytesConfig."
+        report.findings.append(Finding("not-quantized", "", message, fix, "warning"))
+    return report
+
+
+def _report_parametrized_experts(model: nn.Module, report: Report) -> None:
+    """Those that bitsandbytes' `replace_parameter_4bit` has quantized."""
+    try:
+        adoption = experts.plan_adoption(model)
+    except QuantStateError as error:
+        report.findings.append(Finding.from_error(error))
+        return
+    report.findings += adoption.findings
+    for name, module in model.named_modules():
+        if module in adoption.layers:
+            report.add_route(f"{NOT_PATCHED}. Weight: 4-bit experts", name)
 
 
 def find_dense_weights(model: nn.Module) -> Iterator[Finding]:
@@ -64,7 +127,7 @@ def _dense_matrices(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Param
             continue
         for name, parameter in module.named_parameters(prefix, recurse=False):
             matrix = not is_lazy(parameter) and parameter.dim() >= 2 and not name.endswith("bias")
-            floats = parameter.is_floating_point() and not hasattr(parameter, "quant_state")
+            floats = parameter.is_floating_point() and not has_4bit_state(parameter)
             trained = adapted and parameter.requires_grad  # before peft, nothing is frozen yet
             if matrix and floats and not (trained or parameter.is_meta or id(parameter) in seen):
                 seen.add(id(parameter))
