@@ -42,7 +42,7 @@ struct Groups {
 };
 
 // out = x W^T + xa B^T + bias, or if transposed, out = x W + xa A, with a bias only for groups.
-struct Product {
+struct Matmul {
   Weight weight;
   Groups groups;
   bool transposed;
@@ -70,14 +70,14 @@ using Stream = void*;
 
 // Both backends have these. Each throws if it cannot launch.
 void dequantize(const Weight& weight, void* out, Dtype dtype, Stream stream);
-void multiply(const Product& product, Stream stream);
+void matmul(const Matmul& m, Stream stream);
 
 // The rest is CUDA's alone.
-// out = W + scaling B A, of which `product` gives the weight, the adapter and the output.
-void fold(const Product& product, Stream stream);
-void project(const Product& product, Stream stream);
-void multiply_few_rows(const Product& product, Stream stream);
-void multiply_tiled(const Product& product, Stream stream);
+// out = W + scaling B A, of which `m` gives the weight, the adapter and the output.
+void fold(const Matmul& m, Stream stream);
+void project(const Matmul& m, Stream stream);
+void gemv(const Matmul& m, Stream stream);
+void tiled_matmul(const Matmul& m, Stream stream);
 
 // The architecture that the current device's code was compiled for (80, 90), or an exception.
 int compiled_architecture();

@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kThreads) dequantize_4bit_kernel(Weight w, T* 
       for (int j = 0; start + j < count; j += 2)
         words[i] |= uint32_t(w.data[(start + j) / 2]) << 4 * j;
   }
-  scales.decode(w, w.tables);
+  scales.dequantize(w, w.tables);
 #pragma unroll
   for (int i = 0; i < kGroups; ++i) {
     const float scale = scales.values[i].at[0];

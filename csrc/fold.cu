@@ -15,7 +15,7 @@ constexpr int kThreads = 256, kColumns = 256, kGroups = kColumns / 32, kRowsAtOn
 using RankStep = uint2[kGroups][2][32][2];
 
 template <class T>
-__device__ inline void stage_a(RankStep* steps, const Product& p, int first_column) {
+__device__ inline void stage_a(RankStep* steps, const Matmul& p, int first_column) {
   const int k = p.weight.in_features, c = threadIdx.x, column = min(first_column + c, k - 1);
   const int tile = c % 8 / 2, g = c % 32 / 8 * 2 + c % 2;
   with_type(p.A, p.adapter_dtype, [&](auto A) {
@@ -43,7 +43,7 @@ __device__ inline float dithered(float value, uint32_t position) {
 }
 
 template <class T, int kBits, int kSteps>
-__global__ void __launch_bounds__(kThreads, 2) fold_kernel(Product p, int block_rows) {
+__global__ void __launch_bounds__(kThreads, 2) fold_kernel(Matmul p, int block_rows) {
   extern __shared__ uint4 memory[];
   auto steps = reinterpret_cast<RankStep*>(memory);
   const Weight& w = p.weight;
@@ -64,8 +64,8 @@ __global__ void __launch_bounds__(kThreads, 2) fold_kernel(Product p, int block_
     // Lane q of a row loads the scale of its q-th run of 64 columns.
     ScaleLoads<kBits, 2> scales;
     scales.request(w, [&](int h) {
-      return Decoder<T, kBits, kThreads>::scale_index(w, rows[h],
-                                                      min(first_column + 64 * q, k - 1));
+      return Dequantizer<T, kBits, kThreads>::scale_index(w, rows[h],
+                                                          min(first_column + 64 * q, k - 1));
     });
     Vector<uint32_t, kBits / 4> packed[kGroups][2] = {};
 #pragma unroll
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kThreads, 2) fold_kernel(Product p, int block_
         b[i / 2][i % 2 + 2] = pack<T>(four[2], four[3]);
       }
     });
-    scales.decode(w, w.tables);
+    scales.dequantize(w, w.tables);
 
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kThreads, 2) fold_kernel(Product p, int block_
 }
 
 template <class T, int kBits, int kSteps>
-bool try_launch(const Product& p, Stream stream) {
+bool try_launch(const Matmul& p, Stream stream) {
   if (p.rank > 16 * kSteps) return false;
   const dim3 grid(ceil_div(p.weight.in_features, kColumns),
                   ceil_div(p.weight.out_features, p.tile.features));
@@ -140,7 +140,7 @@ bool try_launch(const Product& p, Stream stream) {
 
 }  // namespace
 
-void fold(const Product& p, Stream stream) {
+void fold(const Matmul& p, Stream stream) {
   for_16_bit_dtype(p.x_dtype, [&](auto zero) {
     for_bits(p.weight, [&](auto bits) {
       using T = decltype(zero);

@@ -11,7 +11,7 @@ __device__ inline int stack_row(const Weight& w, int expert, int row) {
 }
 
 // kRuns runs of kRun consecutive scales, kept as loaded so that the loads' latency can pass
-// before they are decoded. A run starts on a multiple of its length.
+// before they are dequantized. A run starts on a multiple of its length.
 template <int kBits, int kRuns, int kRun = 1>
 struct ScaleLoads {
   using Indices = std::conditional_t<kRun == 4, uint32_t, uint8_t>;
@@ -41,7 +41,7 @@ struct ScaleLoads {
   }
 
   // Leaves the scales in `values`. `tables` is w.tables or a copy of its start.
-  __device__ void decode(const Weight& w, const float* tables) {
+  __device__ void dequantize(const Weight& w, const float* tables) {
     if (!nested(w)) return;
     const float offset = tables[kScaleOffsetAt];
 #pragma unroll
@@ -67,13 +67,13 @@ __device__ inline float exact_int8(int8_t value, float scale) {
   return __fmul_rn(__fmul_rn(value, scale), 1.f / 127);
 }
 
-// A decoder turns bytes into pairs of unscaled weights, with the help of some shared memory.
+// A dequantizer turns bytes into pairs of unscaled weights, with the help of some shared memory.
 // Setting that up takes `request`, then `prepare`, then a barrier.
 template <class T, int kBits, int kThreads>
-struct Decoder;
+struct Dequantizer;
 
 template <class T, int kThreads>
-struct Decoder<T, 4, kThreads> {
+struct Dequantizer<T, 4, kThreads> {
   // Byte -> pair of code values, with one copy a lane so that lookups never share a bank.
   struct Shared {
     uint4 pairs[256 * 8];
@@ -86,7 +86,7 @@ struct Decoder<T, 4, kThreads> {
   uint32_t lane_address;
   float code, copies[kCopies];
 
-  __device__ explicit Decoder(Shared& memory) : shared(memory) {}
+  __device__ explicit Dequantizer(Shared& memory) : shared(memory) {}
 
   __device__ void request(const Weight& w) {
     code = w.tables[threadIdx.x % 16];
@@ -130,11 +130,11 @@ struct Decoder<T, 4, kThreads> {
 };
 
 template <class T, int kThreads>
-struct Decoder<T, 8, kThreads> {
+struct Dequantizer<T, 8, kThreads> {
   struct Shared {};
   static constexpr float kScaleFactor = 64.f / 127;
 
-  __device__ explicit Decoder(Shared&) {}
+  __device__ explicit Dequantizer(Shared&) {}
   __device__ void request(const Weight&) {}
   __device__ void prepare() {}
   __device__ void start() {}

@@ -1,6 +1,6 @@
 // xa = scaling * x A^T. From Hopper on it runs beside the product that needs it at its end.
 #include "launch.cuh"
-#include "product.cuh"
+#include "matmul.cuh"
 
 namespace safeq {
 namespace {
@@ -17,7 +17,7 @@ __device__ inline void await_then_admit() {
 
 // A block sums one split of the inputs for 16 ranks and 8 * kOctets tokens.
 template <class T, class AdapterT, int kOctets, bool kGrouped>
-__global__ void __launch_bounds__(32 * kWarps) project_kernel(Product p) {
+__global__ void __launch_bounds__(32 * kWarps) project_kernel(Matmul p) {
   __shared__ float partial[kWarps][kOctets * 8][kRanks + 4];
   const int k = p.weight.in_features, warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4,
             q = threadIdx.x % 4;
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(32 * kWarps) project_kernel(Product p) {
 }
 
 template <class T, class AdapterT, int kOctets, bool kGrouped>
-void launch_project(const Product& p, Stream stream) {
+void launch_project(const Matmul& p, Stream stream) {
   dim3 grid(RowTile<8 * kOctets, kGrouped>::count(p), ceil_div(p.rank, kRanks), p.xa_splits);
   if (!kGrouped && p.rows <= 16) grid.z += ceil_div(kPrefetchBlocks, grid.x * grid.y);
   launch<project_kernel<T, AdapterT, kOctets, kGrouped>>(grid, 32 * kWarps, 0, stream, p);
@@ -97,7 +97,7 @@ void launch_project(const Product& p, Stream stream) {
 
 }  // namespace
 
-void project(const Product& p, Stream stream) {
+void project(const Matmul& p, Stream stream) {
   for_16_bit_dtype(p.x_dtype, [&](auto x_zero) {
     for_dtype(p.adapter_dtype, [&](auto adapter_zero) {
       using T = decltype(x_zero);

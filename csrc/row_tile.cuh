@@ -18,8 +18,8 @@ struct RowTile<kTokens, false> {
   int first;
   const int& end;
 
-  static int count(const Product& p) { return ceil_div(p.rows, kTokens); }
-  __device__ RowTile(const Product& p, int index) : first(index * kTokens), end(p.rows) {}
+  static int count(const Matmul& p) { return ceil_div(p.rows, kTokens); }
+  __device__ RowTile(const Matmul& p, int index) : first(index * kTokens), end(p.rows) {}
 
   // A token's row of `out` and `xa`, and its row of x.
   __device__ int row(int token) const { return token; }
@@ -38,12 +38,12 @@ struct RowTile<kTokens, true> {
   const Groups& groups;
   int expert, first, end;
 
-  static int count(const Product& p) {
+  static int count(const Matmul& p) {
     return p.groups.order ? p.rows / kTokens + p.groups.count + 1 : p.rows;
   }
 
   // Whole warps call this, once the routing is written.
-  __device__ RowTile(const Product& p, int index) : groups(p.groups) {
+  __device__ RowTile(const Matmul& p, int index) : groups(p.groups) {
     if (!groups.order) {
       expert = groups.experts[index], first = index, end = index + 1;
       return;

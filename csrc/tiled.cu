@@ -1,5 +1,5 @@
 // The product for tens to hundreds of rows, forward and backward. Activations and packed bytes
-// stream through shared memory; weights are decoded in registers, as the tensor cores' left
+// stream through shared memory; weights are dequantized in registers, as the tensor cores' left
 // operand, and never exist in memory. Hopper multiplies with wgmma, older devices with mma.
 #include "tiled_adapter.cuh"
 #include "tiled_stage.cuh"
@@ -8,7 +8,7 @@ namespace safeq {
 namespace {
 
 // With split-K, a block writes its float32 share, and `sum_splits` writes the output.
-__device__ inline void* destination(const Product& p) {
+__device__ inline void* destination(const Matmul& p) {
   return p.splits > 1 ? p.partial + int64_t(blockIdx.z) * p.rows * feature_count(p) : p.out;
 }
 
@@ -17,7 +17,7 @@ struct Tiled {
   static constexpr int kFeatures = 32 * kWarps, kThreads = 32 * kWarps;
   // A transposed product is a gradient, unless experts are stored [inputs, outputs].
   static constexpr bool kTakesBias = !kTransposed || kGrouped;
-  using Decode = Decoder<T, kBits, kThreads>;
+  using Dequant = Dequantizer<T, kBits, kThreads>;
   using Stage = WeightStage<T, kBits, kTransposed, kFeatures>;
   using Sums = TileSums<kTokens>;
   using Rows = RowTile<kTokens, kGrouped>;
@@ -26,10 +26,10 @@ struct Tiled {
     uint8_t x[kStages][kTokens * kStep * sizeof(T)];
     uint8_t weights[kStages][kFeatures * kStep * kBits / 8];
     T scales[2][kPanelSteps][kFeatures + 8];
-    typename Decode::Shared decoder;
+    typename Dequant::Shared dequantizer;
   };
 
-  __device__ static void accumulate(Sums& sums, Shared& shared, const Product& p, const Rows& rows,
+  __device__ static void accumulate(Sums& sums, Shared& shared, const Matmul& p, const Rows& rows,
                                     int first_feature) {
     const Weight& w = p.weight;
     const int inputs = kTransposed ? w.out_features : w.in_features, features = feature_count(p);
@@ -47,7 +47,7 @@ struct Tiled {
     };
 
     // Neighbouring lanes take successive steps, whose scales lie together going forward.
-    Decode decoder(shared.decoder);
+    Dequant dequantizer(shared.dequantizer);
     ScaleLoads<kBits, kPanelSteps> scales;
     auto scale_item = [](int i) { return int(threadIdx.x + i * kThreads) / kPanelSteps; };
     auto request_scales = [&](int panel_start) {
@@ -55,27 +55,27 @@ struct Tiled {
       scales.request(w, [&](int i) {
         const int2 at = Stage::scale_source(scale_item(i));
         const int feature = min(first_feature + at.x, features - 1), input = step * kStep + at.y;
-        return kTransposed ? decoder.scale_index(w, stack_row(w, rows.expert, input), feature)
-                           : decoder.scale_index(w, stack_row(w, rows.expert, feature), input);
+        return kTransposed ? dequantizer.scale_index(w, stack_row(w, rows.expert, input), feature)
+                           : dequantizer.scale_index(w, stack_row(w, rows.expert, feature), input);
       });
     };
     auto store_scales = [&](int panel) {
-      scales.decode(w, decoder.tables());
+      scales.dequantize(w, dequantizer.tables());
 #pragma unroll
       for (int i = 0; i < kPanelSteps; ++i)
         shared.scales[panel][threadIdx.x % kPanelSteps][Stage::scale_slot(scale_item(i))] =
-            T(scales.values[i].at[0] * Decode::kScaleFactor);
+            T(scales.values[i].at[0] * Dequant::kScaleFactor);
     };
 
     // wgmma may still be reading the last step's stage.
     constexpr int kAhead = kStages - (wgmma::kAvailable ? 2 : 1);
-    decoder.request(w);
+    dequantizer.request(w);
     request_scales(0);
 #pragma unroll
     for (int step = 0; step < kAhead; ++step) fetch(step, step);
-    decoder.prepare();
+    dequantizer.prepare();
     __syncthreads();
-    decoder.start();
+    dequantizer.start();
     store_scales(0);
 
     Operands operands[2];
@@ -88,7 +88,7 @@ struct Tiled {
         publish_inputs();
 #pragma unroll
         for (int half_step = 0; half_step < 2; ++half_step) {
-          Stage::read(operands[half_step], decoder, shared.weights[stage],
+          Stage::read(operands[half_step], dequantizer, shared.weights[stage],
                       shared.scales[panel][step - start], half_step);
           multiply<T, kTokens>(sums, operands[half_step], shared_address(shared.x[stage]),
                                half_step);
@@ -103,7 +103,7 @@ struct Tiled {
   }
 
   template <class Out, int kWidth>
-  __device__ static void write(const Sums& sums, void* out, const Product& p, const Rows& rows,
+  __device__ static void write(const Sums& sums, void* out, const Matmul& p, const Rows& rows,
                                int warp_feature) {
     const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4, features = feature_count(p);
 #pragma unroll
@@ -133,7 +133,7 @@ struct Tiled {
   }
 
   template <class Out>
-  __device__ static void write(const Sums& sums, void* out, const Product& p, const Rows& rows,
+  __device__ static void write(const Sums& sums, void* out, const Matmul& p, const Rows& rows,
                                int warp_feature) {
     if (kTransposed || feature_count(p) % Stage::kAdjacent == 0)
       write<Out, Stage::kAdjacent>(sums, out, p, rows, warp_feature);
@@ -141,14 +141,14 @@ struct Tiled {
   }
 };
 
-// The blocks that the tuning expects a processor to hold. Left to itself, the compiler spills to
+// The blocks that the tuning expects an SM to hold. Left to itself, the compiler spills to
 // make room for more on the mma path. 0 leaves it to itself.
 constexpr int resident_blocks(int tokens) {
   return wgmma::kAvailable ? 0 : tokens == 32 ? 3 : tokens == 64 ? 2 : 1;
 }
 
 template <class T, int kBits, bool kTransposed, int kTokens, int kWarps, int kStages, bool kGrouped>
-__global__ void __launch_bounds__(32 * kWarps, resident_blocks(kTokens)) tiled_kernel(Product p) {
+__global__ void __launch_bounds__(32 * kWarps, resident_blocks(kTokens)) tiled_kernel(Matmul p) {
   using S = Tiled<T, kBits, kTransposed, kTokens, kWarps, kStages, kGrouped>;
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<typename S::Shared*>(memory);
@@ -182,7 +182,7 @@ constexpr int kSumThreads = 256;
 
 // The end of split-K, in a fixed order so that results repeat.
 template <int kWidth>
-__global__ void __launch_bounds__(kSumThreads) sum_splits_kernel(Product p, int64_t count) {
+__global__ void __launch_bounds__(kSumThreads) sum_splits_kernel(Matmul p, int64_t count) {
   await_previous_kernel();
   admit_next_kernel();
   const int64_t at = (int64_t(blockIdx.x) * kSumThreads + threadIdx.x) * kWidth;
@@ -198,7 +198,7 @@ __global__ void __launch_bounds__(kSumThreads) sum_splits_kernel(Product p, int6
   store<kWidth>(p.out, p.out_dtype, at, sums);
 }
 
-void sum_splits(const Product& p, int64_t count, Stream stream) {
+void sum_splits(const Matmul& p, int64_t count, Stream stream) {
   if (count % 4 == 0)
     launch<sum_splits_kernel<4>>(ceil_div(count, 4 * kSumThreads), kSumThreads, 0, stream, p,
                                  count);
@@ -207,7 +207,7 @@ void sum_splits(const Product& p, int64_t count, Stream stream) {
 
 template <class T, int kBits, bool kTransposed, int kTokens, int kWarps, int kStages,
           bool kGrouped = false>
-bool try_launch(const Product& p, Stream stream) {
+bool try_launch(const Matmul& p, Stream stream) {
   using S = Tiled<T, kBits, kTransposed, kTokens, kWarps, kStages, kGrouped>;
   if ((p.groups.count > 0) != kGrouped || p.transposed != kTransposed ||
       !p.tile.is(S::kFeatures, kTokens, kWarps))
@@ -223,7 +223,7 @@ bool try_launch(const Product& p, Stream stream) {
 
 }  // namespace
 
-void multiply_tiled(const Product& p, Stream stream) {
+void tiled_matmul(const Matmul& p, Stream stream) {
   for_16_bit_dtype(p.x_dtype, [&](auto zero) {
     for_bits(p.weight, [&](auto bits) {
       using T = decltype(zero);

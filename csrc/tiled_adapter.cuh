@@ -5,8 +5,8 @@
 // of 8, except with experts, whose factors are too large to pad.
 #pragma once
 
-#include "product.cuh"
-#include "tiled_multiply.cuh"
+#include "matmul.cuh"
+#include "tiled_mma.cuh"
 
 namespace safeq {
 
@@ -21,7 +21,7 @@ __device__ inline uint32_t take_pair(float* values) {
 // Lane 4g + q takes ranks 8q to 8q + 7 of both factors, and stores them where its operands expect
 // them.
 template <int kTerms, int kThreads, int kTokens, bool kGrouped>
-__device__ inline void stage_xa(uint8_t* tile, const Product& p,
+__device__ inline void stage_xa(uint8_t* tile, const Matmul& p,
                                 const RowTile<kTokens, kGrouped>& rows, int rank) {
   constexpr int kItems = kTokens * 4 / kThreads;
   auto row = [](int item) { return int(threadIdx.x / 4) + item * (kThreads / 4); };
@@ -54,7 +54,7 @@ __device__ inline void stage_xa(uint8_t* tile, const Product& p,
 }
 
 template <class T, class Stage, int kThreads, int kTokens, bool kGrouped>
-__device__ inline void add_adapter(TileSums<kTokens>& sums, uint8_t* tile, const Product& p,
+__device__ inline void add_adapter(TileSums<kTokens>& sums, uint8_t* tile, const Matmul& p,
                                    const RowTile<kTokens, kGrouped>& rows, int warp_feature) {
   constexpr int kTerms = std::is_same_v<T, half> ? 2 : 1;
   // The blocks that split a tile's inputs share out the ranks too.

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "launch.cuh"
-#include "product.cuh"
-#include "tiled_multiply.cuh"
+#include "matmul.cuh"
+#include "tiled_mma.cuh"
 
 namespace safeq {
 
@@ -68,7 +68,7 @@ struct GatheredWindow {
 
 // The window over a tile's rows of x, from `first_input` on.
 template <class T, int kThreads, int kTokens, bool kGrouped>
-__device__ inline auto input_window(const Product& p, const RowTile<kTokens, kGrouped>& rows,
+__device__ inline auto input_window(const Matmul& p, const RowTile<kTokens, kGrouped>& rows,
                                     int inputs, int first_input) {
   const T* x = static_cast<const T*>(p.x);
   if constexpr (kGrouped)
@@ -110,13 +110,13 @@ struct WeightStage<T, kBits, false, kFeatures> {
   __device__ static int2 scale_source(int i) { return {i, 0}; }
   __device__ static int scale_slot(int i) { return i; }
 
-  __device__ static void prefetch_up(const Product& p, int first_feature) {
+  __device__ static void prefetch_up(const Matmul& p, int first_feature) {
     prefetch_b(p, first_feature, min(kFeatures, p.weight.out_features - first_feature));
   }
 
   // Eight ranks of B for each of the lane's four features.
   template <int kTokens, bool kGrouped>
-  __device__ static void load_up(float (&up)[4][8], const Product& p,
+  __device__ static void load_up(float (&up)[4][8], const Matmul& p,
                                  const RowTile<kTokens, kGrouped>& rows, int warp_feature,
                                  int rank) {
     with_type(p.B, p.adapter_dtype, [&](auto B) {
@@ -135,8 +135,8 @@ struct WeightStage<T, kBits, false, kFeatures> {
     });
   }
 
-  template <class Decode>
-  __device__ static void read(Operands& operands, const Decode& decoder, const uint8_t* stage,
+  template <class Dequant>
+  __device__ static void read(Operands& operands, const Dequant& dequantizer, const uint8_t* stage,
                               const T* scales, int half_step) {
     const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
     const uint2 four = reinterpret_cast<const uint2*>(scales)[8 * warp + g];
@@ -157,7 +157,7 @@ struct WeightStage<T, kBits, false, kFeatures> {
 #pragma unroll
       for (int j = 0; j < 4; ++j)
         operand(operands, i, j) =
-            multiply_pairs<T>(decoder.pair(words.at[j], q % (16 / kBits)), scale);
+            multiply_pairs<T>(dequantizer.pair(words.at[j], q % (16 / kBits)), scale);
     }
   }
 };
@@ -195,7 +195,7 @@ struct WeightStage<T, kBits, true, kFeatures> {
     return i % kBlocks * 64 + (input & 33) + (input & 6) * 4 + (input & 24) / 4;
   }
 
-  __device__ static void prefetch_up(const Product& p, int first_feature) {
+  __device__ static void prefetch_up(const Matmul& p, int first_feature) {
     const int rank = threadIdx.x % 32, column = first_feature + threadIdx.x / 32 * 32,
               k = p.weight.in_features;
     if (rank < p.rank && column < k)
@@ -205,7 +205,7 @@ struct WeightStage<T, kBits, true, kFeatures> {
 
   // Eight ranks of A for each of the lane's four features.
   template <int kTokens, bool kGrouped>
-  __device__ static void load_up(float (&up)[4][8], const Product& p,
+  __device__ static void load_up(float (&up)[4][8], const Matmul& p,
                                  const RowTile<kTokens, kGrouped>& rows, int warp_feature,
                                  int rank) {
     const int k = p.weight.in_features;
@@ -226,8 +226,8 @@ struct WeightStage<T, kBits, true, kFeatures> {
     });
   }
 
-  template <class Decode>
-  __device__ static void read(Operands& operands, const Decode& decoder, const uint8_t* stage,
+  template <class Dequant>
+  __device__ static void read(Operands& operands, const Dequant& dequantizer, const uint8_t* stage,
                               const T* scales, int half_step) {
     const int warp = threadIdx.x / 32, row = 32 * half_step + threadIdx.x % 32;
     const auto scale = reinterpret_cast<const Vector<uint32_t, 4>*>(
@@ -253,8 +253,8 @@ struct WeightStage<T, kBits, true, kFeatures> {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         uint32_t pair;
-        if constexpr (kBits == 4) pair = decoder.pair(words[0][j], i / 2 + i % 2 * 2);
-        else pair = decoder.alternate_bytes(words[i / 2][j] >> i % 2 * 8);
+        if constexpr (kBits == 4) pair = dequantizer.pair(words[0][j], i / 2 + i % 2 * 2);
+        else pair = dequantizer.alternate_bytes(words[i / 2][j] >> i % 2 * 8);
         operand(operands, i, j) = multiply_pairs<T>(pair, scale.at[j]);
       }
     }

@@ -11,8 +11,8 @@ constexpr bool kAvailable = true;
 constexpr bool kAvailable = false;
 #endif
 
-// Groups of products that may still run while the next one's operands are decoded. Before CUDA 12.4
-// the compiler cannot prove that safe, and would make every single product wait for the last.
+// Groups of products that may still run while the next one's operands are dequantized. Before CUDA
+// 12.4 the compiler cannot prove that safe, and would make every single product wait for the last.
 constexpr int kOverlapping = __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204 ? 1 : 0;
 
 // Rows of 128 bytes, swizzled in groups of eight rows that start on a multiple of 1024.

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from safeq import ops
-from safeq.adapter import Adapter
-from safeq.ops.precision import FLOATS
+from safeq.backends.adapter import Adapter
+from safeq.ops.checks import FLOATS
 from safeq.weights import QuantizedWeight
 
 
@@ -31,7 +31,7 @@ def dequantize(
         raise TypeError(f"dtype is {dtype!r}, but must be a floating-point torch.dtype")
     own = weight.format.dtype
     # A float32 value is rounded once either way, so the kernel can write the wanted dtype.
-    dense = ops.decode(weight, dtype if own == torch.float32 and dtype in FLOATS else own)
+    dense = ops.dequantize(weight, dtype if own == torch.float32 and dtype in FLOATS else own)
     return dense.view(weight.shape).to(dtype or own)
 
 

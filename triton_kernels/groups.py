@@ -1,8 +1,8 @@
 """Row groups: finding a tile's expert and rows, and moving and adding up rows.
 
-`experts`, `order`, `offsets` and `size` are those of `safeq.groups.Groups`; all are None for an
-ordinary weight. Row i of a result comes from row i // `fan_out` of the input. There are M rows, and
-a tile's unused places hold M, which every load and store then masks.
+`experts`, `order`, `offsets` and `size` are those of `Groups` in safeq/backends/launch.py. All are
+None for an ordinary weight. Row i of a result comes from row i // `fan_out` of the input. There are
+M rows, and a tile's unused places hold M, which every load and store then masks.
 """
 
 import triton

@@ -1,15 +1,15 @@
-"""The frozen product on 8-bit tensor cores. `safeq/backends/rotation.py` has the arithmetic.
+"""The frozen matmul on 8-bit tensor cores. `safeq/weights/rotation.py` has the arithmetic.
 
 Both operands become int8 matrices whose rows run along the sum and are `pitch` long: their `width`,
-padded with zeros to whole steps of the product. Each row has a float32 scale.
+padded with zeros to whole steps of the matmul. Each row has a float32 scale.
 """
 
 import triton
 import triton.language as tl
 
-from safeq.backends import rotation
-from safeq.triton_kernels.decode import decode_tile
+from safeq.triton_kernels.formats import dequantize_tile
 from safeq.triton_kernels.tiles import load_factor, load_tile, narrow, store_tile, widen
+from safeq.weights import rotation
 
 BLOCK = tl.constexpr(rotation.BLOCK)
 ENTRY = tl.constexpr(rotation.BLOCK**-0.5)
@@ -119,12 +119,12 @@ def rotate_weight_kernel(
         start = tl.cast(step, tl.int32) * BLOCK
         columns = start + tl.arange(0, BLOCK)
         if TRANSPOSED:
-            tile = decode_tile(
+            tile = dequantize_tile(
                 data, scales, tables, start, first_feature, N, K,
                 BLOCK_SHIFT, NESTED_SHIFT, LAYOUT, RUN, BLOCK, FEATURES,
             ).to(DTYPE).trans()  # fmt: skip
         else:
-            tile = decode_tile(
+            tile = dequantize_tile(
                 data, scales, tables, first_feature, start, N, K,
                 BLOCK_SHIFT, NESTED_SHIFT, LAYOUT, RUN, FEATURES, BLOCK,
             ).to(DTYPE)  # fmt: skip
@@ -141,7 +141,7 @@ def rotate_weight_kernel(
 
 
 @triton.jit(do_not_specialize=["M"])
-def int8_product_kernel(
+def matmul_int8_kernel(
     x: tl.tensor,
     x_scales: tl.tensor,
     w: tl.tensor,
@@ -159,7 +159,7 @@ def int8_product_kernel(
     UP_IS_A: tl.constexpr,
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
-    STEP: tl.constexpr,
+    K_STEP: tl.constexpr,
     RANKS: tl.constexpr,
 ) -> None:
     """out [M, width] = the scaled x w^T, plus xa up^T and the bias."""
@@ -174,10 +174,10 @@ def int8_product_kernel(
     along = tl.minimum(tl.arange(0, FEATURES), width - 1 - first_feature)
     x += first_token.to(tl.int64) * pitch
     w += first_feature.to(tl.int64) * pitch
-    x_at = down[:, None] * pitch + tl.arange(0, STEP)[None, :]
-    w_at = along[None, :] * pitch + tl.arange(0, STEP)[:, None]
+    x_at = down[:, None] * pitch + tl.arange(0, K_STEP)[None, :]
+    w_at = along[None, :] * pitch + tl.arange(0, K_STEP)[:, None]
     sums = tl.zeros((TOKENS, FEATURES), tl.int32)
-    for start in range(0, pitch, STEP):
+    for start in range(0, pitch, K_STEP):
         inputs, weights = tl.load(x + start + x_at), tl.load(w + start + w_at)
         sums = tl.dot(inputs, weights, sums, out_dtype=tl.int32)
 

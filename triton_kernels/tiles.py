@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from safeq import dropout
+from safeq.weights.rounding import MULTIPLIERS
 
-MULTIPLIER_1 = tl.constexpr(dropout.MULTIPLIERS[0])
-MULTIPLIER_2 = tl.constexpr(dropout.MULTIPLIERS[1])
+MULTIPLIER_1 = tl.constexpr(MULTIPLIERS[0])
+MULTIPLIER_2 = tl.constexpr(MULTIPLIERS[1])
 
 
 @triton.jit
@@ -94,7 +94,7 @@ def _scramble(value: tl.tensor) -> tl.tensor:
 def drop(
     values: tl.tensor, seed: tl.tensor, threshold: tl.tensor, rows: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
-    """Zero where `safeq.dropout.Mask.factors` is. Without a seed, nothing is dropped."""
+    """Zero where `safeq.backends.dropout.Mask.factors` is. Without a seed, nothing is dropped."""
     if seed is not None:
         row_keys = _scramble(_scramble(rows) ^ tl.load(seed))
         column_keys = _scramble(_scramble(columns) ^ tl.load(seed + 1))

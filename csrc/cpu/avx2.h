@@ -1,7 +1,7 @@
 // What the kernels need from an instruction set, for AVX2. avx512.h has the same names.
 //
 // Every product is in float32. The order of a sum is free, so a vector is laid out as packed bytes
-// decode fastest: for 4 bits, inputs 0, 2, 4, 6, then 1, 3, 5, 7; for int8, in their own order.
+// dequantize fastest: for 4 bits, inputs 0, 2, 4, 6, then 1, 3, 5, 7; for int8, in their own order.
 #pragma once
 
 #include "kernels.h"
@@ -145,7 +145,7 @@ class Codebook {
 
   // Writes 32 weights in their own order.
   template <class T>
-  void decode_32(const uint8_t* from, float scale, T* out) const {
+  void dequantize_32(const uint8_t* from, float scale, T* out) const {
     Vector all[4];  // first, since after a store the bytes would be read again
     for (int i = 0; i < 4; ++i) all[i] = vector<float>(from, scale, i);
     for (int i = 0; i < 4; ++i) store(out + kFloats * i, in_own_order(Floats(all[i])));

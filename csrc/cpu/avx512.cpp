@@ -7,11 +7,13 @@
 // These build on it.
 #include "dequantize.h"
 #include "fingerprint.h"
-#include "mix.h"
-#include "multiply.h"
+#include "matmul.h"
+#include "multi_lora.h"
 #include "norms.h"
 #include "scale.h"
 #pragma GCC pop_options
 
-const safeq::Kernels safeq::kAvx512 = {dequantize_rows, multiply_rows, row_norms,  scale_rows,
-                                       scale_rows_back, mix_rows,      fingerprint};
+const safeq::Kernels safeq::kAvx512 = {
+    dequantize_rows, matmul_rows,     row_norms,   scale_rows,
+    scale_rows_back, multi_lora_rows, fingerprint,
+};

@@ -1,7 +1,7 @@
 // What the kernels need from an instruction set, for AVX512-BF16. avx2.h has the same names.
 //
-// The order of a sum is free, so a step's 64 values are laid out as packed bytes decode fastest:
-// its quarter j holds inputs j, j + 4, j + 8 and so on.
+// The order of a sum is free, so a step's 64 values are laid out as packed bytes dequantize
+// fastest: its quarter j holds inputs j, j + 4, j + 8 and so on.
 #pragma once
 
 #include "kernels.h"
@@ -156,7 +156,7 @@ class Codebook {
 
   // Writes 32 weights in their own order. Each lane takes its byte, and then its nibble.
   template <class T>
-  void decode_32(const uint8_t* from, float scale, T* out) const {
+  void dequantize_32(const uint8_t* from, float scale, T* out) const {
     if constexpr (sizeof(T) == 4) {
       for (int i = 0; i < 2; ++i) {
         const Vector all = _mm512_broadcastq_epi64(_mm_loadu_si64(from + 8 * i));

@@ -5,7 +5,7 @@
 #include <string>
 #include <tuple>
 
-#include "../plans.h"
+#include "../bindings.h"
 #include "kernels.h"
 
 namespace safeq {
@@ -46,27 +46,28 @@ Factors factors_of(const Adapter& adapter) {
   return {at(A), at(B), Dtype(dtype), rank, scaling};
 }
 
-void norms(const Weight& format, Address data, Address scales, Address tables, int decoded,
-           int math, const Adapter& adapter, Address out) {
-  kernels().norms(located(format, data, scales, tables), Dtype(decoded), Dtype(math),
+void norms(const Weight& format, Address data, Address scales, Address tables, int dequantized,
+           int compute, const Adapter& adapter, Address out) {
+  kernels().norms(located(format, data, scales, tables), Dtype(dequantized), Dtype(compute),
                   factors_of(adapter), at<float>(out));
 }
 
-void scale(Tensor out, Tensor z, Address gains, Tensor bias, int64_t rows, int width) {
-  kernels().scale(values_of(out), values_of(z), at<float>(gains), values_of(bias), rows, width);
+void scale(Tensor out, Tensor z, Address dora_scale, Tensor bias, int64_t rows, int width) {
+  kernels().scale(values_of(out), values_of(z), at<float>(dora_scale), values_of(bias), rows,
+                  width);
 }
 
-void scale_back(Tensor dz, Address sums, Tensor dy, Tensor z, Address gains, int64_t rows,
+void scale_back(Tensor dz, Address sums, Tensor dy, Tensor z, Address dora_scale, int64_t rows,
                 int width) {
   kernels().scale_back(values_of(dz), at<float>(sums), values_of(dy), values_of(z),
-                       at<float>(gains), rows, width);
+                       at<float>(dora_scale), rows, width);
 }
 
-void mix(Tensor out, Tensor x, const std::vector<Adapter>& adapters, std::vector<int> owners,
-         int length, int in_features, int out_features) {
-  Mixture mixture{{}, std::move(owners), length, in_features, out_features};
-  for (const Adapter& adapter : adapters) mixture.adapters.push_back(factors_of(adapter));
-  kernels().mix(values_of(out), values_of(x), mixture);
+void multi_lora(Tensor out, Tensor x, const std::vector<Adapter>& adapters, std::vector<int> owners,
+                int length, int in_features, int out_features) {
+  MultiLora batch{{}, std::move(owners), length, in_features, out_features};
+  for (const Adapter& adapter : adapters) batch.adapters.push_back(factors_of(adapter));
+  kernels().multi_lora(values_of(out), values_of(x), batch);
 }
 
 // Of memory, given as each part's address and then its size.
@@ -84,21 +85,21 @@ void dequantize(const Weight& weight, void* out, Dtype dtype, Stream) {
   kernels().dequantize(weight, out, dtype);
 }
 
-void multiply(const Product& product, Stream) {
-  if (product.transposed && product.projects)
+void matmul(const Matmul& m, Stream) {
+  if (m.transposed && m.projects)
     throw std::invalid_argument("a transposed product must be given its xa");
-  kernels().multiply(product);
+  kernels().matmul(m);
 }
 
 }  // namespace safeq
 
 PYBIND11_MODULE(_cpu, module) {
-  safeq::bind_plans<pybind11::gil_scoped_release>(module);  // a call does the work itself
+  safeq::bind_launchers<pybind11::gil_scoped_release>(module);  // a call does the work itself
   const pybind11::call_guard<pybind11::gil_scoped_release> unlocked;
   module.def("norms", &safeq::norms, unlocked);
   module.def("scale", &safeq::scale, unlocked);
   module.def("scale_back", &safeq::scale_back, unlocked);
-  module.def("mix", &safeq::mix, unlocked);
+  module.def("multi_lora", &safeq::multi_lora, unlocked);
   module.def("fingerprint", &safeq::fingerprint);
   module.def("instruction_sets", &safeq::instruction_sets);
   module.def("select", &safeq::select);

@@ -1,5 +1,5 @@
 // out = x W^T + xa B^T + bias. For a few tokens, weights go from memory to registers. For more, a
-// panel of them is decoded into the cache and meets every token there.
+// panel of them is dequantized into the cache and meets every token there.
 #pragma once
 
 #include "worker.h"
@@ -14,12 +14,12 @@ struct Forward : Worker<T> {
 
   static constexpr int kChunk = 4096 / sizeof(T);  // inputs at a time, so that a tile fits the L1
   static constexpr int kPanelRows = kPanel, kMostOutputs = kPanel, kUnit = 16, kBatchRows = 512;
-  static int panel_length(const Product& p) { return std::max(kChunk, Forward::padded_ranks(p)); }
+  static int panel_length(const Matmul& p) { return std::max(kChunk, Forward::padded_ranks(p)); }
 
   // Multiplies the panel's first rows by x from `column` on, for the totals from `output` on.
   void add_panel(int features, int column, int depth, int output = 0) const {
-    multiply_panel<AlongLanes>(panel, features, x.from(0, column), segment.rows, depth / kLanes<T>,
-                               totals.from(0, output));
+    matmul_panel<AlongLanes>(panel, features, x.from(0, column), segment.rows, depth / kLanes<T>,
+                             totals.from(0, output));
   }
 
   // Some ranks of xa = scaling x A^T.
@@ -45,8 +45,8 @@ struct Forward : Worker<T> {
     if (segment.rows <= kStreamTokens)
       return for_packed<T>(p.weight, this->window(first, 0, kFeatures), count,
                            [&](const auto& w, int f) {
-                             multiply_tile<kStreamTokens>(w, AlongLanes<T>{x}, segment.rows,
-                                                          k / kLanes<T>, totals.from(0, f));
+                             matmul_tile<kStreamTokens>(w, AlongLanes<T>{x}, segment.rows,
+                                                        k / kLanes<T>, totals.from(0, f));
                            });
     // A few tokens stay in the cache along with a panel of one tile.
     const int height = segment.rows <= 3 * kStreamTokens ? kFeatures : count;

@@ -37,7 +37,7 @@ struct Factors {
 };
 
 // Sequences of `length` rows, each of which has the adapter that its owner names, or none at -1.
-struct Mixture {
+struct MultiLora {
   std::vector<Factors> adapters;
   std::vector<int> owners;
   int length, in_features, out_features;
@@ -50,16 +50,17 @@ struct Bytes {
 
 using Fingerprint = std::array<uint64_t, 8>;
 
-// safeq/backends/interface.py says what they compute.
+// safeq/backends/specs/ says what they compute.
 struct Kernels {
   void (*dequantize)(const Weight& weight, void* out, Dtype dtype);
-  void (*multiply)(const Product& product);
-  void (*norms)(const Weight& weight, Dtype decoded, Dtype math, const Factors& adapter,
+  void (*matmul)(const Matmul& m);
+  void (*norms)(const Weight& weight, Dtype dequantized, Dtype compute, const Factors& adapter,
                 float* out);
-  void (*scale)(Values out, Values z, const float* gains, Values bias, int64_t rows, int width);
-  void (*scale_back)(Values dz, float* sums, Values dy, Values z, const float* gains, int64_t rows,
-                     int width);
-  void (*mix)(Values out, Values x, const Mixture& mixture);
+  void (*scale)(Values out, Values z, const float* dora_scale, Values bias, int64_t rows,
+                int width);
+  void (*scale_back)(Values dz, float* sums, Values dy, Values z, const float* dora_scale,
+                     int64_t rows, int width);
+  void (*multi_lora)(Values out, Values x, const MultiLora& batch);
   Fingerprint (*fingerprint)(const std::vector<Bytes>& parts);
 };
 
@@ -68,7 +69,7 @@ extern const Kernels kAvx2, kAvx512;
 enum class bfloat16 : uint16_t {};
 enum class half : uint16_t {};
 
-constexpr int kStep = 64;     // weights that are decoded together; they share a scale
+constexpr int kStep = 64;     // weights that are dequantized together; they share a scale
 constexpr int kFeatures = 4;  // rows of the weight that are read together
 
 }  // namespace safeq

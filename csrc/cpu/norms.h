@@ -17,7 +17,7 @@ struct Norms {
   static constexpr int kChunk = 4096 / sizeof(T);  // as in a forward product
 
   const Weight& w;
-  Dtype decoded;
+  Dtype dequantized;
   const Factors& adapter;
   Rows<T> A;         // arranged as a product's tokens, and repeated up to a multiple of kFeatures
   Rows<float> gram;  // A A^T, with zeros after each row
@@ -34,8 +34,8 @@ struct Norms {
 
   // Adds the products of kFeatures rows with all of A, from a column on, to the totals.
   void add_products_with_A(Rows<T> rows, int column, int depth) const {
-    multiply_panel<AlongLanes>(rows, kFeatures, A.from(0, column), adapter.rank, depth / kLanes<T>,
-                               totals);
+    matmul_panel<AlongLanes>(rows, kFeatures, A.from(0, column), adapter.rank, depth / kLanes<T>,
+                             totals);
   }
 
   void clear() const { std::fill(totals[0], totals[adapter.rank], 0.f); }
@@ -52,7 +52,7 @@ struct Norms {
   // Rounds the panel as a dense copy of the weight would be, and returns its rows' sums of squares.
   __m128 squares(int depth) const {
     Floats sums[kFeatures] = {};
-    with_type<void>(panel.first, decoded, [&](auto dense) {
+    with_type<void>(panel.first, dequantized, [&](auto dense) {
       std::remove_pointer_t<decltype(dense)> rounded[kFloats];
       for (int i = 0; i < depth / kLanes<T>; ++i)
 #pragma GCC unroll 4
@@ -118,9 +118,9 @@ struct Norms {
 };
 
 template <class T>
-void norms_in(const Weight& w, Dtype decoded, const Factors& adapter, float* out) {
+void norms_in(const Weight& w, Dtype dequantized, const Factors& adapter, float* out) {
   const int ranks = round_up(adapter.rank, kFeatures), padded = round_up(adapter.rank, kFloats);
-  const bool parallel = worth_threads(w, adapter.rank + kDecodingCost);
+  const bool parallel = worth_threads(w, adapter.rank + kDequantizeCost);
   const int threads = parallel ? omp_get_max_threads() : 1;
   const Buffer<T> A(1, ranks, w.in_features), panels(threads, kFeatures, Norms<T>::kChunk);
   const Buffer<float> gram(1, ranks, padded), totals(threads, adapter.rank, kFeatures);
@@ -128,7 +128,7 @@ void norms_in(const Weight& w, Dtype decoded, const Factors& adapter, float* out
 #pragma omp parallel if (parallel)
   {
     const int own = omp_get_thread_num();
-    const Norms<T> norms{w,          decoded,        adapter,        A.of(0),
+    const Norms<T> norms{w,          dequantized,        adapter,        A.of(0),
                          gram.of(0), panels.of(own), totals.of(own), b.of(own)};
 #pragma omp for
     for (int rank = 0; rank < ranks; ++rank) norms.arrange_rank(rank);
@@ -139,10 +139,11 @@ void norms_in(const Weight& w, Dtype decoded, const Factors& adapter, float* out
   }
 }
 
-void row_norms(const Weight& w, Dtype decoded, Dtype math, const Factors& adapter, float* out) {
+void row_norms(const Weight& w, Dtype dequantized, Dtype compute, const Factors& adapter,
+               float* out) {
   using Narrow = std::conditional_t<kMultipliesBfloat16, bfloat16, float>;
-  const bool narrow = decoded == Dtype::bfloat16 && math == Dtype::bfloat16;
-  (narrow ? norms_in<Narrow> : norms_in<float>)(w, decoded, adapter, out);
+  const bool narrow = dequantized == Dtype::bfloat16 && compute == Dtype::bfloat16;
+  (narrow ? norms_in<Narrow> : norms_in<float>)(w, dequantized, adapter, out);
 }
 
 }  // namespace

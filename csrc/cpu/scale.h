@@ -20,7 +20,8 @@ inline void for_each(int64_t count, bool parallel, Body body) {
   }
 }
 
-void scale_rows(Values out, Values z, const float* gains, Values bias, int64_t rows, int width) {
+void scale_rows(Values out, Values z, const float* dora_scale, Values bias, int64_t rows,
+                int width) {
   std::vector<float> widened(bias.data ? round_up(width, kFloats) : 0);
   float* const added = bias.data ? widened.data() : nullptr;
   if (added)
@@ -29,7 +30,7 @@ void scale_rows(Values out, Values z, const float* gains, Values bias, int64_t r
     with_type(z.data, z.dtype, [&](auto from) {
       for_each(rows, worth_threads(rows, width), [&](int64_t row) {
         for_vectors(0, width, [&](int i, int count) {
-          const Floats scaled = load(from + row * width + i, count) * load(gains + i, count);
+          const Floats scaled = load(from + row * width + i, count) * load(dora_scale + i, count);
           store(to + row * width + i, added ? scaled + load(added + i, count) : scaled, count);
         });
       });
@@ -38,8 +39,8 @@ void scale_rows(Values out, Values z, const float* gains, Values bias, int64_t r
 }
 
 // Threads share the columns, so the order of a sum does not depend on how many there are.
-void scale_rows_back(Values dz, float* sums, Values dy, Values z, const float* gains, int64_t rows,
-                     int width) {
+void scale_rows_back(Values dz, float* sums, Values dy, Values z, const float* dora_scale,
+                     int64_t rows, int width) {
   constexpr int kRun = 32;  // rows that are summed in float32, before they join a double
   const int vectors = (width + kFloats - 1) / kFloats;
   const Buffer<float> buffer(1, 1, width);
@@ -59,7 +60,7 @@ void scale_rows_back(Values dz, float* sums, Values dy, Values z, const float* g
             for_vectors(begin, end, [&](int i, int count) {
               const int64_t at = row * width + i;
               const Floats gradient = load(upstream + at, count);
-              store(to + at, gradient * load(gains + i, count), count);
+              store(to + at, gradient * load(dora_scale + i, count), count);
               store(run + i, load(run + i) + gradient * load(values + at, count));
             });
           for (int i = begin; i < end; ++i) totals[i] += run[i];

@@ -6,7 +6,7 @@
 namespace safeq {
 namespace {
 
-constexpr int kDecodingCost = 4;  // decoding a weight takes as long as its products with 4 tokens
+constexpr int kDequantizeCost = 4;  // it takes as long as a weight's products with 4 tokens
 
 // Rows that meet the same weight. An ordinary weight is expert 0 of a stack of one.
 struct Segment {
@@ -14,7 +14,7 @@ struct Segment {
   int first, rows;  // in Groups::order, if there is one
   int slot;         // where they start in their batch
 
-  int cost() const { return rows + kDecodingCost; }
+  int cost() const { return rows + kDequantizeCost; }
 };
 
 struct Batch {
@@ -32,7 +32,7 @@ inline bool has_expert(const Groups& groups, int row) {
 }
 
 // Every row that has an expert, so many at a time: that bounds the memory, and suits the cache.
-inline std::vector<Batch> batches_of(const Product& p, int most_rows) {
+inline std::vector<Batch> batches_of(const Matmul& p, int most_rows) {
   std::vector<Batch> batches;
   auto add = [&](int expert, int first, int end) {
     for (int parts = (end - first + most_rows - 1) / most_rows; parts > 0; --parts) {

@@ -70,23 +70,23 @@ template <int kCount, class Weights, class Inputs>
 
 // The same for kMost or fewer tokens.
 template <int kMost, class Weights, class Inputs>
-inline void multiply_tile(const Weights& weights, const Inputs x, int tokens, int length,
-                          Rows<float> totals) {
+inline void matmul_tile(const Weights& weights, const Inputs x, int tokens, int length,
+                        Rows<float> totals) {
   if constexpr (kMost > 1)
-    if (tokens < kMost) return multiply_tile<kMost - 1>(weights, x, tokens, length, totals);
+    if (tokens < kMost) return matmul_tile<kMost - 1>(weights, x, tokens, length, totals);
   add_tile<kMost>(weights, x, length, totals);
 }
 
-// The same for any number of tokens, and for `height` rows of a panel of decoded weights.
+// The same for any number of tokens, and for `height` rows of a panel of dequantized weights.
 template <template <class> class Inputs, class T>
-inline void multiply_panel(Rows<T> panel, int height, Rows<T> x, int rows, int length,
-                           Rows<float> totals) {
+inline void matmul_panel(Rows<T> panel, int height, Rows<T> x, int rows, int length,
+                         Rows<float> totals) {
   // Tiles of like sizes: one with a token or two would wait for its own sums.
   for (int token = 0, tiles = (rows + kTokens - 1) / kTokens; tiles; --tiles) {
     const int tokens = (rows - token) / tiles;
     for (int f = 0; f < height; f += kFeatures)
-      multiply_tile<kTokens>(panel.from(f), Inputs<T>{x.from(token)}, tokens, length,
-                             totals.from(token, f / kFeatures * Inputs<T>::kOutputs));
+      matmul_tile<kTokens>(panel.from(f), Inputs<T>{x.from(token)}, tokens, length,
+                           totals.from(token, f / kFeatures * Inputs<T>::kOutputs));
     token += tokens;
   }
 }

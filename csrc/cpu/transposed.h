@@ -1,5 +1,5 @@
 // out = x W + xa A + bias, which is the gradient of a layer's input. A strip of W's columns is
-// decoded into the cache, some rows at a time, and meets every token there.
+// dequantized into the cache, some rows at a time, and meets every token there.
 //
 // Row c of the panel serves outputs c * kFloats and on. It has a vector for each row of W, or in
 // bfloat16 for each pair of rows, whose values then alternate.
@@ -20,7 +20,7 @@ struct Transposed : Worker<T> {
   static constexpr int kChunk = kLength * kTogether;
   static constexpr int kMostOutputs = 512, kUnit = kStep, kBatchRows = 192;
   static constexpr int kPanelRows = kMostOutputs / kFloats + kFeatures;  // the last are for A
-  static int panel_length(const Product&) { return std::max(kLength * kLanes<T>, kMostOutputs); }
+  static int panel_length(const Matmul&) { return std::max(kLength * kLanes<T>, kMostOutputs); }
 
   // kFeatures rows of `count` columns become the panel's, from its input number `input` on.
   template <class Weights>
@@ -40,8 +40,8 @@ struct Transposed : Worker<T> {
     for (int start = 0; start < inputs; start += kChunk) {
       const int depth = round_up(std::min(kChunk, inputs - start), kFeatures);
       fill(start, depth);
-      multiply_panel<AcrossLanes>(panel, count / kFloats, x.from(0, column + start), segment.rows,
-                                  depth / kTogether, totals);
+      matmul_panel<AcrossLanes>(panel, count / kFloats, x.from(0, column + start), segment.rows,
+                                depth / kTogether, totals);
     }
   }
 

@@ -11,19 +11,19 @@ namespace {
 // The adapter's ranks are more inputs: [x | xa] times [W | B]^T, or times W with A below it.
 template <class T>
 struct Worker {
-  const Product& p;
+  const Matmul& p;
   Segment segment;
   Rows<T> x, panel;
   Rows<float> totals;
 
   // The lengths of a token's two parts in `x`, padded to whole vectors.
-  static int padded_inputs(const Product& p) { return round_up(inputs(p), kLanes<T>); }
-  static int padded_ranks(const Product& p) { return round_up(p.rank, kLanes<T>); }
+  static int padded_inputs(const Matmul& p) { return round_up(inputs(p), kLanes<T>); }
+  static int padded_ranks(const Matmul& p) { return round_up(p.rank, kLanes<T>); }
 
-  static int inputs(const Product& p) {
+  static int inputs(const Matmul& p) {
     return p.transposed ? p.weight.out_features : p.weight.in_features;
   }
-  static int outputs(const Product& p) {
+  static int outputs(const Matmul& p) {
     return p.transposed ? p.weight.in_features : p.weight.out_features;
   }
 

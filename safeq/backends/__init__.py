@@ -2,10 +2,10 @@
 
 from safeq.backends.dispatch import NAMES, dispatcher
 
-__all__ = ["NAMES", "availability", "dispatcher", "epoch", "record", "set_aside", "use_backend"]
+__all__ = ["NAMES", "availability", "disabled", "dispatcher", "epoch", "record", "use_backend"]
 
 availability = dispatcher.availability
 epoch = dispatcher.epoch
 record = dispatcher.record
-set_aside = dispatcher.set_aside
+disabled = dispatcher.disabled
 use_backend = dispatcher.use_backend

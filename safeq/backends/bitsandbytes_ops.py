@@ -9,14 +9,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from safeq.backends import torch_adapters, torch_ops
-from safeq.backends.interface import Launcher
-from safeq.backends.profile import DeviceProfile
-from safeq.backends.specs import WeightSpec
+from safeq.backends.device import DeviceProfile
+from safeq.backends.specs import Launcher, outside_autograd
+from safeq.backends.specs.dora import norms_in_torch
+from safeq.backends.specs.weight import BaseMatmul, WeightSpec, dequantized_matmul, matmul_in_torch
 from safeq.weights import QuantizedWeight
-from safeq.weights.nested import second_level
+from safeq.weights.schemes import second_level
 
-KERNELS: tuple[str, ...] = ("dequantize", "multiply", "norms")
+KERNELS: tuple[str, ...] = ("dequantize", "matmul", "norms")
 _OPERATORS = torch.ops.bitsandbytes
 _MOST_FUSED_ROWS = 1536  # past these, `gemm_4bit` itself dequantizes on every card
 _MOST_INT8_ROWS = 64  # four digits of each still take less time than reading the weight twice
@@ -29,31 +29,31 @@ def unavailable(profile: DeviceProfile, forced: bool) -> str | None:
 
 def choose(spec: WeightSpec) -> bool | str:
     form = spec.format
-    if form.kind == "custom":
+    if form.kind not in ("nf4", "fp4", "int8"):
         return "its operators have only the NF4 and FP4 codebooks"
     if spec.groups is not None:
         return "it takes one expert at a time"
-    if form.kind == "int8":
-        few = spec.kernel == "multiply" and not spec.transposed and spec.rows <= _MOST_INT8_ROWS
+    if form.bits == 8:
+        few = spec.kernel == "matmul" and not spec.transposed and spec.rows <= _MOST_INT8_ROWS
         fits = form.layout == "row" and form.in_features % 4 == 0
         if few and fits and form.in_features < _MOST_INT8_WIDTH and not spec.profile.is_cpu:
             return True
-        return "torch decodes int8 as fast"
+        return "torch dequantizes int8 as fast"
     if spec.profile.is_cpu:
         native = form.blocksize < 2048 and form.out_features * form.in_features % 2 == 0
         return native or "on a CPU it would compile a kernel for this weight"
-    if spec.kernel != "multiply":
+    if spec.kernel != "matmul":
         return True
     fits = form.in_features % form.blocksize == 0 and form.nested_blocksize in (0, 256)
     fused = fits and not spec.transposed and spec.rows <= _MOST_FUSED_ROWS
-    return fused or "dequantizing for torch's product is as fast"
+    return fused or "dequantizing for torch's matmul is as fast"
 
 
 def code_of(variant: bool) -> bool:
     return variant
 
 
-def _decode(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+def _dequantize_4bit(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     form, scales = weight.format, weight.scales
     if form.nested_blocksize and weight.tables is not None:
         codebook, offset, outer = second_level(weight.tables)
@@ -68,7 +68,7 @@ def _decode(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
 
 
 def _dequantize(spec: WeightSpec, weight: QuantizedWeight) -> Tensor:
-    return _decode(weight, spec.math.decoded)
+    return _dequantize_4bit(weight, spec.dtypes.dequantized)
 
 
 def _fused_4bit(spec: WeightSpec, x: Tensor, weight: QuantizedWeight, out: Tensor | None) -> Tensor:
@@ -102,10 +102,10 @@ def _fused_int8(spec: WeightSpec, x: Tensor, weight: QuantizedWeight, out: Tenso
 
 def bind(spec: WeightSpec, variant: bool) -> Launcher:
     if spec.kernel == "dequantize":
-        return torch_ops.outside_autograd(_dequantize, spec)
+        return outside_autograd(_dequantize, spec)
     if spec.kernel == "norms":
-        return torch_ops.outside_autograd(partial(torch_adapters.norms, decode=_decode), spec)
-    product: torch_ops.BaseProduct = _fused_int8 if spec.format.kind == "int8" else _fused_4bit
+        return outside_autograd(partial(norms_in_torch, dequantize=_dequantize_4bit), spec)
+    base: BaseMatmul = _fused_int8 if spec.format.bits == 8 else _fused_4bit
     if spec.profile.is_cpu:
-        product = partial(torch_ops.decoded_product, _decode)
-    return torch_ops.outside_autograd(partial(torch_ops.multiply, base_product=product), spec)
+        base = partial(dequantized_matmul, _dequantize_4bit)
+    return outside_autograd(partial(matmul_in_torch, base_matmul=base), spec)

@@ -3,17 +3,23 @@
 import functools
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from safeq.backends import cpu_adapters, native
-from safeq.backends.interface import Launcher
-from safeq.backends.profile import DeviceProfile
-from safeq.backends.specs import RowsSpec, WeightSpec
+from safeq.backends import native
+from safeq.backends.adapter import Adapter
+from safeq.backends.device import DeviceProfile
+from safeq.backends.native import DTYPES, addresses, format_of
+from safeq.backends.specs import Launcher, Spec
+from safeq.backends.specs.dora import ScaleSpec
+from safeq.backends.specs.multi_lora import MultiLoraSpec
+from safeq.backends.specs.weight import WeightSpec
+from safeq.weights import QuantizedWeight
 
-KERNELS: tuple[str, ...] = ("dequantize", "multiply", *cpu_adapters.KERNELS)
 _FRESH_PAGES = 2**24  # from so many weights on, the system pages a dense copy in on every call
 
 
@@ -50,14 +56,12 @@ def fingerprint() -> Callable[..., bytes]:
 
 
 def _most_rows(spec: WeightSpec) -> float:
-    """Beyond these for each weight, torch's product gains more than dequantizing for it costs."""
-    dtype, large = (
-        spec.math.input,
-        spec.format.out_features * spec.format.in_features >= _FRESH_PAGES,
-    )
+    """Beyond these for each weight, torch's matmul gains more than dequantizing for it costs."""
+    dtype = spec.dtypes.input
+    large = spec.format.out_features * spec.format.in_features >= _FRESH_PAGES
     has_matrix_tiles = _extension().has_matrix_tiles()
-    if not spec.profile.multiplies_16_bits or (dtype == torch.float16 and not has_matrix_tiles):
-        return math.inf  # torch's product is no faster, even on a weight that is dense already
+    if not spec.profile.fast_16_bit_matmul or (dtype == torch.float16 and not has_matrix_tiles):
+        return math.inf  # torch's matmul is no faster, even on a weight that is dense already
     if instruction_set() == "AVX2":  # torch has AVX512 here
         return 128 if large else 32
     if spec.transposed and spec.groups is None:
@@ -67,8 +71,8 @@ def _most_rows(spec: WeightSpec) -> float:
     return 1024 if large or dtype != torch.bfloat16 or spec.groups else 128
 
 
-def choose(spec: WeightSpec | RowsSpec) -> native.Variant | str:
-    if isinstance(spec, RowsSpec):
+def choose(spec: Spec) -> native.Variant | str:
+    if not isinstance(spec, WeightSpec):
         return native.Variant()
     step = 32 if spec.kernel == "dequantize" else 64
     form = spec.format
@@ -76,7 +80,7 @@ def choose(spec: WeightSpec | RowsSpec) -> native.Variant | str:
         return f"its rows are tiled, or they and its blocks are not multiples of {step}"
     rows = spec.rows if spec.groups is None else spec.groups.rows_each(spec.rows)
     if rows > _most_rows(spec):
-        return "dequantizing for torch's product is faster"
+        return "dequantizing for torch's matmul is faster"
     return native.Variant(xa_splits=0)
 
 
@@ -84,7 +88,80 @@ def code_of(variant: native.Variant) -> native.Variant:
     return variant
 
 
-def bind(spec: WeightSpec | RowsSpec, variant: native.Variant) -> Launcher:
-    if isinstance(spec, RowsSpec) or spec.kernel == "norms":
-        return cpu_adapters.bind(_extension(), spec)
-    return native.bind(_extension(), spec, variant)
+def _factors(adapters: Sequence[Adapter]) -> list[tuple[int, int, int, int, float]]:
+    return [
+        (a.A.data_ptr(), a.B.data_ptr(), DTYPES[a.A.dtype], a.A.shape[0], a.scaling)
+        for a in adapters
+    ]
+
+
+def _norms(spec: WeightSpec) -> Launcher:
+    run, form, device = _extension().norms, format_of(_extension(), spec), spec.profile.device
+    dtypes = DTYPES[spec.dtypes.dequantized], DTYPES[spec.dtypes.adapter]
+
+    def launch(weight: QuantizedWeight, adapter: Adapter) -> Tensor:
+        out = torch.empty(spec.format.out_features, dtype=torch.float32, device=device)
+        run(form, *addresses(weight), *dtypes, *_factors([adapter]), out.data_ptr())
+        return out
+
+    return launch
+
+
+def _scale(spec: ScaleSpec) -> Launcher:
+    run, width = _extension().scale, spec.width
+    read, written = DTYPES[spec.z_dtype], DTYPES[spec.out_dtype]
+
+    def launch(out: Tensor, z: Tensor, dora_scale: Tensor, bias: Tensor | None) -> None:
+        added = (0, 0) if bias is None else (bias.data_ptr(), DTYPES[bias.dtype])
+        rows = z.numel() // width
+        run(
+            (out.data_ptr(), written),
+            (z.data_ptr(), read),
+            dora_scale.data_ptr(),
+            added,
+            rows,
+            width,
+        )
+
+    return launch
+
+
+def _scale_back(spec: ScaleSpec) -> Launcher:
+    run, width = _extension().scale_back, spec.width
+    of_dy, of_z = DTYPES[spec.out_dtype], DTYPES[spec.z_dtype]
+
+    def launch(dy: Tensor, z: Tensor, dora_scale: Tensor) -> tuple[Tensor, Tensor]:
+        dz, sums = torch.empty_like(z), torch.empty_like(dora_scale)
+        run(
+            (dz.data_ptr(), of_z), sums.data_ptr(), (dy.data_ptr(), of_dy), (z.data_ptr(), of_z),
+            dora_scale.data_ptr(), z.numel() // width, width,
+        )  # fmt: skip
+        return dz, sums
+
+    return launch
+
+
+def _multi_lora(spec: MultiLoraSpec) -> Launcher:
+    run, width = _extension().multi_lora, spec.width
+
+    def launch(out: Tensor, x: Tensor, adapters: Sequence[Adapter], owners: Sequence[int]) -> None:
+        length = out.numel() // (width * len(owners))
+        tensors = (out.data_ptr(), DTYPES[out.dtype]), (x.data_ptr(), DTYPES[x.dtype])
+        run(*tensors, _factors(adapters), owners, length, x.shape[-1], width)
+
+    return launch
+
+
+# The kernels that only this extension has.
+_LAUNCHERS: dict[str, Callable[[Any], Launcher]] = {
+    "norms": _norms,
+    "scale": _scale,
+    "scale_back": _scale_back,
+    "multi_lora": _multi_lora,
+}
+KERNELS: tuple[str, ...] = ("dequantize", "matmul", *_LAUNCHERS)
+
+
+def bind(spec: Any, variant: native.Variant) -> Launcher:
+    own = _LAUNCHERS.get(spec.kernel)
+    return own(spec) if own else native.bind(_extension(), spec, variant)

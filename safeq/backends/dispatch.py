@@ -7,36 +7,59 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
-from safeq.backends import bitsandbytes_ops, cpu, cuda, self_test, torch_ops, triton
-from safeq.backends.interface import Backend
-from safeq.backends.profile import (
-    DeviceProfile,
-    capturing,
-    needs_selecting,
-    profile_of,
-    selected,
-)
-from safeq.backends.specs import Spec
-from safeq.dropout import MaskKind
+from safeq.backends import bitsandbytes_ops, cpu, cuda, self_test, triton
+from safeq.backends.device import DeviceProfile, capturing, needs_selecting, profile_of, selected
+from safeq.backends.dropout import MaskKind
+from safeq.backends.specs import Launcher, Spec, bind_torch
 from safeq.errors import BackendError, describe, let_interrupts_through
 
-NAMES = ("cuda", "triton", "cpu", "bitsandbytes", "torch")
+# In the order in which they are tried, with their names in a sentence.
+TITLES = {
+    "cuda": "CUDA",
+    "triton": "Triton",
+    "cpu": "CPU",
+    "bitsandbytes": "bitsandbytes",
+    "torch": "torch",
+}
+NAMES = tuple(TITLES)
 LIBRARIES = NAMES[-2:]
 # Where the errors of compilers and launchers are defined.
 _KERNEL_PACKAGES = {"safeq", "torch", "triton", "bitsandbytes", "numpy", *sys.stdlib_module_names}
 _NOT_FAULTS = torch.OutOfMemoryError, MemoryError, RecursionError, TimeoutError, Warning
-Launch = TypeVar("Launch")
-Plan = TypeVar("Plan")
+Built = TypeVar("Built")
+
+
+class Backend(Protocol):
+    KERNELS: tuple[str, ...]
+
+    def unavailable(self, profile: DeviceProfile, forced: bool) -> str | None:
+        """Why nothing of this backend runs on the device."""
+
+    def choose(self, spec: Any) -> Hashable | str:
+        """The variant (tile sizes and the like) that suits the spec, or why there is none."""
+
+    def code_of(self, variant: Any) -> Hashable:
+        """Equal for variants that run the same compiled code, which is then tested only once."""
+
+    def bind(self, spec: Any, variant: Any) -> Launcher:
+        """A launcher for the spec. A variant is right for any number of rows and features."""
 
 
 @dataclass(frozen=True, slots=True)
-class Kernel(Generic[Launch]):
+class Kernel:
     backend: str
-    launch: Launch  # hands over to the next backend if it fails
+    run: Launcher  # hands over to the next backend if it fails
+
+    def describe(self) -> str:
+        title = TITLES[self.backend]
+        return title if self.backend in LIBRARIES else f"safeq's {title} kernel"
+
+
+Kernels = Callable[[Spec], Kernel]  # `Dispatcher.kernel`, or its `preview`
 
 
 class Dispatcher:
@@ -55,11 +78,11 @@ class Dispatcher:
             "bitsandbytes": bitsandbytes_ops,
         }
         self.plans: dict[Hashable, Any] = {}  # by request, for as long as their kernels hold
-        self.races: dict[Any, Any] = {}  # where int8 won; kept, or a recomputation might differ
+        self.autotuned: dict[Any, Any] = {}  # never timed again, or recomputations might differ
         self._requests: list[list[str]] = []  # a name for each open `use_backend` block
         self._default = os.environ.get("SAFEQ_BACKEND") or None
-        self._kernels: dict[Spec, Kernel[Any]] = {}
-        self._verdicts: dict[Hashable, str | None] = {}  # None if sound, else what went wrong
+        self._kernels: dict[Spec, Kernel] = {}
+        self._self_tests: dict[Hashable, str | None] = {}  # None if passed, else what went wrong
         self._failures: list[str] = []
         self._logs: list[list[tuple[str, str]]] = []
         self._lock = threading.RLock()
@@ -68,7 +91,9 @@ class Dispatcher:
     def forced(self) -> str | None:
         return next((name for [name] in self._requests[-1:]), self._default)
 
-    def remember(self, request: Hashable, device: torch.device, build: Callable[[], Plan]) -> Plan:
+    def remember(
+        self, request: Hashable, device: torch.device, build: Callable[[], Built]
+    ) -> Built:
         """The plan for a request, built once."""
         with self._lock:
             plan = self.plans.get(request) or build()
@@ -76,12 +101,14 @@ class Dispatcher:
                 self.plans[request] = plan
             return plan
 
-    def kernel(self, spec: Spec) -> Kernel[Any]:
+    def kernel(self, spec: Spec) -> Kernel:
         """The best kernel for the spec. A variant's first use runs its self-test."""
+        if kernel := self._kernels.get(spec):
+            return kernel
         with self._lock:
             while spec not in self._kernels:
                 name, variant = self._first_taker(spec)
-                if name == "torch" or self._key(name, spec, variant) in self._verdicts:
+                if name == "torch" or self._key(name, spec, variant) in self._self_tests:
                     self._kernels[spec] = self._guarded(name, spec, variant)
                 elif not capturing(spec.profile.device):
                     self._test(name, spec, variant)
@@ -93,9 +120,9 @@ class Dispatcher:
                     )
             return self._kernels[spec]
 
-    def preview(self, spec: Spec) -> Kernel[Any]:
-        """The kernel that `kernel` would try, without a launcher: nothing is compiled."""
-        return Kernel(self._first_taker(spec)[0], None)
+    def preview(self, spec: Spec) -> Kernel:
+        """Names the backend that `kernel` would try. Nothing is compiled, so it runs in torch."""
+        return Kernel(self._first_taker(spec)[0], bind_torch(spec))
 
     def candidates(self, spec: Spec) -> Iterator[tuple[str, Hashable | str]]:
         """The backends above torch that have the kernel, with a variant or why they have none."""
@@ -106,7 +133,7 @@ class Dispatcher:
             backend = self.backends[name]
             if spec.kernel in backend.KERNELS:
                 variant = backend.unavailable(spec.profile, name == forced) or backend.choose(spec)
-                yield name, self._verdicts.get(self._key(name, spec, variant)) or variant
+                yield name, self._self_tests.get(self._key(name, spec, variant)) or variant
                 if name == forced:
                     return
 
@@ -153,12 +180,12 @@ class Dispatcher:
             for name, backend in self.backends.items()
         } | {"torch": None}
 
-    def set_aside(self) -> list[str]:
+    def disabled(self) -> list[str]:
         """One sentence for each way in which a kernel failed or disagreed with the oracle."""
-        return list(self._failures)
+        return [f"{clause[0].upper()}{clause[1:]}." for clause in self._failures]
 
     def epoch(self) -> int:
-        """Changes whenever the choice of kernels may have: a forced backend, a kernel set aside."""
+        """Changes whenever the choice of kernels may have: a forced backend, a kernel disabled."""
         return hash((self.forced, len(self._failures)))
 
     def _forget_choices(self) -> None:
@@ -185,23 +212,23 @@ class Dispatcher:
 
     def _key(self, name: str, spec: Spec, variant: Hashable) -> Hashable:
         code = variant if isinstance(variant, str) else self.backends[name].code_of(variant)
-        return name, self_test.miniature(spec), code
+        return name, spec.miniature(), code
 
-    def _bind(self, name: str, spec: Spec, variant: Hashable) -> Callable[..., Any]:
+    def _bind(self, name: str, spec: Spec, variant: Hashable) -> Launcher:
         if name == "torch":
-            return torch_ops.bind(spec)
+            return bind_torch(spec)
         device = spec.profile.device
-        launch: Callable[..., Any] = self.backends[name].bind(spec, variant)
+        launch = self.backends[name].bind(spec, variant)
         if not needs_selecting(device):
             return launch
 
-        def on_its_device(*operands: Any, **named: Any) -> Any:
+        def on_its_device(*operands: Any) -> Any:
             with selected(device):
-                return launch(*operands, **named)
+                return launch(*operands)
 
         return on_its_device
 
-    def _guarded(self, name: str, spec: Spec, variant: Hashable) -> Kernel[Any]:
+    def _guarded(self, name: str, spec: Spec, variant: Hashable) -> Kernel:
         launch, entry, logs = self._bind(name, spec, variant), (spec.kernel, name), self._logs
 
         def guarded(*operands: Any) -> Any:
@@ -210,8 +237,8 @@ class Dispatcher:
             except Exception as error:
                 if name == "torch" or not _is_kernel_fault(error, spec.profile.device):
                     raise
-                self._set_aside(name, spec, variant, describe(error))
-                return self.kernel(spec).launch(*operands)
+                self._disable(name, spec, variant, f"it failed: {describe(error)}")
+                return self.kernel(spec).run(*operands)
             for log in logs:
                 log.append(entry)
             return result
@@ -219,7 +246,7 @@ class Dispatcher:
         return Kernel(name, guarded)
 
     def _test(self, name: str, spec: Spec, variant: Hashable) -> None:
-        small = self_test.miniature(spec)
+        small = spec.miniature()
         try:
             with torch.device("cpu"):  # for the oracle, whatever the default device is
                 problem = self_test.run(small, self._bind(name, small, variant), name in LIBRARIES)
@@ -228,18 +255,20 @@ class Dispatcher:
                 raise
             problem = describe(error)
         if problem is None:
-            self._verdicts[self._key(name, spec, variant)] = None
+            self._self_tests[self._key(name, spec, variant)] = None
         else:
-            self._set_aside(name, spec, variant, problem)
+            self._disable(name, spec, variant, f"it failed its self-test: {problem}")
 
-    def _set_aside(self, name: str, spec: Spec, variant: Hashable, problem: str) -> None:
-        subject = f"the {name} {spec.kernel} kernel was set aside on {spec.profile.device}"
-        sentence = f"{subject}: {problem}"
+    def _disable(self, name: str, spec: Spec, variant: Hashable, problem: str) -> None:
+        subject = (
+            f"the {TITLES[name]} {spec.kernel} kernel is disabled on {spec.profile.device}, because"
+        )
+        sentence = f"{subject} {problem.rstrip('.')}"
         with self._lock:
-            self._verdicts[self._key(name, spec, variant)] = sentence
+            self._self_tests[self._key(name, spec, variant)] = sentence
             self._forget_choices()
             # One cause, such as a missing compiler, fells many variants; say so once a kernel.
-            first = not any(failure.startswith(f"{subject}: ") for failure in self._failures)
+            first = not any(failure.startswith(subject) for failure in self._failures)
             if sentence not in self._failures:
                 self._failures.append(sentence)
         if first and name != self.forced:

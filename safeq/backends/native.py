@@ -6,12 +6,11 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from safeq.adapter import Adapter
-from safeq.backends.interface import Dequantize, Fold, Launcher, Multiply
-from safeq.backends.profile import stream_of
-from safeq.backends.sizes import log2_or_minus_one
-from safeq.backends.specs import WeightSpec
-from safeq.groups import Groups
+from safeq.backends.adapter import Adapter
+from safeq.backends.device import stream_of
+from safeq.backends.launch import Launch
+from safeq.backends.specs import Launcher, log2_or_minus_one
+from safeq.backends.specs.weight import WeightSpec
 from safeq.weights import QuantizedWeight
 from safeq.weights.format import Layout
 
@@ -35,7 +34,7 @@ class Variant(NamedTuple):
 def format_of(extension: ModuleType, spec: WeightSpec) -> Any:
     form = spec.format
     return extension.Format(
-        8 if form.kind == "int8" else 4,
+        form.bits,
         form.out_features,
         form.in_features,
         log2_or_minus_one(form.blocksize),
@@ -44,9 +43,9 @@ def format_of(extension: ModuleType, spec: WeightSpec) -> Any:
     )
 
 
-def _product(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Any:
-    dtypes = spec.math.input, spec.bias_dtype, spec.out_dtype, spec.factor_dtype
-    return extension.Product(
+def _bound(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Any:
+    dtypes = spec.dtypes.input, spec.bias_dtype, spec.out_dtype, spec.factor_dtype
+    return extension.Matmul(
         format_of(extension, spec), spec.transposed, *(DTYPES[dtype] for dtype in dtypes),
         spec.rank, variant.xa_splits, spec.projects, *variant.tile, variant.splits,
     )  # fmt: skip
@@ -60,8 +59,8 @@ def addresses(weight: QuantizedWeight) -> tuple[int, int, int]:
     return weight.data.data_ptr(), weight.scales.data_ptr(), _address(weight.tables)
 
 
-def _dequantize(extension: ModuleType, spec: WeightSpec, _: Variant) -> Dequantize:
-    device, dtype = spec.profile.device, spec.math.decoded
+def _dequantize(extension: ModuleType, spec: WeightSpec, _: Variant) -> Launcher:
+    device, dtype = spec.profile.device, spec.dtypes.dequantized
     run, stream = format_of(extension, spec).dequantize, stream_of(device)
 
     def launch(weight: QuantizedWeight) -> Tensor:
@@ -72,9 +71,9 @@ def _dequantize(extension: ModuleType, spec: WeightSpec, _: Variant) -> Dequanti
     return launch
 
 
-def _fold(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Fold:
-    device, dtype = spec.profile.device, spec.math.decoded
-    run, stream = _product(extension, spec, variant).fold, stream_of(device)
+def _fold(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Launcher:
+    device, dtype = spec.profile.device, spec.dtypes.dequantized
+    run, stream = _bound(extension, spec, variant).fold, stream_of(device)
     dithers = spec.dithers
 
     def launch(weight: QuantizedWeight, adapter: Adapter) -> Tensor:
@@ -86,24 +85,22 @@ def _fold(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Fold:
     return launch
 
 
-def _multiply(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Multiply:
+def _matmul(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Launcher:
     device, x_width = spec.profile.device, spec.x_width
-    product, stream = _product(extension, spec, variant), stream_of(device)
-    dense_run = product.multiply
+    bound, stream = _bound(extension, spec, variant), stream_of(device)
+    dense_run = bound.matmul
     # For each row, one allocation holds the splits of xa and then those of the result.
     xa_size = variant.xa_splits * spec.rank if spec.projects else 0
     scratch_size = xa_size + (variant.splits * spec.out_width if variant.splits > 1 else 0)
 
-    def launch(
-        out: Tensor, x: Tensor, weight: QuantizedWeight, bias: Tensor | None,
-        adapter: Adapter | None, xa: Tensor | None, groups: Groups | None,
-    ) -> None:  # fmt: skip
+    def matmul(launch: Launch) -> None:
+        x, [(out, weight, bias, adapter, xa)], groups, _ = launch
         run, rows, tables, start = dense_run, x.numel() // x_width, weight.tables, 0
         if groups is not None:
-            run = product.grouped(
+            run = bound.grouped(
                 groups.size, len(out) // rows, groups.experts.data_ptr(), _address(groups.order),
                 _address(groups.offsets), *((0, 0, 0) if adapter is None else adapter.B.stride()),
-            ).multiply  # fmt: skip
+            ).matmul  # fmt: skip
             rows = len(out)
         if scratch_size:
             scratch = torch.empty(rows * scratch_size, dtype=torch.float32, device=device)
@@ -119,10 +116,10 @@ def _multiply(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Mult
             start if xa is None else xa.data_ptr(), start + 4 * rows * xa_size, stream(),
         )  # fmt: skip
 
-    return launch
+    return matmul
 
 
 def bind(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Launcher:
-    if spec.kernel == "multiply":
-        return _multiply(extension, spec, variant)
+    if spec.kernel == "matmul":
+        return _matmul(extension, spec, variant)
     return (_fold if spec.kernel == "fold" else _dequantize)(extension, spec, variant)

@@ -1,24 +1,21 @@
 """The operations on a quantized weight: check, plan, launch."""
 
-from safeq.ops.describing import routes
-from safeq.ops.experts import combine, grouped_linear, route
+from safeq.ops.autotune import autotune_results
+from safeq.ops.dora import dora_scale, scale
 from safeq.ops.linear import linear
-from safeq.ops.mixing import mix
-from safeq.ops.norms import gains
-from safeq.ops.planning import decode
-from safeq.ops.racing import Matmul, verdicts
-from safeq.ops.scaling import scale
+from safeq.ops.moe import combine, grouped_linear, route
+from safeq.ops.multi_lora import add_multi_lora
+from safeq.ops.planning import dequantize, describe_plans
 
 __all__ = [
-    "Matmul",
+    "add_multi_lora",
+    "autotune_results",
     "combine",
-    "decode",
-    "gains",
+    "dequantize",
+    "describe_plans",
+    "dora_scale",
     "grouped_linear",
     "linear",
-    "mix",
     "route",
-    "routes",
     "scale",
-    "verdicts",
 ]

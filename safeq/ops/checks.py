@@ -1,21 +1,30 @@
-"""Errors for operands that do not fit. Kernels take addresses, so they check nothing themselves."""
+"""The operands that an operation takes, and the dtypes that it computes in.
+
+Kernels take addresses, so they check nothing themselves.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from safeq.adapter import Adapter
-from safeq.ops.precision import FLOATS
+from safeq.backends.adapter import Adapter
+from safeq.backends.specs import ComputeDtypes
 
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _TAKEN = "safeq takes bfloat16, float16 or float32"
+_CAST_TO_STORAGE = (
+    ". If the caller casts it to the dtype of this layer's .weight, name the layer in "
+    "llm_int8_skip_modules"
+)
 
 
 def refuse(name: str, t: Tensor, shape: str, device: torch.device) -> Exception:
     if not isinstance(t, Tensor):
         return TypeError(f"{name} is a {type(t).__name__}, not a tensor")
     if t.dtype not in FLOATS:
-        return TypeError(f"{name} is {t.dtype}; {_TAKEN}")
+        cast = name == "the input" and t.dtype in (torch.uint8, torch.int8)
+        return TypeError(f"{name} is {t.dtype}; {_TAKEN}{_CAST_TO_STORAGE if cast else ''}")
     if t.device != device:
         return ValueError(f"{name} is on {t.device}, but the quantized weight is on {device}")
     return ValueError(f"{name} has shape {list(t.shape)}, but the quantized weight needs {shape}")
@@ -43,3 +52,23 @@ def require_magnitude(adapter: Adapter, n: int, device: torch.device) -> None:
     magnitude: Any = adapter.magnitude
     if magnitude.shape != (n,) or magnitude.dtype not in FLOATS or magnitude.device != device:
         raise refuse("DoRA's magnitude", magnitude, f"[{n}]", device)
+
+
+def dtypes_of(
+    x: torch.dtype, compute: torch.dtype | None, adapter: torch.dtype | None, device_type: str
+) -> tuple[ComputeDtypes, torch.dtype]:
+    """The compute dtypes and the result's, by peft's and bitsandbytes' rules.
+
+    `adapter` is the dtype of A and B, if there are any.
+    """
+    if torch.is_autocast_enabled(device_type):
+        autocast = torch.get_autocast_dtype(device_type)
+        # peft casts the adapter's term to the base's dtype unless CUDA's autocast is on.
+        promotes = adapter is not None and x != autocast and torch.is_autocast_enabled()
+        return ComputeDtypes(
+            autocast, autocast, autocast, autocast
+        ), torch.float32 if promotes else x
+    compute = compute or x
+    # Only adapters that are float16 themselves pass through it: others' gradients would underflow.
+    narrow = compute == torch.float16 and adapter not in (None, torch.float16)
+    return ComputeDtypes(compute, compute, compute, torch.float32 if narrow else compute), x

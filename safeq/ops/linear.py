@@ -1,35 +1,43 @@
-"""The differentiable operation."""
+"""A layer's differentiable operation."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from safeq import dropout
-from safeq.adapter import Adapter, with_biases
+from safeq.backends import dropout
+from safeq.backends.adapter import Adapter, with_biases
+from safeq.backends.device import tracer
 from safeq.backends.dispatch import dispatcher
-from safeq.backends.specs import Math
-from safeq.ops import plain, registered
-from safeq.ops.checks import refuse, refuse_compute_dtype
-from safeq.ops.gradients import Wanted, bias_gradient, gradients, project, ready_adapter
-from safeq.ops.planning import multiply
-from safeq.ops.precision import FLOATS, dtypes_of
-from safeq.ops.racing import Matmul
+from safeq.backends.launch import Epilogue, Launch, Segment, ready_adapter
+from safeq.backends.specs import ComputeDtypes
+from safeq.ops import custom_ops
+from safeq.ops.backward import (
+    Wanted,
+    bias_gradient,
+    gradients,
+    gradients_in_torch,
+    output_in_torch,
+    project,
+)
+from safeq.ops.checks import FLOATS, dtypes_of, refuse, refuse_compute_dtype
+from safeq.ops.planning import run_matmul
+from safeq.options import Matmul
 from safeq.private import torch as private
 from safeq.weights import QuantizedWeight
 
-PLAIN = (Tensor, torch.nn.Parameter)
-
 
 class _SaveAndAllocate(torch.autograd.Function):
-    """Leaves the product to its caller, so that a checkpoint's recomputation can stop before it."""
+    """Leaves the matmul to its caller, so that a checkpoint's recomputation can stop before it."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, bias: Tensor | None, A: Tensor | None, B: Tensor | None,
-        rest: tuple[QuantizedWeight, Adapter | None, Tensor | None, Math, torch.dtype, bool],
+        rest: tuple[
+            QuantizedWeight, Adapter | None, Tensor | None, ComputeDtypes, torch.dtype, bool
+        ],
     ) -> Tensor:  # fmt: skip
-        weight, adapter, xa, math, dtype, ctx.in_int8 = rest
+        weight, adapter, xa, dtypes, dtype, ctx.in_int8 = rest
         _, _, wants_a, wants_b, _ = ctx.needs_input_grad
         drawn = adapter.mask.drawn if adapter and adapter.mask else None
         ctx.save_for_backward(
@@ -38,19 +46,20 @@ class _SaveAndAllocate(torch.autograd.Function):
         # No offloading or sharding takes the tables away.
         ctx.weight = weight.format, weight.tables
         ctx.adapter = adapter and (adapter.scaling, adapter.dropout)
-        ctx.call = x.shape, x.dtype, math
+        ctx.call = x.shape, x.dtype, dtypes
         return x.new_empty(*x.shape[:-1], weight.format.out_features, dtype=dtype)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, A, B, drawn, xa, data, scales = ctx.saved_tensors
-        (form, tables), (x_shape, x_dtype, math) = ctx.weight, ctx.call
+        (form, tables), (x_shape, x_dtype, dtypes) = ctx.weight, ctx.call
         wants_x, wants_bias, wants_a, wants_b, _ = ctx.needs_input_grad
         weight = QuantizedWeight.trusted(form, data, scales, tables)
         adapter = ctx.adapter and Adapter.saved(A, B, drawn, *ctx.adapter)
-        operands = dy, x, x_shape, x_dtype, weight, adapter, math, Wanted(wants_x, wants_a, wants_b)
+        wanted = Wanted(wants_x, wants_a, wants_b)
+        operands = dy, x, x_shape, x_dtype, weight, adapter, dtypes, wanted
         if torch.is_grad_enabled() or private.is_batched_gradient(dy):
-            dx, dA, dB = plain.gradients(*operands)
+            dx, dA, dB = gradients_in_torch(*operands)
         else:
             dx, dA, dB = gradients(*operands, xa=xa, in_int8=ctx.in_int8)
         return dx, bias_gradient(dy) if wants_bias else None, dA, dB, None
@@ -93,7 +102,7 @@ def linear(
 ) -> Tensor:
     """`x @ W.T + bias` plus the adapter's term, under peft's dtype and autocast rules.
 
-    An adapter may have a magnitude only where `norms.is_plain_step` says so.
+    An adapter may have a magnitude only where `dora.fuses_dora_scale` says so.
     """
     # The checks are spelled out, since each Python call here costs a short batch a few percent.
     form, device, shape, x_dtype = weight.format, weight.data.device, x.shape, x.dtype
@@ -102,9 +111,10 @@ def linear(
         raise refuse("the input", x, f"[..., {k}]", device)
     if compute_dtype is not None and compute_dtype not in FLOATS:
         raise refuse_compute_dtype(compute_dtype)
-    needs_grad, unwrapped = x.requires_grad, type(x) in PLAIN
+    needs_grad = x.requires_grad
 
     A = B = factor_dtype = None
+    epilogue: Epilogue | None = None
     if adapter is not None:
         A, B, a_shape = adapter.A, adapter.B, adapter.A.shape
         fits = len(a_shape) == 2 and a_shape[1] == k and a_shape[0]
@@ -119,32 +129,32 @@ def linear(
             A, B = adapter.A, adapter.B
         factor_dtype = A.dtype
         needs_grad = needs_grad or A.requires_grad or B.requires_grad
-        unwrapped = unwrapped and type(A) in PLAIN and type(B) in PLAIN
+        epilogue = None if adapter.magnitude is None else "dora_scale"
     if bias is not None:
         if bias.shape != (n,) or bias.dtype not in FLOATS or bias.device != device:
             raise refuse("the bias", bias, f"[{n}]", device)
-        needs_grad, unwrapped = needs_grad or bias.requires_grad, unwrapped and type(bias) in PLAIN
+        needs_grad = needs_grad or bias.requires_grad
 
     device_type = "cuda" if x.is_cuda else device.type  # the former is quicker to ask
-    math, dtype = dtypes_of(x_dtype, compute_dtype, factor_dtype, device_type)
-    dtype, compiling = out_dtype or dtype, torch.compiler.is_compiling()
-    if not compiling and (private.transforms_active() or private.forward_ad_level() >= 0):
-        return plain.output(x, weight, bias, adapter, math).to(dtype)
-    # Whatever watches operators would not see a kernel fill the output.
-    if compiling or private.dispatch_modes() or private.jit_tracing() or not unwrapped:
-        return registered.linear(
-            x, bias, dtype, *registered.flatten(weight, adapter, math, matmul=matmul)
+    dtypes, dtype = dtypes_of(x_dtype, compute_dtype, factor_dtype, device_type)
+    dtype, traced = out_dtype or dtype, tracer(x, A, B, bias)
+    if traced == "transform":
+        return output_in_torch(x, weight, bias, adapter, dtypes).to(dtype)
+    if traced:
+        return custom_ops.linear(
+            x, bias, dtype, *custom_ops.flatten(weight, adapter, dtypes, matmul=matmul)
         )
     xa = None
     if needs_grad and torch.is_grad_enabled():
         # Under a mask it takes a kernel of its own anyway, which the backward pass is then spared.
         if adapter is not None and adapter.mask and x.numel():
-            xa = project(x, True, ready_adapter(adapter), math, None)
+            xa = project(x, True, ready_adapter(adapter), dtypes, None)
         y = _save_and_allocate(
-            x, bias, A, B, (weight, adapter, xa, math, dtype, matmul is not None)
+            x, bias, A, B, (weight, adapter, xa, dtypes, dtype, matmul is not None)
         )
     else:
         y = torch.empty(*shape[:-1], n, dtype=dtype, device=device)
     if y.numel():
-        multiply(y, x, weight, bias, adapter, xa, None, math, False, matmul == "int8")
+        launch = Launch(x, (Segment(y, weight, bias, adapter, xa),), None, epilogue)
+        run_matmul(launch, dtypes, False, matmul == "int8")
     return y

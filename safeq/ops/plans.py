@@ -1,73 +1,81 @@
-"""The ways to compute a product, each a short sequence of kernels that are already chosen.
+"""The ways to compute a matmul, each a short sequence of kernels that are already chosen.
 
-The base product's kernel depends on shape and format alone, so B = 0 changes no bit.
+The base matmul's kernel depends on shape and format alone, so B = 0 changes no bit.
 """
 
+import weakref
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from safeq.adapter import Adapter
-from safeq.backends.dispatch import Kernel
-from safeq.backends.interface import Dequantize, Expand, Fold, Multiply, Project
-from safeq.backends.profile import DeviceProfile
-from safeq.groups import Groups
-from safeq.weights import QuantizedWeight
+from safeq.backends import cpu
+from safeq.backends.adapter import Adapter
+from safeq.backends.device import DeviceProfile, capturing
+from safeq.backends.dispatch import Kernel, Kernels
+from safeq.backends.launch import Groups, Launch, Segment, ready
+from safeq.backends.specs.weight import WeightSpec, expert_by_expert
+from safeq.errors import BackendError
+from safeq.ops.checks import require_magnitude
+from safeq.weights import QuantizedWeight, row_range
+
+_ADAPTERS = 4  # whose DoRA scales are cached for each weight; the oldest leave first
+
+
+# By the identity of a weight's scales, for as long as they live.
+_cached_scales: dict[int, dict[Hashable, Tensor]] = {}
 
 
 class Plan(Protocol):
-    def run(
-        self, out: Tensor, x: Tensor, weight: QuantizedWeight, bias: Tensor | None,
-        adapter: Adapter | None, xa: Tensor | None, groups: Groups | None,
-    ) -> None:  # fmt: skip
-        """As `Multiply`, with x in any dtype, and under the adapter's mask."""
+    def run(self, launch: Launch) -> None:
+        """As a matmul kernel does, with x in any dtype, and under the adapter's mask."""
 
     def describe(self) -> str:
-        """In a few words, for the report."""
+        """Whose kernels run, for the report."""
 
 
 @dataclass(frozen=True, slots=True)
 class Fused:
     """One kernel multiplies straight from the packed bytes."""
 
-    multiply: Kernel[Multiply]
+    matmul: Kernel
     input_dtype: torch.dtype
-    project: Kernel[Project] | None = None  # for x A^T under a mask
-    # Going back, the mask falls on the adapter's term after its product, so that cannot be fused.
-    add_term: Kernel[Expand] | None = None
+    project: Kernel | None = None  # for x A^T under a mask
+    # Going back, the mask falls on the adapter's term after its matmul, so that cannot be fused.
+    add_term: Kernel | None = None
 
-    def run(
-        self, out: Tensor, x: Tensor, weight: QuantizedWeight, bias: Tensor | None,
-        adapter: Adapter | None, xa: Tensor | None, groups: Groups | None,
-    ) -> None:  # fmt: skip
-        inputs = x if x.dtype == self.input_dtype else x.detach().to(self.input_dtype)
+    def run(self, launch: Launch) -> None:
+        x, [(out, _, _, adapter, xa)], groups, _ = launch
+        if x.dtype != self.input_dtype:
+            launch = Launch(x.detach().to(self.input_dtype), launch.segments, groups)
         if self.project and adapter:
-            xa = self.project.launch(x, adapter, groups)
+            xa = self.project.run(x, adapter, groups)
+            launch = launch.with_segment(xa=xa)
         if self.add_term and adapter and xa is not None:
-            self.multiply.launch(out, inputs, weight, bias, None, None, groups)
-            self.add_term.launch(out, xa, adapter, groups)
+            self.matmul.run(launch.with_segment(adapter=None, xa=None))
+            self.add_term.run(out, xa, adapter, groups)
         else:
-            self.multiply.launch(out, inputs, weight, bias, adapter, xa, groups)
+            self.matmul.run(launch)
 
     def describe(self) -> str:
-        backend = self.multiply.backend
-        return backend if backend == "torch" else f"{backend} fused"
+        return self.matmul.describe()
 
 
 class InInt8(Fused):
-    """Its kernel is "multiply_int8"."""
+    """Its kernel is "matmul_int8"."""
 
     __slots__ = ()
 
     def describe(self) -> str:
-        return f"{self.multiply.backend} in int8"
+        return f"{self.matmul.describe()} in int8"
 
 
 @dataclass(frozen=True, slots=True)
-class DenseProduct:
-    """torch's product with a dense copy of the weight."""
+class DenseMatmul:
+    """torch's matmul with a dense copy of the weight."""
 
     profile: DeviceProfile
     dtype: torch.dtype
@@ -82,7 +90,7 @@ class DenseProduct:
             start = target if start is out else start.detach().to(out.dtype)
         options: dict[str, Any] = {"out": target}
         if out.dtype != x.dtype:
-            if not self.profile.widens_products:
+            if not self.profile.widens_matmuls:
                 result = torch.mm(x, dense, out=x.new_empty(target.shape))  # `out` stops autocast
                 torch.add(result, 0 if start is None else start, out=target)
                 return
@@ -93,72 +101,213 @@ class DenseProduct:
         else:
             torch.addmm(start, x, dense, **options)
 
-    def describe(self) -> str:
-        return "cuBLAS" if self.profile.kind == "nvidia" else "torch"
-
 
 @dataclass(frozen=True, slots=True)
 class Folded:
-    """The adapter is added to the weight as that is dequantized, and one dense product follows."""
+    """The adapter is added to the weight as that is dequantized, and one dense matmul follows."""
 
-    fold: Kernel[Fold]
-    product: DenseProduct
+    fold: Kernel
+    matmul: DenseMatmul
 
-    def run(
-        self, out: Tensor, x: Tensor, weight: QuantizedWeight, bias: Tensor | None,
-        adapter: Adapter | None, xa: Tensor | None, groups: Groups | None,
-    ) -> None:  # fmt: skip
+    def run(self, launch: Launch) -> None:
+        x, [(out, weight, bias, adapter, _)], _, _ = launch
         assert adapter is not None
-        self.product.run(out, x, self.fold.launch(weight, adapter), bias)
+        self.matmul.run(out, x, self.fold.run(weight, adapter), bias)
 
     def describe(self) -> str:
-        return f"{self.fold.backend} fold + {self.product.describe()}"
+        return f"{self.fold.describe()} dequantizes and torch multiplies"
 
 
 @dataclass(frozen=True, slots=True)
 class Dequantized:
-    """A dense product, and beside it the adapter's own kernels."""
+    """A dense matmul, and beside it the adapter's own kernels."""
 
-    dequantize: Kernel[Dequantize]
-    product: DenseProduct
-    project: Kernel[Project] | None = None
-    add_term: Kernel[Expand] | None = None
-    write_term: Kernel[Expand] | None = None
+    dequantize: Kernel
+    matmul: DenseMatmul
+    project: Kernel | None = None
+    add_term: Kernel | None = None
+    write_term: Kernel | None = None
 
-    def run(
-        self, out: Tensor, x: Tensor, weight: QuantizedWeight, bias: Tensor | None,
-        adapter: Adapter | None, xa: Tensor | None, groups: Groups | None,
-    ) -> None:  # fmt: skip
+    def run(self, launch: Launch) -> None:
+        x, [(out, weight, bias, adapter, xa)], _, _ = launch
         if self.project and adapter:
-            xa = self.project.launch(x, adapter, None)
+            xa = self.project.run(x, adapter, None)
         if not (adapter and self.add_term and self.write_term) or xa is None:
-            self.product.run(out, x, self.dequantize.launch(weight), bias)
+            self.matmul.run(out, x, self.dequantize.run(weight), bias)
         # Writing the term first saves a pass over an output too large for the cache. Otherwise it
         # goes last: with a bias or few tiles, cuBLAS rounds differently when it accumulates.
-        elif bias is None and 2 * out.nbytes > self.product.profile.l2_bytes:
-            self.write_term.launch(out, xa, adapter, None)
-            self.product.run(out, x, self.dequantize.launch(weight), out)
+        elif bias is None and 2 * out.nbytes > self.matmul.profile.l2_bytes:
+            self.write_term.run(out, xa, adapter, None)
+            self.matmul.run(out, x, self.dequantize.run(weight), out)
         else:
-            self.product.run(out, x, self.dequantize.launch(weight), bias)
-            self.add_term.launch(out, xa, adapter, None)
+            self.matmul.run(out, x, self.dequantize.run(weight), bias)
+            self.add_term.run(out, xa, adapter, None)
 
     def describe(self) -> str:
-        return f"{self.dequantize.backend} dequantize + {self.product.describe()}"
+        return f"{self.dequantize.describe()} dequantizes and torch multiplies"
 
 
 @dataclass(frozen=True, slots=True)
 class Widened:
-    """For a 16-bit result of another dtype than the product's, which no kernel writes."""
+    """For a 16-bit result of another dtype than the matmul's, which no kernel writes."""
 
     in_float32: Plan
 
-    def run(
-        self, out: Tensor, x: Tensor, weight: QuantizedWeight, bias: Tensor | None,
-        adapter: Adapter | None, xa: Tensor | None, groups: Groups | None,
-    ) -> None:  # fmt: skip
+    def run(self, launch: Launch) -> None:
+        out = launch.segments[0].out
         wide = torch.empty_like(out, dtype=torch.float32)
-        self.in_float32.run(wide, x, weight, bias, adapter, xa, groups)
+        self.in_float32.run(launch.with_segment(out=wide))
         out.data.copy_(wide)
 
     def describe(self) -> str:
         return self.in_float32.describe()
+
+
+# DoRA
+
+
+@dataclass(frozen=True, slots=True)
+class DoraScale:
+    """DoRA's scale for each output: its magnitude over the norm of its row of W + scaling B A.
+
+    A CPU caches it, since it would cost as much as the matmuls of several tokens. Version counters
+    miss edits through `.data`, and some optimizers' steps. So the key is a hash of the memory that
+    the scale was computed from, which each call reads again. A GPU cannot tell the host such a hash
+    without waiting, and caches nothing.
+    """
+
+    norms: Kernel
+    fingerprint: Callable[..., bytes] | None  # on a CPU
+    identity: int  # equal for plans that compute the same bits
+
+    @staticmethod
+    def build(spec: WeightSpec, kernels: Kernels) -> "DoraScale":
+        norms = kernels(spec)
+        return DoraScale(norms, cpu.fingerprint() if norms.backend == "cpu" else None, hash(spec))
+
+    def of(self, weight: QuantizedWeight, adapter: Adapter) -> Tensor:
+        """The scale, or without a magnitude the norms, for operands that are ready for kernels."""
+        fingerprint = self.fingerprint
+        if fingerprint is None:
+            return self._compute(weight, adapter)
+        data, scales, tables = weight.data, weight.scales, weight.tables
+        A, B, magnitude = adapter.A, adapter.B, adapter.magnitude
+        contents = fingerprint(
+            A.data_ptr(), A.nbytes, B.data_ptr(), B.nbytes, scales.data_ptr(), scales.nbytes,
+            *((0, 0) if tables is None else (tables.data_ptr(), tables.nbytes)),
+            *((0, 0) if magnitude is None else (magnitude.data_ptr(), magnitude.nbytes)),
+            data.data_ptr(), data.nbytes,  # last, so that the matmul finds them in the cache
+        )  # fmt: skip
+        dtype = None if magnitude is None else magnitude.dtype
+        key = contents, self.identity, adapter.scaling, dtype
+        if (cached := _cached_scales.get(id(scales))) is None:
+            cached = {}
+            weakref.finalize(scales, _cached_scales.pop, id(scales), None)
+        if (found := cached.get(key)) is None:
+            with torch.inference_mode(False):  # a later call may save it for its backward pass
+                found = self._compute(weight, adapter)
+            _cached_scales[id(scales)] = dict([*cached.items(), (key, found)][-_ADAPTERS:])
+        return found
+
+    def _compute(self, weight: QuantizedWeight, adapter: Adapter) -> Tensor:
+        norms = self.norms.run(weight, adapter)
+        return norms if adapter.magnitude is None else adapter.magnitude.detach() / norms
+
+
+@dataclass(frozen=True, slots=True)
+class Scaled:
+    """The "dora_scale" epilogue, which no matmul kernel has, as a kernel of its own."""
+
+    dora_scale: DoraScale
+    in_float32: Plan
+    scale: Kernel
+
+    def run(self, launch: Launch) -> None:
+        x, [(out, weight, bias, adapter, _)], _, _ = launch
+        assert adapter is not None
+        require_magnitude(adapter, weight.format.out_features, out.device)
+        dora_scale = self.dora_scale.of(weight, adapter)
+        z = torch.empty_like(out, dtype=torch.float32)
+        self.in_float32.run(Launch(x, (Segment(z, weight, None, adapter),)))
+        self.scale.run(out, z, dora_scale, bias)
+
+    def describe(self) -> str:
+        return self.in_float32.describe()
+
+
+# Stacks of experts that no fused kernel takes
+
+
+def _refuse_capture(device: torch.device) -> None:
+    """Before CUDA does: a capture that it refuses leaves its memory behind."""
+    if capturing(device):
+        raise BackendError("at this size the experts' routing passes through the host")
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertByExpert:
+    """An ordinary matmul for each expert that has rows. It waits for the device."""
+
+    matmul_one: Callable[[Launch], None]
+
+    def run(self, launch: Launch) -> None:
+        _refuse_capture(launch.x.device)
+        expert_by_expert(self.matmul_one, launch)
+
+    def describe(self) -> str:
+        return "one expert at a time"
+
+
+@dataclass(frozen=True, slots=True)
+class DequantizedExperts:
+    """Some experts at a time are dequantized for torch's grouped matmul."""
+
+    dequantize: Callable[[QuantizedWeight, torch.dtype], Tensor]
+    experts_at_once: int
+    dtype: torch.dtype
+    transposed: bool
+    waits: bool  # whether torch's grouped matmul reads the routing on the host here
+    gather: Kernel
+    scatter: Kernel
+    project: Kernel | None
+    term: Kernel | None  # it accumulates if there is a bias
+
+    def run(self, launch: Launch) -> None:
+        x, [segment], groups, _ = launch
+        out, weight = segment.out, segment.weight
+        assert groups is not None and groups.offsets is not None
+        if self.waits:
+            _refuse_capture(x.device)
+        self._start(x, segment, groups)
+        height, offsets = weight.format.out_features // groups.size, groups.offsets
+        # Only the device knows how many of these rows are in use. torch asks for one to spare.
+        rows = x.new_empty(len(out) + 1, x.shape[1], dtype=self.dtype)
+        for first in range(0, groups.size, self.experts_at_once):
+            stop = min(first + self.experts_at_once, groups.size)
+            ends = offsets[first + 1 : stop + 1] - offsets[first]
+            if self.waits and int(ends[-1]) == 0:
+                continue
+            self.gather.run(rows, x, groups, first, stop)
+            dense = self.dequantize(row_range(weight, first * height, stop * height), self.dtype)
+            dense = dense.view(stop - first, height, -1)
+            products = F.grouped_mm(rows, dense if self.transposed else dense.mT, offs=ends)
+            self.scatter.run(out, products, groups, first, stop)
+            del dense, products
+
+    def _start(self, x: Tensor, segment: Segment, groups: Groups) -> None:
+        """Writes all but the base matmul."""
+        out, _, bias, adapter, xa = segment
+        if bias is not None:
+            places = groups.experts.clamp(-1, groups.size) + 1
+            padded = F.pad(bias.detach().to(out.dtype), (0, 0, 1, 1))  # zeros, for no expert
+            torch.index_select(padded, 0, places, out=out.data)
+        if adapter and self.term:
+            adapter = adapter._replace(B=ready(adapter.B))
+            xa = self.project.run(x, adapter, groups) if self.project else xa
+            assert xa is not None
+            self.term.run(out, xa, adapter, groups)
+        elif bias is None:
+            out.data.zero_()
+
+    def describe(self) -> str:
+        return f"{self.experts_at_once} experts at a time are dequantized and torch multiplies"

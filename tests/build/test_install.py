@@ -186,10 +186,10 @@ def test_a_zip_archive_has_them_in_an_editable_install_too(project):
 import importlib.util, site, sys
 site.addsitedir({str(site)!r})
 sys.modules["safeq"] = importlib.util.module_from_spec(importlib.util.find_spec("safeq"))
-print(importlib.util.find_spec("safeq.triton_kernels.multiply").origin)
+print(importlib.util.find_spec("safeq.triton_kernels.matmul").origin)
 """
     found = project.run("-S", "-c", program).stdout.strip()
-    assert Path(found).resolve() == project.root / "triton_kernels" / "multiply.py", found
+    assert Path(found).resolve() == project.root / "triton_kernels" / "matmul.py", found
 
 
 def test_the_sdist_builds_the_same_wheel(project):

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from safeq import info
 from safeq.backends import cuda, dispatcher
+from safeq.cli import info
 from tests.kernels.cards import profile
 
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from safeq.backends.cuda.tiles import TILINGS
+from safeq.backends.cuda.tuning import TILINGS
 
 pytestmark = pytest.mark.slow
 extension = pytest.importorskip("safeq._C", reason="the CUDA kernels are not built")
@@ -15,7 +15,7 @@ CHECKED_RELEASE = 13000  # CI's. Each release of the compiler allocates register
 # For a thread. Only tiles of 128 tokens spill.
 SPILLED_BYTES = {80: 0, 86: 0, 89: 0, 90: 32, 100: 128, 120: 96}
 MOST_SPILLED_BYTES = 256  # with any other release or architecture
-REGISTERS_IN_PROCESSOR = 65536
+REGISTERS_IN_SM = 65536
 
 
 @pytest.fixture(scope="module")
@@ -44,10 +44,10 @@ def test_spills_stay_within_each_architectures_bound(kernels):
         assert stack <= bounds.get(architecture, MOST_SPILLED_BYTES), (architecture, name)
 
 
-def test_a_processor_holds_as_many_tiled_blocks_as_the_tuning_expects(kernels):
+def test_an_sm_holds_as_many_tiled_blocks_as_the_tuning_expects(kernels):
     for tiling in TILINGS:
         tile = tiling.tile
         instance = re.compile(rf"tiled_kernel.*Lb[01]ELi{tile.tokens}ELi{tile.warps}E")
         most = max(registers for _, name, registers, _ in kernels if instance.search(name))
         allotted = -(-most // 8) * 8  # a thread's registers come in eights
-        assert tiling.resident * 32 * tile.warps * allotted <= REGISTERS_IN_PROCESSOR, tile
+        assert tiling.resident * 32 * tile.warps * allotted <= REGISTERS_IN_SM, tile

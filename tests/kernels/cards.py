@@ -4,18 +4,18 @@ from types import SimpleNamespace
 
 import torch
 
-from safeq.backends.profile import gpu_profile
+from safeq.backends.device import gpu_profile
 from tests.virtual_gpu.cards import NVIDIA
 
 CARDS = [*NVIDIA, "ROCm"]
 
 
 def properties(card):
-    capability, processors, shared, l2, clock, bus, _ = NVIDIA[card]
+    capability, sm_count, shared, l2, clock, bus, _ = NVIDIA[card]
     return SimpleNamespace(
         major=capability // 10,
         minor=capability % 10,
-        multi_processor_count=processors,
+        multi_processor_count=sm_count,
         shared_memory_per_block_optin=shared << 10,
         L2_cache_size=l2 << 20,
         memory_clock_rate=1000 * clock,

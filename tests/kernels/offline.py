@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from safeq.backends import triton as backend
-from safeq.backends.samples import Samples
+from safeq.backends.oracle import Samples
 from safeq.backends.triton.compiled import Compiled
 from tests.kernels.cards import profile
 from tests.kernels.workloads import chosen_variants, plan_layers_in_int8
@@ -52,17 +52,17 @@ def main():
     binaries, most_spilled = compile_only(card.capability), 0 if in_int8 else MOST_SPILLED_BYTES
     if in_int8:
         chosen = chosen_variants(card, "triton", [(plan_layers_in_int8, None)])
-        chosen = [(spec, variant) for spec, variant in chosen if spec.kernel == "multiply_int8"]
+        chosen = [(spec, variant) for spec, variant in chosen if spec.kernel == "matmul_int8"]
     else:
         chosen = chosen_variants(card, "triton")
     for spec, variant in chosen:
         known = len(binaries)
-        backend.bind(spec, variant)(**Samples(card.device).operands(spec))
+        backend.bind(spec, variant)(*Samples(card.device).operands(spec))
         for binary in list(binaries.values())[known:]:
             spilled, shared = spilled_bytes(binary), binary.metadata.shared
             if spilled > most_spilled or shared > card.shared_bytes:
                 faults.append(f"{binary.name}: {spilled=}, {shared=}, {variant}, {spec}")
-            if binary.name == "int8_product_kernel" and not INT8_MMA.search(binary.asm["ptx"]):
+            if binary.name == "matmul_int8_kernel" and not INT8_MMA.search(binary.asm["ptx"]):
                 faults.append(f"no int8 tensor-core instruction: {variant}, {spec}")
     print(*sorted({binary.name for binary in binaries.values()}))
     sys.exit("\n".join(faults) or None)

@@ -3,7 +3,7 @@
 import torch
 
 from safeq import QuantizedWeight, ops
-from safeq.adapter import Adapter
+from safeq.backends.adapter import Adapter
 from tests.builders import exact_weight, lora_model, relative_error
 
 SCALING = 2.0

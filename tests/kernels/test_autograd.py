@@ -11,10 +11,11 @@ from torch.utils.checkpoint import (
 )
 
 import safeq
-from safeq import backends, dropout
-from safeq.adapter import Adapter
-from safeq.backends.specs import Math
-from safeq.ops import registered
+from safeq import backends
+from safeq.backends import dropout
+from safeq.backends.adapter import Adapter
+from safeq.backends.specs import ComputeDtypes
+from safeq.ops import custom_ops
 from tests.builders import lora_model, relative_error
 from tests.kernels.oracle import MANY, SCALING, Case
 
@@ -168,18 +169,18 @@ def test_the_registered_operators_pass_opcheck(device, kind, probability):
     case = Case(kind, device, dtype=torch.float32, bias=True)
     x, bias = case.input(2, 5), case.bias.detach().requires_grad_()
     drawn = dropout.draw(x, probability, "hashed") if probability else None
-    adapter, math = (
+    adapter, dtypes = (
         Adapter.saved(case.A, case.B, drawn, SCALING, probability),
-        Math.uniform(x.dtype),
+        ComputeDtypes.uniform(x.dtype),
     )
-    shared = registered.flatten(case.weight, adapter, math)
-    forward = torch.library.opcheck(registered.linear, (x, bias, torch.float32, *shared))
-    shared = registered.flatten(
-        case.weight, adapter._replace(A=case.A.detach(), B=case.B.detach()), math
+    shared = custom_ops.flatten(case.weight, adapter, dtypes)
+    forward = torch.library.opcheck(custom_ops.linear, (x, bias, torch.float32, *shared))
+    shared = custom_ops.flatten(
+        case.weight, adapter._replace(A=case.A.detach(), B=case.B.detach()), dtypes
     )
     dy = torch.randn(2, 5, 128, device=device)
     backward = torch.library.opcheck(
-        registered.linear_backward,
+        custom_ops.linear_backward,
         (dy, x.detach(), x.shape, torch.float32, [True, False, True], *shared),
     )
     assert {*forward.values(), *backward.values()} == {"SUCCESS"}

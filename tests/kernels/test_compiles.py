@@ -30,13 +30,13 @@ def compiled_kernels(*arguments):
 
 @pytest.mark.parametrize("card", WITH_OWN_KERNELS)
 def test_the_chosen_triton_kernels_compile_and_fit(card):
-    kernels = "combine dequantize expand move multiply norms outer project sum_splits"
+    kernels = "combine dequantize expand matmul move norms outer project sum_splits"
     assert compiled_kernels(card) == kernels
 
 
 @pytest.mark.parametrize("card", ["A100", "RTX 4090", "H100"])
-def test_the_int8_product_compiles_to_int8_tensor_cores_without_spills(card):
-    assert compiled_kernels(card, "int8") == "int8_product rotate_rows rotate_weight"
+def test_the_int8_matmul_compiles_to_int8_tensor_cores_without_spills(card):
+    assert compiled_kernels(card, "int8") == "matmul_int8 rotate_rows rotate_weight"
 
 
 @pytest.mark.parametrize("card", WITH_OWN_KERNELS)

@@ -11,12 +11,15 @@ import torch
 from safeq import backends
 from safeq.backends import cpu, dispatcher, oracle, self_test
 from safeq.backends.native import Variant
-from safeq.backends.samples import Samples
-from safeq.backends.specs import Grouping, Math, RowsSpec, WeightSpec
+from safeq.backends.oracle import Samples
+from safeq.backends.specs import ComputeDtypes, Grouping
+from safeq.backends.specs.dora import ScaleSpec
+from safeq.backends.specs.multi_lora import MultiLoraSpec
+from safeq.backends.specs.weight import WeightSpec
 from tests.builders import relative_error
 from tests.kernels.oracle import Case
 from tests.kernels.test_groups import ROUTINGS, Stack
-from tests.kernels.test_tiles import BF16, FORMATS, FP16, FP32, product
+from tests.kernels.test_tiles import BF16, FORMATS, FP16, FP32, matmul_spec
 
 CPU = torch.device("cpu")
 
@@ -27,7 +30,7 @@ def instruction_set(request, cpu_kernels, fresh_dispatcher, monkeypatch):
     name, own, extension = request.param, cpu.instruction_set(), cpu._extension()
     if name not in extension.instruction_sets():
         pytest.skip(f"the processor has no {name}")
-    profile = dispatcher.profile(CPU)._replace(multiplies_16_bits=name != "AVX2")
+    profile = dispatcher.profile(CPU)._replace(fast_16_bit_matmul=name != "AVX2")
     monkeypatch.setattr(dispatcher, "profile", lambda device: profile)
     monkeypatch.setattr(cpu, "instruction_set", lambda: name)
     extension.select(name)
@@ -47,9 +50,15 @@ def launcher(spec):
 
 
 def result(spec):
-    operands = Samples(CPU).operands(spec)
-    launcher(spec)(**operands)
-    return operands["out"]
+    parts = self_test.results(launcher(spec), Samples(CPU).operands(spec))
+    return torch.cat([part.flatten() for part in parts])
+
+
+def spec_on_rows(kernel, *fields):
+    profile = dispatcher.profile(CPU)
+    if kernel == "multi_lora":
+        return MultiLoraSpec(profile, *fields)
+    return ScaleSpec(kernel, profile, *fields)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -58,7 +67,7 @@ def result(spec):
 def test_every_tile(instruction_set, form, dtype, transposed):
     """Rows longer than a chunk, with blocks that straddle them, and a last panel of one row."""
     for rows, rank in zip([*range(1, 14), 18, 19], itertools.cycle([0, 5, 33, 70]), strict=False):
-        spec = product(CPU, form, (65, 2112), dtype, rows, rank, dtype, transposed)
+        spec = matmul_spec(CPU, form, (65, 2112), dtype, rows, rank, dtype, transposed)
         spec = spec._replace(given_xa=transposed or rank == 33)
         assert self_test.disagreement(spec, launcher(spec)) is None, rows
 
@@ -70,7 +79,7 @@ def test_several_batches_are_right_on_any_number_of_threads(
     instruction_set, threads, dtype, groups, transposed
 ):
     """With groups: an empty expert, a busy one that is cut in parts, and rows of no expert."""
-    spec = product(CPU, "nested", (37, 192), dtype, 1203, 5, FP32, transposed)
+    spec = matmul_spec(CPU, "nested", (37, 192), dtype, 1203, 5, FP32, transposed)
     spec = spec._replace(groups=groups, bias_dtype=FP16)
     threads(1)
     assert self_test.disagreement(spec, launcher(spec)) is None
@@ -83,20 +92,20 @@ def test_several_batches_are_right_on_any_number_of_threads(
 @pytest.mark.parametrize("form", FORMATS)
 def test_dequantize_is_exact(instruction_set, form, dtype):
     weight = FORMATS[form]._replace(out_features=33, in_features=160)
-    spec = WeightSpec("dequantize", dispatcher.profile(CPU), weight, Math.uniform(dtype))
+    spec = WeightSpec("dequantize", dispatcher.profile(CPU), weight, ComputeDtypes.uniform(dtype))
     assert self_test.disagreement(spec, launcher(spec)) is None
 
 
 def test_bfloat16_results_round_as_torch_does(instruction_set):
-    spec = product(CPU, "int8", (8, 64), BF16, 1, 0, BF16)
-    operands = Samples(CPU).operands(spec)
+    spec = matmul_spec(CPU, "int8", (8, 64), BF16, 1, 0, BF16)
+    [launch] = Samples(CPU).operands(spec)
     ties, edges = [1 + 2**-8, 1 + 3 * 2**-8, -1 - 2**-8], [3.4e38, -torch.inf, 0]
     odd_nans = torch.tensor([0x7F800001, -1], dtype=torch.int32).view(FP32)
-    operands["x"].zero_()
-    operands["bias"] = torch.cat([torch.tensor(ties + edges), odd_nans])
-    launcher(spec)(**operands)
-    want = operands["bias"].to(BF16)
-    torch.testing.assert_close(operands["out"][0], want, rtol=0, atol=0, equal_nan=True)
+    launch.x.zero_()
+    bias = torch.cat([torch.tensor(ties + edges), odd_nans])
+    launcher(spec)(launch.with_segment(bias=bias))
+    out, want = launch.segments[0].out, bias.to(BF16)
+    torch.testing.assert_close(out[0], want, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("rows", [3, 1100])
@@ -106,10 +115,10 @@ def test_a_layer_is_as_accurate_as_stock(instruction_set, kind, dtype, rows):
     case = Case(kind, CPU, shape=(64, 128), dtype=dtype, bias=True)
     with backends.record() as launched:
         case.assert_accurate(case.input(rows))
-    products = [entry for entry in launched if entry[0] in ("multiply", "dequantize")]
+    products = [entry for entry in launched if entry[0] in ("matmul", "dequantize")]
     assert {backend for _, backend in products} == {"cpu"}
     if instruction_set == "AVX2":  # both passes, at any length
-        assert products == [("multiply", "cpu")] * 2
+        assert products == [("matmul", "cpu")] * 2
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -117,15 +126,15 @@ def test_a_layer_is_as_accurate_as_stock(instruction_set, kind, dtype, rows):
 def test_every_routing(instruction_set, routing, transposed):
     with backends.record() as launched:
         Stack(CPU, dtype=BF16, transposed=transposed).assert_right(ROUTINGS[routing]())
-    assert [entry for entry in launched if entry[0] == "multiply"] == [("multiply", "cpu")] * 2
+    assert [entry for entry in launched if entry[0] == "matmul"] == [("matmul", "cpu")] * 2
 
 
 @pytest.mark.parametrize("instruction_set", ["AVX2"], indirect=True)
 def test_torch_takes_long_inputs_where_it_has_wider_instructions(instruction_set):
-    spec = product(CPU, "nested", (64, 64), FP32, 32, 0, FP32)
-    spec = spec._replace(profile=spec.profile._replace(multiplies_16_bits=True))
+    spec = matmul_spec(CPU, "nested", (64, 64), FP32, 32, 0, FP32)
+    spec = spec._replace(profile=spec.profile._replace(fast_16_bit_matmul=True))
     assert cpu.choose(spec) == Variant(xa_splits=0)
-    assert "torch's product is faster" in cpu.choose(spec._replace(rows=40))
+    assert "torch's matmul is faster" in cpu.choose(spec._replace(rows=40))
 
 
 def test_torchs_variable_caps_the_instruction_set(cpu_kernels):
@@ -144,34 +153,31 @@ def test_no_kernels_run_where_torch_uses_no_avx2(monkeypatch):
 @pytest.mark.parametrize("form", FORMATS)
 def test_norms(instruction_set, form, dtype):
     for rank, factor_dtype in (1, FP32), (16, dtype), (35, FP32):
-        spec = product(CPU, form, (65, 2112), dtype, 0, rank, None)
+        spec = matmul_spec(CPU, form, (65, 2112), dtype, 0, rank, None)
         spec = spec._replace(kernel="norms", factor_dtype=factor_dtype)
         operands = Samples(CPU).operands(spec)
-        error = relative_error(launcher(spec)(**operands), oracle.norms(spec, **operands))
+        error = relative_error(launcher(spec)(*operands), oracle.reference(spec, *operands))
         assert error < (3e-4 if dtype == BF16 else 2e-7)
 
 
-@pytest.mark.parametrize("kernel", ["scale", "scale_back", "mix"])
+@pytest.mark.parametrize("kernel", ["scale", "scale_back", "multi_lora"])
 def test_kernels_on_rows(instruction_set, kernel):
     for dtypes, width in zip(
         itertools.product([BF16, FP16, FP32], repeat=2), range(1, 99, 11), strict=True
     ):
-        spec = RowsSpec(kernel, dispatcher.profile(CPU), width, *dtypes)
+        spec = spec_on_rows(kernel, width, *dtypes)
         assert self_test.disagreement(spec, launcher(spec), (1, 2, 7, 70)) is None, spec
 
 
-@pytest.mark.parametrize("kernel", ["norms", "scale", "scale_back", "mix"])
-def test_threads_change_no_bit_of_dora_or_a_mixed_batch(instruction_set, threads, kernel):
-    spec = RowsSpec(kernel, dispatcher.profile(CPU), 1001, FP32, FP32, 100)
+@pytest.mark.parametrize("kernel", ["norms", "scale", "scale_back", "multi_lora"])
+def test_threads_change_no_bit_of_dora_or_multi_lora(instruction_set, threads, kernel):
+    spec = spec_on_rows(kernel, 1001, FP32, FP32, 100)
     if kernel == "norms":
-        spec = product(CPU, "nested", (301, 1024), BF16, 0, 9, None)._replace(kernel=kernel)
+        spec = matmul_spec(CPU, "nested", (301, 1024), BF16, 0, 9, None)._replace(kernel=kernel)
     found = []
     for count in (1, 3):
         threads(count)
-        operands = Samples(CPU).operands(spec)
-        returned = launcher(spec)(**operands)
-        parts = operands["out"] if returned is None else returned
-        found.append(torch.cat([part.flatten() for part in parts]))
+        found.append(result(spec))
     assert torch.equal(*found)
 
 

@@ -34,20 +34,20 @@ for (bits, nested), dtype in zip([(4, -1), (4, 8), (8, -1)] * 3, [0, 1, 2, 1, 2,
     form.dequantize(*weight, address(N * K * size), dtype, 0)
     for transposed, rows, grouped in itertools.product([False, True], [1, 7, 20], [False, True]):
         inputs, outputs = (N, K) if transposed else (K, N)
-        plan = _cpu.Product(form, transposed, *[dtype] * 4, RANK, 0, not transposed, 0, 0, 0, 1)
+        bound = _cpu.Matmul(form, transposed, *[dtype] * 4, RANK, 0, not transposed, 0, 0, 0, 1)
         if grouped:
             order, offsets = address(1, range(rows), "i"), address(1, [0, 0, rows], "i")
-            plan = plan.grouped(E, 1, address(rows, [1], "i"), order, offsets, 1, E * RANK, E)
+            bound = bound.grouped(E, 1, address(rows, [1], "i"), order, offsets, 1, E * RANK, E)
         sizes = rows * inputs, E * outputs, rows * outputs, E * RANK * K, E * N * RANK
         operands = [address(count * size) for count in sizes]
-        plan.multiply(rows, *weight, *operands, 1.0, address(4 * rows * RANK), 0, 0)
+        bound.matmul(rows, *weight, *operands, 1.0, address(4 * rows * RANK), 0, 0)
     adapter = address(RANK * K * size), address(N * RANK * size), dtype, RANK, 1.0
     _cpu.norms(form, *weight, dtype, dtype, adapter, address(4 * N))
     y, z, dz = ((address(6 * N * size), dtype) for _ in range(3))
     _cpu.scale(y, z, address(4 * N), (address(N * size), dtype), 6, N)
     _cpu.scale_back(dz, address(4 * N), y, z, address(4 * N), 6, N)
     adapter = address(RANK * 13 * size), *adapter[1:]
-    _cpu.mix(y, (address(6 * 13 * size), dtype), [adapter], [-1, 0], 3, 13, N)
+    _cpu.multi_lora(y, (address(6 * 13 * size), dtype), [adapter], [-1, 0], 3, 13, N)
     _cpu.fingerprint(address(77), 77, 0, 0)
 print("all ran")
 """

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from safeq import dropout
-from safeq.backends import dispatcher
+from safeq.backends import dispatcher, dropout
 from tests.builders import relative_error
 from tests.kernels.oracle import MANY, Case
 

@@ -11,7 +11,8 @@ import torch
 
 import safeq
 from safeq import backends, ops
-from safeq.backends import dispatch, dispatcher, torch_ops
+from safeq.backends import dispatch, dispatcher
+from safeq.backends.specs import bind_torch
 from safeq.errors import describe
 from tests.builders import relative_error
 from tests.kernels.cards import profile
@@ -36,7 +37,7 @@ class Planted:
         return variant
 
     def bind(self, spec, variant):
-        return self.tamper(torch_ops.bind(spec), spec)
+        return self.tamper(bind_torch(spec), spec)
 
 
 def wrong(launch, spec):
@@ -81,7 +82,7 @@ def assert_right(case):
     ],
     ids=["wrong", "does-not-compile", "fails-at-launch"],
 )
-def test_a_bad_kernel_is_set_aside_with_one_warning(plant, device, tamper, reason):
+def test_a_bad_kernel_is_disable_with_one_warning(plant, device, tamper, reason):
     plant(tamper)
     case, before = Case("nf4", device), backends.epoch()
     with warnings.catch_warnings(record=True) as caught, backends.record() as launched:
@@ -89,15 +90,15 @@ def test_a_bad_kernel_is_set_aside_with_one_warning(plant, device, tamper, reaso
         assert_right(case)
         assert_right(Case("nf4_nested", device))
     [warning] = [str(w.message) for w in caught if "safeq" in str(w.message)]
-    assert "cuda dequantize" in warning and reason in warning
+    assert "CUDA dequantize" in warning and reason in warning
     assert {backend for kernel, backend in launched if kernel == "dequantize"} == {"triton"}
-    assert reason in backends.set_aside()[0]
+    assert reason in backends.disabled()[0]
     assert backends.epoch() != before
 
 
 def test_torch_serves_when_both_are_bad(plant, device):
     plant(wrong, does_not_compile)
-    with pytest.warns(RuntimeWarning, match="set aside"), backends.record() as launched:
+    with pytest.warns(RuntimeWarning, match="disabled"), backends.record() as launched:
         assert_right(Case("nf4", device))
     assert {backend for _, backend in launched} == {"torch"}
 
@@ -106,7 +107,7 @@ def test_running_out_of_memory_passes_through(plant, device):
     plant(raising_on_real_sizes(torch.OutOfMemoryError("planted")))
     with pytest.raises(torch.OutOfMemoryError):
         assert_right(Case("nf4", device))
-    assert backends.set_aside() == []
+    assert backends.disabled() == []
 
 
 class Preempted(Exception):
@@ -164,10 +165,10 @@ def test_a_signal_handlers_exception_disables_no_kernel(
         assert_right(Case("nf4", device))
     with backends.record() as launched:
         assert_right(Case("nf4", device))
-    assert ("dequantize", "cuda") in launched and backends.set_aside() == []
+    assert ("dequantize", "cuda") in launched and backends.disabled() == []
 
 
-def test_a_fault_is_still_set_aside_while_the_program_handles_a_signal(plant, device, request):
+def test_a_fault_is_still_disable_while_the_program_handles_a_signal(plant, device, request):
     plant(does_not_compile)
     before = signal.signal(signal.SIGUSR1, forgetful_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
@@ -183,7 +184,7 @@ def test_an_exception_that_no_kernel_raises_passes_through(plant, device, kind):
     plant(raising_on_real_sizes(kind()))
     with pytest.raises(kind):
         assert_right(Case("nf4", device))
-    assert backends.set_aside() == []
+    assert backends.disabled() == []
 
 
 def test_the_warning_gives_the_cause_and_not_the_advice(plant, device):
@@ -207,7 +208,7 @@ def test_a_compilers_cause_is_found_below_its_first_line():
 def test_a_forced_backend_that_fails_raises(plant, device, tamper):
     plant(tamper)
     case = Case("nf4", device)
-    with safeq.use_backend("cuda"), pytest.raises(safeq.BackendError, match=r"forced.*set aside"):
+    with safeq.use_backend("cuda"), pytest.raises(safeq.BackendError, match=r"forced.*disabled"):
         assert_right(case)
 
 
@@ -217,9 +218,9 @@ def test_the_check_leaves_the_random_state_alone(plant, device):
     draws = []
     for _ in range(2):
         torch.manual_seed(1)
-        ops.decode(weight, torch.float16)
+        ops.dequantize(weight, torch.float16)
         draws.append((torch.rand(1).item(), torch.rand(1, device=device).item()))
-    assert dispatcher._verdicts and draws[0] == draws[1]
+    assert dispatcher._self_tests and draws[0] == draws[1]
 
 
 def test_an_unchecked_kernel_is_not_captured(plant, device, monkeypatch):
@@ -228,9 +229,9 @@ def test_an_unchecked_kernel_is_not_captured(plant, device, monkeypatch):
     with backends.record() as launched:
         assert_right(Case("nf4", device))
     assert {backend for _, backend in launched} == {"torch"}
-    assert not dispatcher._verdicts
+    assert not dispatcher._self_tests
     monkeypatch.setattr(dispatch, "capturing", lambda device: False)
-    with pytest.warns(RuntimeWarning, match="set aside"), backends.record() as launched:
+    with pytest.warns(RuntimeWarning, match="disabled"), backends.record() as launched:
         assert_right(Case("nf4", device))
     assert ("dequantize", "triton") in launched
 
@@ -279,8 +280,9 @@ def test_blocks_that_overlap_in_two_threads_leave_nothing_forced(fresh_dispatche
     assert dispatcher.forced is None
 
 
-def test_routes_say_what_runs_and_why(device):
-    routes = ops.routes(Case("nf4", device).weight, torch.float16)
+def test_the_description_says_what_runs_and_why(device):
+    text = ops.describe_plans(Case("nf4", device).weight, torch.float16)
     best = next(name for name, why in backends.availability(device).items() if why is None)
-    assert routes.startswith(f"{best} fused")
-    assert ("(cuda and triton: not a CUDA device" in routes) == (device.type == "cpu")
+    assert text.removeprefix("safeq's ").startswith(dispatch.TITLES[best])
+    assert "dequantizes" not in text.partition(";")[0]
+    assert ("(no CUDA or Triton kernel: not a CUDA device" in text) == (device.type == "cpu")

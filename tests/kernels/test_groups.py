@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 import safeq
 from safeq import QuantizedWeight, backends, ops
-from safeq.adapter import Adapter
+from safeq.backends.adapter import Adapter
 from safeq.backends.triton import tuning
 from tests.builders import exact_weight, quantized_layer, relative_error
 
@@ -71,7 +71,7 @@ class Stack:
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_every_routing(backend, routing, transposed):
     Stack(backend.device, transposed=transposed).assert_right(ROUTINGS[routing]())
-    assert ("multiply", backend.name) in backend.launched
+    assert ("matmul", backend.name) in backend.launched
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -85,7 +85,7 @@ def test_other_formats_and_a_row_for_each_choice(backend, kind, dtype):
 def test_on_bitsandbytes_operators(device, routing):
     with safeq.use_backend("bitsandbytes"), backends.record() as launched:
         Stack(device).assert_right(ROUTINGS[routing]())
-    assert ("multiply", "bitsandbytes") in launched
+    assert ("matmul", "bitsandbytes") in launched
 
 
 class Largest(TorchDispatchMode):
@@ -104,15 +104,15 @@ class Largest(TorchDispatchMode):
 @pytest.mark.parametrize("routing", ["ragged", "one busy expert", "no expert"])
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
 def test_many_rows_dequantize_some_experts_at_a_time(backend, monkeypatch, routing, transposed):
-    monkeypatch.setattr(tuning, "_multiply", lambda spec: "dequantizing is faster")
+    monkeypatch.setitem(tuning._VARIANTS, "matmul", lambda spec: "dequantizing is faster")
     Stack(backend.device, transposed=transposed).assert_right(ROUTINGS[routing]())
     backend.assert_ran("gather", "dequantize", "scatter", "expand", "project", "outer")
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"], indirect=True)
 def test_a_plan_that_waits_for_the_device_refuses_a_capture(backend, monkeypatch):
-    monkeypatch.setattr(tuning, "_multiply", lambda spec: "dequantizing is faster")
-    monkeypatch.setattr("safeq.ops.expert_plans.capturing", lambda device: True)
+    monkeypatch.setitem(tuning._VARIANTS, "matmul", lambda spec: "dequantizing is faster")
+    monkeypatch.setattr("safeq.ops.plans.capturing", lambda device: True)
     with pytest.raises(safeq.BackendError, match="through the host"):
         Stack(backend.device).assert_right(ROUTINGS["ragged"]())
 

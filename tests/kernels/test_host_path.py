@@ -16,6 +16,9 @@ PACKAGE = str(Path(safeq.__file__).parent)
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("kind", ["nf4_nested", "int8"])
 def test_a_warm_call_makes_few_python_calls(device, kind, training):
+    compiled = "cpu" if device.type == "cpu" else "cuda"
+    if reason := backends.availability(device)[compiled]:
+        pytest.skip(reason)
     model = lora_model(kind, device, bias=True).train(training)
     safeq.patch(model)
     layer, x = model.base_model.model.proj, torch.randn(2, 128, device=device).bfloat16()
@@ -32,6 +35,5 @@ def test_a_warm_call_makes_few_python_calls(device, kind, training):
             layer(x)
         finally:
             sys.setprofile(None)
-    if launched[-1][1] not in ("cuda", "cpu"):
-        pytest.skip("needs safeq's compiled kernels")
+    assert launched == [("matmul", compiled)] * 2
     assert len(calls) <= 16, calls

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from safeq.backends import cuda, self_test, triton
-from safeq.backends.sizes import row_bucket
-from safeq.backends.specs import Math
-from safeq.ops.gradients import Gradients, Side
-from safeq.ops.planning import Product, plan_for
+from safeq.backends.specs import ComputeDtypes, row_bucket
+from safeq.ops.backward import GradientRequest, Side
+from safeq.ops.planning import MatmulRequest, plan_for
 from safeq.weights import Format
 from tests.kernels.cards import profile
 
@@ -38,16 +37,18 @@ def checked(fresh_dispatcher, monkeypatch):
 def test_a_new_length_compiles_nothing(checked, monkeypatch, with_nvcc, shape, rank, mask, dtype):
     if not with_nvcc:
         monkeypatch.setattr(cuda, "unavailable", lambda profile, forced: "no nvcc")
-    form, math = Format("nf4", *shape, BF16, 64, 256), Math.uniform(BF16)
+    form, dtypes = Format("nf4", *shape, BF16, 64, 256), ComputeDtypes.uniform(BF16)
     sides = sorted([Side(shape[0], dtype, False), Side(shape[1], dtype, True)])
 
     def step(rows):
         rows = row_bucket(rows)
         for back in (False, True):
             plan_for(
-                Product(CPU, rows, form, math, dtype, dtype, None, back, rank, FP32, mask, back)
+                MatmulRequest(
+                    CPU, rows, form, dtypes, dtype, dtype, None, back, rank, FP32, mask, back
+                )
             )
-        plan_for(Gradients(CPU, rows, math, rank, FP32, mask, None, *sides))
+        plan_for(GradientRequest(CPU, rows, dtypes, rank, FP32, mask, None, *sides))
 
     step(300)
     assert "triton" in checked

@@ -5,8 +5,8 @@ import torch
 
 import safeq
 from safeq import ops
-from safeq.adapter import Adapter
-from safeq.backends import decoding, torch_ops
+from safeq.backends.adapter import Adapter
+from safeq.backends.specs import weight as weight_kernels
 from tests.builders import relative_error
 from tests.kernels.oracle import MANY, SCALING, Case
 
@@ -15,9 +15,9 @@ KINDS = ["nf4", "nf4_nested", "fp4", "fp4_nested", "int8"]
 
 def assert_path(backend, fused):
     if fused or backend.name == "torch":
-        backend.assert_ran("multiply")
+        backend.assert_ran("matmul")
     else:
-        assert "multiply" not in dict(backend.launched)
+        assert "matmul" not in dict(backend.launched)
         assert ("fold", backend.name) in backend.launched or (
             "dequantize",
             backend.name,
@@ -179,9 +179,9 @@ def test_an_empty_batch(backend, dropout):
 @pytest.mark.parametrize("kind", ["nf4_nested", "fp4"])
 @pytest.mark.parametrize("name", ["bitsandbytes", "torch"])
 def test_a_large_weight_is_multiplied_in_slices_on_a_cpu(name, kind, monkeypatch):
-    monkeypatch.setattr(torch_ops, "_CPU_SLICE", 50 * 192)
+    monkeypatch.setattr(weight_kernels, "_CPU_SLICE", 50 * 192)
     case = Case(kind, torch.device("cpu"), bias=True)
-    spy = mock.patch.object(decoding, "row_range", wraps=decoding.row_range)
+    spy = mock.patch("safeq.weights.format.row_range", wraps=safeq.weights.row_range)
     with safeq.use_backend(name), spy as row_range:
         case.assert_accurate(case.input(12))
     ranges = [call.args[1:] for call in row_range.call_args_list if call.args[0] is case.weight]

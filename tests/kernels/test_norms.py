@@ -6,8 +6,10 @@ import torch
 import safeq
 from safeq import backends, ops
 from safeq.backends import oracle
-from safeq.backends.samples import Samples
-from safeq.backends.specs import Math, WeightSpec
+from safeq.backends.oracle import Samples
+from safeq.backends.specs import ComputeDtypes
+from safeq.backends.specs.dora import norms_in_torch
+from safeq.backends.specs.weight import WeightSpec
 from safeq.weights import Format
 from tests.builders import relative_error
 
@@ -22,14 +24,16 @@ FORMATS = [
 
 
 def norms_and_exact(form, dtype, rank, device, change=lambda adapter, weight: adapter):
-    spec = WeightSpec("norms", None, form, Math.uniform(form.dtype), rank, FP32)
+    spec = WeightSpec("norms", None, form, ComputeDtypes.uniform(form.dtype), rank, FP32)
     found = []
     for samples in Samples(device), Samples(torch.device("cpu")):
-        operands = samples.operands(spec)
-        found.append((operands["weight"], change(operands["adapter"], operands["weight"])))
+        weight, adapter = samples.operands(spec)
+        found.append((weight, change(adapter, weight)))
     (weight, adapter), on_cpu = found
     adapter = adapter._replace(magnitude=torch.ones(form.out_features, device=device))
-    return 1 / ops.gains(weight, adapter, Math.uniform(dtype)), oracle.norms(spec, *on_cpu)
+    return 1 / ops.dora_scale(weight, adapter, ComputeDtypes.uniform(dtype)), oracle.reference(
+        spec, *on_cpu
+    )
 
 
 @pytest.mark.parametrize(
@@ -47,7 +51,7 @@ def test_against_the_oracle(device, name, form, dtype, rank, limit):
 @pytest.mark.parametrize("name", ["cpu", "torch"])
 def test_an_adapter_that_all_but_cancels_the_weight(cpu_kernels, name):
     def cancelling(adapter, weight):
-        dense = oracle.decode(weight)
+        dense = oracle.dequantize(weight)
         return adapter._replace(A=dense, B=-0.9 * torch.eye(len(dense)), scaling=1.0)
 
     with safeq.use_backend(name):
@@ -57,13 +61,13 @@ def test_an_adapter_that_all_but_cancels_the_weight(cpu_kernels, name):
 
 
 def test_no_dense_weight_is_made_in_torch(monkeypatch):
-    monkeypatch.setattr(backends.decoding, "CPU_CHUNK", 2**12)
+    monkeypatch.setattr(backends.device, "CPU_CHUNK", 2**12)
     form = Format("nf4", 300, 256, FP32, 64, 256)
     operands = Samples(torch.device("cpu")).operands(
         spec := WeightSpec("norms", backends.dispatcher.profile(torch.device("cpu")), form,
-                           Math.uniform(FP32), 4, FP32)
+                           ComputeDtypes.uniform(FP32), 4, FP32)
     )  # fmt: skip
     with torch.profiler.profile(profile_memory=True) as profile:
-        norms = backends.torch_adapters.norms(spec, **operands)
+        norms = norms_in_torch(spec, *operands)
     assert max(event.self_cpu_memory_usage for event in profile.events()) <= 4 * 2**12
-    assert relative_error(norms, oracle.norms(spec, **operands)) < 2e-7
+    assert relative_error(norms, oracle.reference(spec, *operands)) < 2e-7

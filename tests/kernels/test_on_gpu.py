@@ -8,7 +8,7 @@ import torch
 
 import safeq
 from safeq import backends, ops
-from safeq.adapter import Adapter
+from safeq.backends.adapter import Adapter
 from safeq.weights import Format, QuantizedWeight
 from tests import virtual_gpu
 from tests.builders import relative_error
@@ -38,7 +38,7 @@ def test_a_huge_weight(name, kind):
     adapter = Adapter(case.A.detach(), case.B.detach().repeat(copies, 1), 2.0)
     with safeq.use_backend(name), backends.record() as launched:
         assert torch.equal(
-            ops.decode(huge, torch.bfloat16)[-1024:], ops.decode(small, torch.bfloat16)
+            ops.dequantize(huge, torch.bfloat16)[-1024:], ops.dequantize(small, torch.bfloat16)
         )
         for rows in (1, 40, 600):
             x = case.input(rows)
@@ -125,7 +125,7 @@ def test_a_chain_of_overlapping_kernels_replays_exactly(rows, rank):
 def test_experts_replay_under_new_routings(tokens, transposed):
     """Only bfloat16 reaches torch's grouped kernel. Two experts leave one of its launches empty."""
     fused = tokens < 1000
-    if not (fused or backends.dispatcher.profile(GPU).groups_products_on_device):
+    if not (fused or backends.dispatcher.profile(GPU).grouped_matmul_on_device):
         pytest.skip("torch's grouped product reads the routing on the host")
 
     def routing(experts):
@@ -137,7 +137,7 @@ def test_experts_replay_under_new_routings(tokens, transposed):
     with torch.no_grad():
         with backends.record() as launched, torch.cuda.graph(graph):
             out = stack.ours(x, choices)
-        assert (("multiply", "cuda") if fused else ("scatter", "triton")) in launched
+        assert (("matmul", "cuda") if fused else ("scatter", "triton")) in launched
         for experts in (EXPERTS, 2) * (REPEATS // 40 or 1):
             choices.copy_(routing(experts))
             x.normal_()

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from safeq.backends import cuda, dispatcher, oracle, self_test
-from safeq.backends.cuda.tiles import FEW_ROWS_TILES, GROUPED_FEW_ROWS_TILES, TILINGS
+from safeq.backends.cuda.tuning import GEMV_TILES, GROUPED_GEMV_TILES, TILINGS
+from safeq.backends.launch import Groups
 from safeq.backends.native import Tile, Variant
-from safeq.backends.samples import Samples
-from safeq.backends.specs import Grouping, Math, WeightSpec
-from safeq.groups import Groups
+from safeq.backends.oracle import Samples
+from safeq.backends.specs import ComputeDtypes, Grouping
+from safeq.backends.specs.weight import WeightSpec
 from safeq.weights import Format
 from tests.builders import relative_error
 
@@ -18,13 +19,13 @@ FORMATS = {
     "single": Format("custom", 0, 0, FP32, 128),
     "int8": Format("int8", 0, 0, FP32),
 }
-PRODUCTS = [
-    *((tile, False) for tile in FEW_ROWS_TILES),
+MATMULS = [
+    *((tile, False) for tile in GEMV_TILES),
     *((tiling.tile, False) for tiling in TILINGS),
     *((tiling.tile, True) for tiling in TILINGS if tiling.transposes),
 ]
-GROUPED_PRODUCTS = [
-    *((tile, False) for tile in GROUPED_FEW_ROWS_TILES),
+GROUPED_MATMULS = [
+    *((tile, False) for tile in GROUPED_GEMV_TILES),
     *((tiling.tile, False) for tiling in TILINGS if tiling.groups),
     *((tiling.tile, True) for tiling in TILINGS if tiling.groups and tiling.transposes),
 ]
@@ -38,28 +39,26 @@ def gpu(request, emulate):
     return torch.device("cpu")
 
 
-def product(device, form, shape, dtype, rows, rank, out_dtype, transposed=False):
+def matmul_spec(device, form, shape, dtype, rows, rank, out_dtype, transposed=False):
     weight = FORMATS[form]._replace(out_features=shape[0], in_features=shape[1])
     adapter, bias = (rank, FP32 if rank else None), None if transposed else FP32
     return WeightSpec(
-        "multiply", dispatcher.profile(device), weight, Math.uniform(dtype), *adapter, rows,
+        "matmul", dispatcher.profile(device), weight, ComputeDtypes.uniform(dtype), *adapter, rows,
         out_dtype, bias, transposed, given_xa=transposed,
     )  # fmt: skip
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize(("tile", "transposed"), PRODUCTS, ids=str)
+@pytest.mark.parametrize(("tile", "transposed"), MATMULS, ids=str)
 def test_every_cuda_tile(gpu, tile, transposed, form, dtype):
     for shape, rows, rank, splits, out_dtype in (
         ((1344, 320) if transposed else (332, 1344), 2 * tile.tokens + 3, 72, 3, dtype),
         ((64 if transposed else 301, 512), 1, 5, 1, FP32),
         ((1216, 64) if transposed else (36, 1216), 3, 8, 1, dtype),  # several panels of scales
     ):
-        spec = product(gpu, form, shape, dtype, rows, rank, out_dtype, transposed)
-        variant = Variant(
-            tile, 1 if tile in FEW_ROWS_TILES else splits, 1 if transposed else splits
-        )
+        spec = matmul_spec(gpu, form, shape, dtype, rows, rank, out_dtype, transposed)
+        variant = Variant(tile, 1 if tile in GEMV_TILES else splits, 1 if transposed else splits)
         assert self_test.disagreement(spec, cuda.bind(spec, variant)) is None
 
 
@@ -70,25 +69,26 @@ def routing(counts, unrouted=()):
     return Groups(len(counts), experts[torch.randperm(len(experts))].int())
 
 
-def assert_grouped_product(spec, variant, groups):
+def assert_grouped_matmul(spec, variant, groups):
     """Row by row, since one wrong row of many would hide in the whole result's error."""
     spec = spec._replace(rows=len(groups.experts), groups=Grouping.of(groups))
     device = spec.profile.device
     on_device = Groups(groups.size, *(t if t is None else t.to(device) for t in groups[1:]))
-    operands = Samples(device).operands(spec) | {"groups": on_device}
-    cuda.bind(spec, variant)(**operands)
-    exact = oracle.multiply(
-        spec, **Samples(torch.device("cpu")).operands(spec) | {"groups": groups}
+    [launch], [on_cpu] = (Samples(d).operands(spec) for d in (device, torch.device("cpu")))
+    cuda.bind(spec, variant)(launch._replace(groups=on_device))
+    exact = oracle.reference(spec, on_cpu._replace(groups=groups))
+    out, routed = (
+        launch.segments[0].out.cpu(),
+        (groups.experts >= 0) & (groups.experts < groups.size),
     )
-    out, routed = operands["out"].cpu(), (groups.experts >= 0) & (groups.experts < groups.size)
     assert not out[~routed].any()
     for got, want in zip(out[routed], exact[routed], strict=True):
-        assert relative_error(got, want) <= 2 * torch.finfo(spec.math.input).eps
+        assert relative_error(got, want) <= 2 * torch.finfo(spec.dtypes.input).eps
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize(("tile", "transposed"), GROUPED_PRODUCTS, ids=str)
+@pytest.mark.parametrize(("tile", "transposed"), GROUPED_MATMULS, ids=str)
 def test_every_cuda_tile_with_row_groups(gpu, tile, transposed, form, dtype):
     full, busy = tile.tokens, 2 * tile.tokens + 3
     for shape, groups, rank, splits, out_dtype in (
@@ -101,16 +101,16 @@ def test_every_cuda_tile_with_row_groups(gpu, tile, transposed, form, dtype):
         ((38, 64), routing([0, 0, 0, 0], [-1, -1]).sorted(), 3, 1, dtype),
     ):  # fmt: skip
         shape = (-(-shape[0] // 64) * 64, shape[1]) if transposed else shape
-        spec = product(gpu, form, shape, dtype, 0, rank, out_dtype, transposed)
-        variant = Variant(
-            tile, 1 if tile in FEW_ROWS_TILES else splits, 1 if transposed else splits
-        )
-        assert_grouped_product(spec._replace(bias_dtype=FP32), variant, groups)
+        spec = matmul_spec(gpu, form, shape, dtype, 0, rank, out_dtype, transposed)
+        variant = Variant(tile, 1 if tile in GEMV_TILES else splits, 1 if transposed else splits)
+        assert_grouped_matmul(spec._replace(bias_dtype=FP32), variant, groups)
 
 
 @pytest.mark.parametrize("rank", [3, 32, 104])
 @pytest.mark.parametrize("form", FORMATS)
 def test_the_cuda_fold(gpu, form, rank):
     weight = FORMATS[form]._replace(out_features=333, in_features=576)
-    spec = WeightSpec("fold", dispatcher.profile(gpu), weight, Math.uniform(FP16), rank, FP32)
+    spec = WeightSpec(
+        "fold", dispatcher.profile(gpu), weight, ComputeDtypes.uniform(FP16), rank, FP32
+    )
     assert self_test.disagreement(spec, cuda.bind(spec, Variant(Tile(256)))) is None

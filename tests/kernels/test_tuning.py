@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from safeq.backends import cuda, self_test
-from safeq.backends.cuda import tiles, tuning
-from safeq.backends.sizes import row_bucket
-from safeq.backends.specs import Grouping, Math, WeightSpec
+from safeq.backends.cuda import tuning
+from safeq.backends.specs import ComputeDtypes, Grouping, row_bucket
+from safeq.backends.specs.weight import WeightSpec
 from safeq.weights import Format
 from tests import emulator
 from tests.kernels.cards import profile
@@ -22,9 +22,9 @@ BF16 = torch.bfloat16
 H200_RESULTS = Path(__file__).parents[2] / "benchmarks" / "results" / "h200-layers.json"
 
 
-def product(kind, shape, rows, **fields):
+def matmul_spec(kind, shape, rows, **fields):
     form = Format(kind, *shape, BF16, *(() if kind == "int8" else (64, 256)))
-    spec = WeightSpec("multiply", profile("A100"), form, Math.uniform(BF16), rows=rows)
+    spec = WeightSpec("matmul", profile("A100"), form, ComputeDtypes.uniform(BF16), rows=rows)
     return spec._replace(**fields)
 
 
@@ -39,9 +39,9 @@ def gpu(request):
 )
 def test_real_shapes_are_fused_whatever_the_adapter(gpu, kind, shape):
     for rows in (1, 8, 16, 24, 64, 200, 512):
-        bare = tuning.choose(product(kind, shape, rows, profile=gpu))
+        bare = tuning.choose(matmul_spec(kind, shape, rows, profile=gpu))
         adapted = tuning.choose(
-            product(kind, shape, rows, profile=gpu, rank=16, factor_dtype=torch.float32)
+            matmul_spec(kind, shape, rows, profile=gpu, rank=16, factor_dtype=torch.float32)
         )
         assert isinstance(bare, tuning.Variant), bare
         # The same sums in the same order, or B = 0 would change bits.
@@ -51,11 +51,14 @@ def test_real_shapes_are_fused_whatever_the_adapter(gpu, kind, shape):
 @pytest.mark.parametrize(
     ("spec", "reason"),
     [
-        (product("nf4", (4096, 4096), 1032), "cuBLAS is faster"),
-        (product("nf4", (4096, 4100), 1), "multiple of 32"),
-        (product("nf4", (128257, 4096), 8, transposed=True), "multiples of 64"),
-        (product("nf4", (4096, 4096), 8, transposed=True, bias_dtype=BF16), "only for experts"),
-        (product("nf4", (4096, 4096), 1, math=Math.uniform(torch.float32)), "16 bits"),
+        (matmul_spec("nf4", (4096, 4096), 1032), "cuBLAS is faster"),
+        (matmul_spec("nf4", (4096, 4100), 1), "multiple of 32"),
+        (matmul_spec("nf4", (128257, 4096), 8, transposed=True), "multiples of 64"),
+        (matmul_spec("nf4", (4096, 4096), 8, transposed=True, bias_dtype=BF16), "only for experts"),
+        (
+            matmul_spec("nf4", (4096, 4096), 1, dtypes=ComputeDtypes.uniform(torch.float32)),
+            "16 bits",
+        ),
     ],
 )
 def test_a_refusal_names_its_cause(gpu, spec, reason):
@@ -71,24 +74,26 @@ def launch_emulated(spec, variant, architecture):
 
 
 @pytest.mark.parametrize("kind", ["custom", "int8"])
-@pytest.mark.parametrize("tiling", tiles.TILINGS, ids=lambda tiling: str(tiling.tile))
+@pytest.mark.parametrize("tiling", tuning.TILINGS, ids=lambda tiling: str(tiling.tile))
 def test_the_tuning_knows_each_tiles_shared_memory(emulate, tiling, kind):
     emulate(80)
     for transposed in {False, tiling.transposes}:
         for groups in [None, *[Grouping(2, sorted=False)] * tiling.groups]:
-            spec = product(kind, (64, 64), 1, out_dtype=BF16, transposed=transposed, groups=groups)
+            spec = matmul_spec(
+                kind, (64, 64), 1, out_dtype=BF16, transposed=transposed, groups=groups
+            )
             taken = launch_emulated(spec, tuning.Variant(tiling.tile), 80)
-            assert taken == tiles.tiled_shared_bytes(tiling, spec.format)
+            assert taken == tuning.tiled_shared_bytes(tiling, spec.format)
 
 
 @pytest.mark.parametrize("kind", ["custom", "int8"])
-@pytest.mark.parametrize("tile", tiles.FEW_ROWS_TILES, ids=str)
-def test_the_tuning_knows_each_few_rows_tiles_shared_memory(emulate, tile, kind):
+@pytest.mark.parametrize("tile", tuning.GEMV_TILES, ids=str)
+def test_the_tuning_knows_each_gemv_tiles_shared_memory(emulate, tile, kind):
     emulate(80)
     for inputs in (96, 4128):
-        spec = product(kind, (8, inputs), 1, out_dtype=BF16)
+        spec = matmul_spec(kind, (8, inputs), 1, out_dtype=BF16)
         taken = launch_emulated(spec, tuning.Variant(tile), 80)
-        assert taken == tiles.few_rows_shared_bytes(tile, spec.format)
+        assert taken == tuning.gemv_shared_bytes(tile, spec.format)
 
 
 def test_the_costs_predict_the_recorded_times():
@@ -99,9 +104,9 @@ def test_the_costs_predict_the_recorded_times():
         if case and (record["group"], record["contender"]) == ("forward", "safeq"):
             k, n, kind, rows = int(case[1]), int(case[2]), case[3], int(case[4])
             if n * k >= 2**24 and 16 < rows <= 512:
-                spec = product(kind, (n, k), row_bucket(rows), profile=profile("H100"))
+                spec = matmul_spec(kind, (n, k), row_bucket(rows), profile=profile("H100"))
                 variant = tuning.choose(spec)
-                [tiling] = (tiling for tiling in tiles.TILINGS if tiling.tile == variant.tile)
+                [tiling] = (tiling for tiling in tuning.TILINGS if tiling.tile == variant.tile)
                 errors[kind].append(record["us"] / tuning.tiled_time(spec, tiling, variant.splits))
     for ratios in errors.values():
         assert len(ratios) >= 5 and 0.9 < statistics.median(ratios) < 1.15
@@ -111,9 +116,9 @@ def test_the_costs_predict_the_recorded_times():
     ("card", "large", "small"),
     [("H100", 512, 512), ("A100", 512, 512), ("RTX 3090", 512, 512), ("RTX 4090", 768, 512)],
 )
-def test_fusing_goes_further_only_where_processors_have_less_bandwidth(card, large, small):
+def test_fusing_goes_further_only_where_sms_have_less_bandwidth(card, large, small):
     for shape, most in (((14336, 4096), large), ((4096, 4096), small)):
-        spec = product("nf4", shape, most, profile=profile(card))
+        spec = matmul_spec("nf4", shape, most, profile=profile(card))
         assert isinstance(tuning.choose(spec), tuning.Variant)
         assert "cuBLAS is faster" in tuning.choose(spec._replace(rows=most + 8))
 
@@ -126,13 +131,13 @@ def test_fusing_goes_further_only_where_processors_have_less_bandwidth(card, lar
 def test_real_experts_are_fused_up_to_512_tokens(gpu, shape, experts, choices):
     for tokens, transposed in itertools.product((1, 2, 16, 128, 512), (False, True)):
         groups = Grouping(experts, sorted=tokens > 2)
-        spec = product(
+        spec = matmul_spec(
             "nf4", shape, tokens * choices, profile=gpu, groups=groups, transposed=transposed
         )
         variant = tuning.choose(spec)
-        few_rows = groups.rows_each(spec.rows) <= 8 and not transposed
-        compiled = [t.tile for t in tiles.TILINGS if t.groups and (t.transposes or not transposed)]
-        assert variant.tile in (tiles.GROUPED_FEW_ROWS_TILES if few_rows else compiled)
+        gemv = groups.rows_each(spec.rows) <= 8 and not transposed
+        compiled = [t.tile for t in tuning.TILINGS if t.groups and (t.transposes or not transposed)]
+        assert variant.tile in (tuning.GROUPED_GEMV_TILES if gemv else compiled)
     assert "cuBLAS is faster" in tuning.choose(spec._replace(rows=32768 * choices))
 
 
@@ -142,7 +147,7 @@ def test_random_products_are_right_and_fit_the_device(gpu, emulate):
     for _ in range(60):
         transposed, rank = draw.random() < 0.3, draw.choice([0, 1, 8, 20, 130])
         rows = draw.choice([1, 2, 7, 9, 16, 31, 40, 65, 129])
-        spec = product(
+        spec = matmul_spec(
             draw.choice(["custom", "int8"]),
             (draw.randrange(64, 700, 64 if transposed else 1), draw.randrange(64, 1500, 32)),
             rows,

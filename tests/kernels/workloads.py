@@ -6,9 +6,11 @@ import torch
 
 from safeq.backends import cuda, dispatcher, self_test, triton
 from safeq.backends.dispatch import Dispatcher
-from safeq.backends.specs import Grouping, Math, RowsSpec
-from safeq.ops.gradients import Gradients, Side
-from safeq.ops.planning import Product, RowNorms, plan_for
+from safeq.backends.specs import ComputeDtypes, Grouping
+from safeq.backends.specs.dora import norms_spec
+from safeq.backends.specs.moe import CombineSpec
+from safeq.ops.backward import GradientRequest, Side
+from safeq.ops.planning import MatmulRequest, plan_for
 from safeq.weights import Format
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -16,47 +18,60 @@ NESTED = Format("nf4", 14336, 4096, BF16, 64, 256)
 EXPERTS = NESTED._replace(out_features=128 * 1536, in_features=2048)
 
 
-def plan_layer(device, form, math, dtype, rank, mask=None, groups=None, transposed=False, **more):
+def plan_layer(device, form, dtypes, dtype, rank, mask=None, groups=None, transposed=False, **more):
     """Plans a training step with float32 adapters; on a card, that readies every length."""
     n, bias = form.out_features // (groups.size if groups else 1), dtype if transposed else None
-    product = Product(device, 8, form, math, dtype, dtype, None, False, rank, FP32, mask, **more)
+    request = MatmulRequest(
+        device, 8, form, dtypes, dtype, dtype, None, False, rank, FP32, mask, **more
+    )
     plan_for(
-        product._replace(groups=groups, bias_dtype=bias, transposed=transposed, given_xa=transposed)
+        request._replace(groups=groups, bias_dtype=bias, transposed=transposed, given_xa=transposed)
     )
     groups = groups and groups._replace(sorted=True)
-    plan_for(product._replace(groups=groups, transposed=not transposed, given_xa=True))
+    plan_for(request._replace(groups=groups, transposed=not transposed, given_xa=True))
     sides = sorted([Side(n, dtype, False), Side(form.in_features, dtype, True)])
-    plan_for(Gradients(device, 8, math, rank, FP32, mask, groups, *sides))
+    plan_for(GradientRequest(device, 8, dtypes, rank, FP32, mask, groups, *sides))
 
 
 def plan_common_layers(device):
-    bf16 = Math.uniform(BF16)
+    bf16 = ComputeDtypes.uniform(BF16)
     plan_layer(device, NESTED, bf16, BF16, 16)
     plan_layer(device, NESTED, bf16, FP32, 64, "hashed")  # after prepare_model_for_kbit_training
-    plan_layer(device, Format("int8", 4096, 14336, FP32), Math.uniform(FP16), FP16, 128, "hashed")
-    plan_layer(device, Format("fp4", 4096, 4096, FP16, 64), Math.uniform(FP16, FP32), FP16, 256)
-    plan_layer(device, NESTED._replace(in_features=101), Math.uniform(FP32), FP32, 7)
+    plan_layer(
+        device, Format("int8", 4096, 14336, FP32), ComputeDtypes.uniform(FP16), FP16, 128, "hashed"
+    )
+    plan_layer(
+        device, Format("fp4", 4096, 4096, FP16, 64), ComputeDtypes.uniform(FP16, FP32), FP16, 256
+    )
+    plan_layer(device, NESTED._replace(in_features=101), ComputeDtypes.uniform(FP32), FP32, 7)
     for is_sorted in (False, True):
         plan_layer(device, EXPERTS, bf16, BF16, 32, groups=Grouping(128, is_sorted))
     plan_layer(device, EXPERTS, bf16, BF16, 32, groups=Grouping(128, False), transposed=True)
-    plan_layer(device, EXPERTS, Math.uniform(FP32), FP32, 8, groups=Grouping(128, False))
-    plan_for(RowNorms(device, NESTED, bf16, 64, FP32))
-    plan_for(RowNorms(device, Format("int8", 1024, 4096, FP32), Math.uniform(FP16, FP32), 16, FP32))
-    plan_for(RowNorms(device, NESTED._replace(in_features=101), Math.uniform(FP32), 7, FP32))
-    dispatcher.kernel(RowsSpec("combine", dispatcher.profile(device), 2048, BF16, FP32))
+    plan_layer(device, EXPERTS, ComputeDtypes.uniform(FP32), FP32, 8, groups=Grouping(128, False))
+    profile = dispatcher.profile(device)
+    dispatcher.kernel(norms_spec(profile, NESTED, bf16, 64, FP32))
+    dispatcher.kernel(
+        norms_spec(
+            profile, Format("int8", 1024, 4096, FP32), ComputeDtypes.uniform(FP16, FP32), 16, FP32
+        )
+    )
+    dispatcher.kernel(
+        norms_spec(profile, NESTED._replace(in_features=101), ComputeDtypes.uniform(FP32), 7, FP32)
+    )
+    dispatcher.kernel(CombineSpec(profile, 2048, BF16, FP32))
 
 
 def plan_layers_without_nvcc(device):
-    plan_layer(device, NESTED._replace(nested_blocksize=0), Math.uniform(BF16), BF16, 16)
+    plan_layer(device, NESTED._replace(nested_blocksize=0), ComputeDtypes.uniform(BF16), BF16, 16)
     tiled = Format("int8", 4096, 4096, FP32, layout="col_ampere")
-    plan_layer(device, tiled, Math.uniform(FP16), FP16, 128)
-    plan_layer(device, EXPERTS, Math.uniform(BF16), BF16, 32, groups=Grouping(128, False))
+    plan_layer(device, tiled, ComputeDtypes.uniform(FP16), FP16, 128)
+    plan_layer(device, EXPERTS, ComputeDtypes.uniform(BF16), BF16, 32, groups=Grouping(128, False))
 
 
 def plan_layers_in_int8(device):
-    plan_layer(device, NESTED, Math.uniform(BF16), BF16, 16, in_int8=True)
+    plan_layer(device, NESTED, ComputeDtypes.uniform(BF16), BF16, 16, in_int8=True)
     tiled = Format("int8", 28672, 101, FP32, layout="col_ampere")
-    plan_layer(device, tiled, Math.uniform(FP16), FP32, 128, "hashed", in_int8=True)
+    plan_layer(device, tiled, ComputeDtypes.uniform(FP16), FP32, 128, "hashed", in_int8=True)
 
 
 COMMON = (plan_common_layers, None), (plan_layers_without_nvcc, "no nvcc")

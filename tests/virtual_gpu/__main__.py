@@ -36,7 +36,6 @@ def suites(folder: str) -> dict[str, Suite]:
     """The longest first. A T4 takes no emulated kernel, and so is the quickest card."""
     on_a_t4 = ["tests/graphs", "tests/memory"]
     on_a_t4 += ["tests/layers/test_mixed_batches.py", "tests/experts/test_merging.py"]
-    forking = "tests/private/test_losses.py"  # the children would each test the kernels anew
     elsewhere = [f"--ignore={path}" for path in (*on_a_t4, "tests/gpu_check")]
     streams = ["tests/graphs/test_with_cuda.py", "tests/graphs/test_experts.py"]
     check = ["-m", "tests.gpu_check", f"--folder={folder}", "--budget=3000"]
@@ -44,9 +43,8 @@ def suites(folder: str) -> dict[str, Suite]:
         "graphs-and-memory": Suite(["T4"], pytest("not virtual_gpu", *on_a_t4)),
         "cards": Suite(
             ["H100", *(card for card in NVIDIA if card != "H100")],
-            pytest("virtual_gpu", f"--ignore={forking}"),
+            pytest("virtual_gpu"),
         ),
-        "private-names": Suite(["T4"], pytest("virtual_gpu", forking)),
         "gpu-only": Suite(["H100"], pytest("gpu and not virtual_gpu", *elsewhere)),
         "graphs-with-kernels": Suite(["A100"], pytest("gpu", *streams)),
         "gpu-check": Suite(["H100"], [*check, "--steps", "info", "first-run"]),

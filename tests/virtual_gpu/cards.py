@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class Card(NamedTuple):
     capability: int
-    processors: int
+    sm_count: int
     shared_kib: int
     l2_mib: int
     memory_mhz: int

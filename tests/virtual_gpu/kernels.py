@@ -23,14 +23,14 @@ def _emulated() -> ModuleType:
     return emulator.extension(90 if torch.cuda.get_device_capability() == (9, 0) else 80)
 
 
-class Plan:
-    """An emulated `Format` or `Product`, made for the card on which it is launched."""
+class Deferred:
+    """An emulated `Format` or `Matmul`, made for the card on which it is launched."""
 
     def __init__(self, make: Callable[[ModuleType], Any]) -> None:
         self.made_by = functools.cache(make)
 
-    def grouped(self, *arguments: int) -> "Plan":
-        return Plan(lambda module: self.made_by(module).grouped(*arguments))
+    def grouped(self, *arguments: int) -> "Deferred":
+        return Deferred(lambda module: self.made_by(module).grouped(*arguments))
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         def launch(*arguments: Any) -> None:
@@ -55,8 +55,10 @@ class Extension(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         vars(module).update(
             __getattr__=lambda name: getattr(_emulated(), name),
-            Format=lambda *sizes: Plan(lambda real: real.Format(*sizes)),
-            Product=lambda form, *rest: Plan(lambda real: real.Product(form.made_by(real), *rest)),
+            Format=lambda *sizes: Deferred(lambda real: real.Format(*sizes)),
+            Matmul=lambda form, *rest: Deferred(
+                lambda real: real.Matmul(form.made_by(real), *rest)
+            ),
             __file__=None,  # or a search of all modules' files would build the emulator
         )
 

@@ -7,9 +7,10 @@ import torch
 
 import safeq
 from safeq import backends, ops
-from safeq.backends import bitsandbytes_ops, cuda, decoding, oracle
-from safeq.backends.profile import profile_of
+from safeq.backends import bitsandbytes_ops, cuda, oracle
+from safeq.backends.device import profile_of
 from safeq.merging.placement import free_bytes
+from safeq.weights.schemes import FourBit
 from tests.builders import relative_error
 from tests.kernels.cards import profile
 from tests.kernels.oracle import Case, on_the_cpu
@@ -29,7 +30,7 @@ def test_experts_match_the_oracle(on_card, card, monkeypatch):
     with backends.record() as launched:
         for choices in (ROUTINGS["one token"](), ROUTINGS["ragged"](), many):
             stack.assert_right(choices)
-    assert backends.set_aside() == []
+    assert backends.disabled() == []
     used = {backend for _, backend in launched}
     assert used == ({"bitsandbytes", "torch"} if card == "T4" else {"cuda", "triton"})
     assert card == "T4" or ("scatter", "triton") in launched
@@ -42,7 +43,7 @@ def test_older_cards_launch_bitsandbytes_operators_and_never_the_gather(on_card,
     case, operators = Case(kind, on_card(card), bias=True), mock.Mock(wraps=torch.ops.bitsandbytes)
     with (
         mock.patch.object(bitsandbytes_ops, "_OPERATORS", operators),
-        mock.patch.object(decoding, "gather", side_effect=AssertionError("the gather ran")),
+        mock.patch.object(FourBit, "dequantize", side_effect=AssertionError("the gather ran")),
     ):
         case.results(case.ours, case.input(rows))  # with the self-tests
         operators.reset_mock()
@@ -60,7 +61,7 @@ def test_int8_on_a_t4_does_not_round_its_inputs(on_card, dtype, rows):
     case.weight.data.view(128, 192)[:, 3] = case.dense[:, 3] = case.A.data[:, 3] = 0
     with backends.record() as launched:
         *ours, dy = case.results(case.ours, x)
-    assert launched[0] == ("multiply", "bitsandbytes" if rows <= 64 else "torch")
+    assert launched[0] == ("matmul", "bitsandbytes" if rows <= 64 else "torch")
     for got, exact in zip(ours, case.exact(x, dy), strict=True):
         assert relative_error(got, exact) <= max(torch.finfo(dtype).eps, 1e-6)
 
@@ -98,22 +99,29 @@ def test_a_custom_codebook_is_not_given_to_bitsandbytes(on_card):
     weight = Case("nf4", on_card("T4")).weight
     form = weight.format._replace(kind="custom")
     custom = safeq.QuantizedWeight(form, weight.data, weight.scales, weight.tables.flip(0))
-    assert torch.equal(ops.decode(custom, torch.float32).cpu(), oracle.decode(on_the_cpu(custom)))
+    assert torch.equal(
+        ops.dequantize(custom, torch.float32).cpu(), oracle.dequantize(on_the_cpu(custom))
+    )
 
 
 @pytest.mark.parametrize(
-    ("card", "routes"),
+    ("card", "text"),
     [
-        ("A100", "cuda fused up to 512 rows, then cuda dequantize + cuBLAS"),
+        (
+            "A100",
+            "safeq's CUDA kernel for up to 512 tokens; "
+            "above that, safeq's CUDA kernel dequantizes and torch multiplies",
+        ),
         (
             "T4",
-            "bitsandbytes fused up to 1536 rows, then bitsandbytes dequantize + cuBLAS "
-            "(cuda and triton: compute capability 7.5 is below 8.0; cpu: not a CPU)",
+            "bitsandbytes for up to 1,536 tokens; "
+            "above that, bitsandbytes dequantizes and torch multiplies "
+            "(no CUDA or Triton kernel: compute capability 7.5 is below 8.0)",
         ),
     ],
 )
-def test_the_report_describes_the_plans(on_card, card, routes):
-    assert ops.routes(Case("nf4", on_card(card)).weight, BF16) == routes
+def test_the_report_describes_the_plans(on_card, card, text):
+    assert ops.describe_plans(Case("nf4", on_card(card)).weight, BF16) == text
 
 
 def test_a_cuda_device_gets_its_cards_profile(on_card, monkeypatch):

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import safeq
-from safeq import backends, dropout, ops
-from safeq.backends import dispatcher, oracle
-from safeq.ops.precision import dtypes_of
+from safeq import backends, ops
+from safeq.backends import dispatcher, dropout, oracle
+from safeq.ops.checks import dtypes_of
 from tests.builders import (
     exact_weight,
     quantization_config,
@@ -25,7 +25,7 @@ from tests.experts.models import STACKS, dense_model, packed_names, with_adapter
 from tests.graphs.models import generation_of, training_of
 from tests.kernels.cards import CARDS
 from tests.kernels.oracle import on_the_cpu
-from tests.memory.jobs import tally_of
+from tests.memory.jobs import budget_counts_of
 
 pytestmark = [pytest.mark.virtual_gpu, pytest.mark.usefixtures("fresh_dispatcher")]
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -42,9 +42,9 @@ class Job(NamedTuple):
 
 
 ADAPTER = {("project", "triton"), ("outer", "triton")}
-FOLDED = ADAPTER | {("multiply", "cuda"), ("fold", "cuda"), ("dequantize", "cuda")}  # bare layers
-UNFOLDED = ADAPTER | {("multiply", "cuda"), ("dequantize", "cuda"), ("expand", "triton")}
-OPERATORS = {("multiply", "bitsandbytes"), ("dequantize", "bitsandbytes")}
+FOLDED = ADAPTER | {("matmul", "cuda"), ("fold", "cuda"), ("dequantize", "cuda")}  # bare layers
+UNFOLDED = ADAPTER | {("matmul", "cuda"), ("dequantize", "cuda"), ("expand", "triton")}
+OPERATORS = {("matmul", "bitsandbytes"), ("dequantize", "bitsandbytes")}
 OPERATORS |= {(kernel, "torch") for kernel in ("project", "outer", "expand")}
 JOBS = {
     "T4": Job("nf4_nested", FP16, 8, 0.1, True, OPERATORS),
@@ -67,7 +67,7 @@ def device(on_card, card):
 def exact_linear(x, weight, bias, adapter, compute_dtype, matmul):
     """`ops.linear` in float64, drawing the same mask."""
     wide = x.double()
-    y = wide @ oracle.decode(on_the_cpu(weight)).to(wide).T
+    y = wide @ oracle.dequantize(on_the_cpu(weight)).to(wide).T
     if adapter is not None and adapter.dropout:
         drawn = dropout.draw(x, adapter.dropout, dispatcher.mask_kind(x.device))
         keep = dropout.Mask(drawn, adapter.dropout).factors(wide.flatten(0, -2))
@@ -116,7 +116,7 @@ def test_a_fine_tune_and_a_generation_match_the_oracle(device, card):
         found, tokens = fine_tune_and_generate(model, job, shapes)
         with mock.patch.object(ops, "linear", exact_linear):
             exact, _ = fine_tune_and_generate(twin, job, shapes, tokens)
-        assert backends.set_aside() == []
+        assert backends.disabled() == []
     assert set(launched) == job.kernels
     # A block's rounding errors add up over its seven products and what lies between them.
     errors = [relative_error(*pair) for pair in zip(found, exact, strict=True)]
@@ -149,7 +149,7 @@ def assert_same_job(model, exact):
     job, shapes = Job("nf4_nested", FP16, 8, 0.0, False, set()), 3 * [(1, 20)]
     found, tokens = fine_tune_and_generate(model, job, shapes)
     expected, _ = fine_tune_and_generate(exact, job, shapes, tokens)
-    assert backends.set_aside() == []
+    assert backends.disabled() == []
     errors = [relative_error(*pair) for pair in zip(found, expected, strict=True)]
     assert max(errors) <= 2 * torch.finfo(FP16).eps, errors
 
@@ -164,7 +164,7 @@ def test_so_they_do_under_graphs_and_a_memory_budget(device, card, family, tmp_p
     used = {backend for _, backend in launched}
     assert used == ({"bitsandbytes", "torch"} if card == "T4" else {"cuda", "triton"})
     replays = card != "T4" or family == "llama"  # bitsandbytes' experts are routed on the host
-    counts = training_of(model).replayed, generation_of(model).replayed, tally_of(model).kept
+    counts = training_of(model).replayed, generation_of(model).replayed, budget_counts_of(model).kept
     assert counts == (3 * replays, 2 * replays, 2), str(report)
 
 
@@ -177,4 +177,4 @@ def test_a_model_on_two_cards(on_card, tmp_path):
     with backends.record() as launched:
         assert_same_job(model, exact)
     assert {backend for _, backend in launched} == {"cuda", "triton"}
-    assert (training_of(model).replayed, tally_of(model).last_kept) == (6, 2)
+    assert (training_of(model).replayed, budget_counts_of(model).last_kept) == (6, 2)

@@ -7,8 +7,9 @@ import gc
 import pytest
 import torch
 
+from safeq.backends.memory import CudaMeter, idle_in_pools
+from safeq.blocks import describe
 from safeq.graphs.capture import Recorder
-from safeq.memory.meters import CudaMeter, idle_in_pools
 from tests.graphs.models import (
     assert_replayed,
     assert_same_step,
@@ -19,7 +20,7 @@ from tests.graphs.models import (
     training_of,
 )
 from tests.memory.counting import allocator_limited_to
-from tests.memory.jobs import model_with, tally_of, train
+from tests.memory.jobs import model_with, budget_counts_of, train
 
 pytestmark = pytest.mark.virtual_gpu
 MIB, GIB = 2**20, 2**30
@@ -73,7 +74,7 @@ def test_what_lies_beyond_the_share_is_free_for_others(device):
     first = next(p for p in blocks(model)[-1].parameters() if p.requires_grad)
     first.register_hook(lambda _: seen.append(torch.cuda.mem_get_info(device)[0]))  # as DDP does
     train(model, [20])
-    assert tally_of(model).last_kept == 2 and seen[0] >= total / 2
+    assert budget_counts_of(model).last_kept == 2 and seen[0] >= total / 2
 
 
 def test_without_checkpointing_graphs_fit_where_an_eager_step_does(device):
@@ -90,7 +91,7 @@ def test_without_checkpointing_graphs_fit_where_an_eager_step_does(device):
     with allocator_limited_to(1.15 * torch.cuda.max_memory_reserved()):
         assert max(peak(replayed), peak(replayed)) <= limit  # with the captures, and without
         assert_same_step(eager, replayed, batch, use_cache=False)
-    ledger = training_of(replayed)
-    assert_replayed(ledger, replayed=36)
-    assert 12 < (recomputed := ledger.recomputed) < 30 and "recomputed" in ledger.describe()[1]
-    assert peak(replayed) > limit and ledger.recomputed == recomputed  # with room, all are kept
+    counts = training_of(replayed)
+    assert_replayed(counts, replayed=36)
+    assert 12 < (recomputed := counts.recomputed) < 30 and "recomputed" in describe(replayed)[1]
+    assert peak(replayed) > limit and counts.recomputed == recomputed  # with room, all are kept

@@ -5,24 +5,20 @@ import importlib
 import warnings
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
-from torch import Tensor
 from torch.nn.functional import pad
 
-from safeq.adapter import Adapter
 from safeq.backends import native
-from safeq.backends.cuda.tiles import FEW_ROWS_TILES, STEP
-from safeq.backends.cuda.tuning import choose, code_of
-from safeq.backends.interface import Fold, Launcher, Multiply
-from safeq.backends.profile import DeviceProfile, selected
-from safeq.backends.specs import WeightSpec
-from safeq.groups import Groups
-from safeq.weights import QuantizedWeight
+from safeq.backends.adapter import Adapter
+from safeq.backends.cuda.tuning import GEMV_TILES, K_STEP, choose, code_of
+from safeq.backends.device import DeviceProfile, selected
+from safeq.backends.launch import Launch
+from safeq.backends.specs import Launcher
+from safeq.backends.specs.weight import WeightSpec
 
 __all__ = ["KERNELS", "bind", "choose", "code_of", "unavailable"]
 
-KERNELS: tuple[str, ...] = ("dequantize", "fold", "multiply")
+KERNELS: tuple[str, ...] = ("dequantize", "fold", "matmul")
 _FAILURE_NOTE = Path(__file__).parents[2] / "cuda_build_failure.txt"
 
 
@@ -86,29 +82,28 @@ def _padded(adapter: Adapter, extra: int) -> Adapter:
     return adapter._replace(A=A, B=B)
 
 
-def _padding_fold(fold: Fold, extra: int) -> Fold:
+def _padding_fold(fold: Launcher, extra: int) -> Launcher:
     return lambda weight, adapter: fold(weight, _padded(adapter, extra))
 
 
-def _padding_multiply(multiply: Multiply, extra: int) -> Multiply:
-    def launch(
-        out: Tensor, x: Tensor, weight: QuantizedWeight, bias: Tensor | None,
-        adapter: Adapter | None, xa: Tensor | None, groups: Groups | None,
-    ) -> None:  # fmt: skip
-        xa = None if xa is None else pad(xa, (0, extra))
-        multiply(out, x, weight, bias, adapter and _padded(adapter, extra), xa, groups)
+def _padding_matmul(matmul: Launcher, extra: int) -> Launcher:
+    def padding(launch: Launch) -> None:
+        [segment] = launch.segments
+        adapter = segment.adapter and _padded(segment.adapter, extra)
+        xa = None if segment.xa is None else pad(segment.xa, (0, extra))
+        matmul(launch.with_segment(adapter=adapter, xa=xa))
 
-    return launch
+    return padding
 
 
 def bind(spec: WeightSpec, variant: native.Variant) -> Launcher:
-    steps = max(spec.x_width // STEP, 1)
-    extra = 0 if variant.tile in FEW_ROWS_TILES or spec.groups else -spec.rank % 8
-    launch: Any = native.bind(
+    steps = max(spec.x_width // K_STEP, 1)
+    extra = 0 if variant.tile in GEMV_TILES or spec.groups else -spec.rank % 8
+    launch = native.bind(
         _extension(),
         spec._replace(rank=spec.rank + extra),
         variant._replace(splits=min(variant.splits, steps)),
     )
     if not extra:
         return launch
-    return (_padding_fold if spec.kernel == "fold" else _padding_multiply)(launch, extra)
+    return (_padding_fold if spec.kernel == "fold" else _padding_matmul)(launch, extra)

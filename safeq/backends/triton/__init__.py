@@ -3,18 +3,11 @@
 import functools
 from typing import Any
 
-from safeq.backends.interface import Launcher
-from safeq.backends.profile import DeviceProfile
-from safeq.backends.specs import Spec
-from safeq.backends.triton.tuning import choose, code_of
+from safeq.backends.device import DeviceProfile
+from safeq.backends.specs import Launcher, Spec
+from safeq.backends.triton.tuning import KERNELS, choose, code_of
 
 __all__ = ["KERNELS", "bind", "choose", "code_of", "unavailable"]
-
-KERNELS: tuple[str, ...] = (
-    *("dequantize", "fold", "multiply", "multiply_int8", "norms"),
-    *("project", "outer", "expand"),
-    *("gather", "scatter", "combine"),
-)
 
 
 @functools.cache
@@ -31,12 +24,6 @@ def unavailable(profile: DeviceProfile, forced: bool) -> str | None:
 
 
 def bind(spec: Spec, variant: Any) -> Launcher:
-    from safeq.backends.triton import (
-        adapter_launchers,
-        group_launchers,
-        rotated_launchers,
-        weight_launchers,
-    )
+    from safeq.backends.triton.launchers import LAUNCHERS  # it imports Triton, which is optional
 
-    launchers = weight_launchers.LAUNCHERS | adapter_launchers.LAUNCHERS | group_launchers.LAUNCHERS
-    return (launchers | rotated_launchers.LAUNCHERS)[spec.kernel](spec, variant)
+    return LAUNCHERS[spec.kernel](spec, variant)

@@ -1,0 +1,156 @@
+"""The adapter's own kernels: matmuls of a wide tensor t with A or B, under the dropout mask.
+
+`xa` is float32 [rows, rank]: scaling * x A^T, or going back, scaling * dY B.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from safeq.backends import oracle
+from safeq.backends.adapter import Adapter
+from safeq.backends.device import DeviceProfile
+from safeq.backends.dropout import MaskKind
+from safeq.backends.launch import Groups
+from safeq.backends.oracle import Samples
+from safeq.backends.specs import DEFINITIONS, ComputeDtypes, Definition, Grouping, shorten
+
+
+class AdapterSpec(NamedTuple):
+    kernel: Literal["project", "outer", "expand"]
+    profile: DeviceProfile
+    dtypes: ComputeDtypes
+    rows: int
+    width: int
+    dtype: torch.dtype  # of the [rows, width] tensor
+    rank: int
+    factor_dtype: torch.dtype
+    is_a: bool  # which of the two factors it takes
+    mask: MaskKind | None = None
+    projects: bool = False
+    accumulates: bool = False
+    groups: Grouping | None = None
+
+    def miniature(self) -> "AdapterSpec":
+        groups = self.groups and self.groups.miniature()
+        return self._replace(rows=19, width=shorten(self.width), groups=groups)
+
+
+# Samples and references
+
+
+def _sample(spec: AdapterSpec, samples: Samples) -> tuple[Any, ...]:
+    groups = samples.groups(spec.groups, spec.rows)
+    adapter = samples.adapter(spec, spec.width, spec.width, spec.mask)
+    xa = samples.floats(spec.rows, spec.rank)
+    if spec.kernel == "expand":
+        return samples.floats(spec.rows, spec.width, dtype=spec.dtype), xa, adapter, groups
+    t = samples.inputs(spec.rows, spec.width, spec.dtype, groups)
+    return (t, adapter, groups) if spec.kernel == "project" else (t, xa, adapter, groups)
+
+
+def _masked(spec: AdapterSpec, t: Tensor, adapter: Adapter) -> Tensor:
+    return t * adapter.mask.factors(t) if spec.mask and adapter.mask else t
+
+
+def _exact_project(spec: AdapterSpec, t: Tensor, adapter: Adapter, groups: Groups | None) -> Tensor:
+    """scaling * mask(t) A^T, or scaling * t B."""
+    factor = adapter.A.mT if spec.is_a else adapter.B
+    return adapter.scaling * oracle.times(
+        _masked(spec, oracle.rows(t, groups), adapter), factor, groups
+    )
+
+
+def _exact_outer(
+    spec: AdapterSpec, t: Tensor, xa: Tensor, adapter: Adapter, groups: Groups | None
+) -> tuple[Tensor, Tensor | None]:
+    """The factor's gradient, mask(t)^T xa, and if the spec projects, t's projection too."""
+    wide, thin = _masked(spec, oracle.rows(t, groups), adapter), xa.double()
+    if groups is not None:
+        thin = thin * (groups.experts == torch.arange(groups.size)[:, None])[..., None]
+    gradient = thin.mT @ wide if spec.is_a else wide.T @ thin
+    return gradient, _exact_project(spec, t, adapter, groups) if spec.projects else None
+
+
+def _exact_expand(
+    spec: AdapterSpec, out: Tensor, xa: Tensor, adapter: Adapter, groups: Groups | None
+) -> Tensor:
+    """out = mask(xa A) or xa B^T, plus what it held if the spec accumulates."""
+    term = oracle.times(xa.double(), adapter.A if spec.is_a else adapter.B.mT, groups)
+    return _masked(spec, term, adapter) + (out.double() if spec.accumulates else 0)
+
+
+# In plain torch
+
+
+def narrowed_xa(
+    xa: Tensor, dtype: torch.dtype, adapter: Adapter, is_a: bool
+) -> tuple[Tensor, float]:
+    """xa in that dtype, and what to multiply its product by. What meets A is a gradient."""
+    headroom = adapter.headroom if dtype == torch.float16 and not is_a else 1.0
+    return (xa if headroom == 1 else xa / headroom).to(dtype), headroom
+
+
+def _matrix(spec: AdapterSpec, t: Tensor, adapter: Adapter) -> Tensor:
+    """Under the mask, if the spec has one."""
+    return _masked(spec, t.view(-1, spec.width).to(spec.dtypes.adapter), adapter)
+
+
+def _thin(spec: AdapterSpec, adapter: Adapter) -> Tensor:
+    """A or B as [width, rank]."""
+    return (adapter.A.mT if spec.is_a else adapter.B).to(spec.dtypes.adapter)
+
+
+def _times(t: Tensor, matrices: Tensor, groups: Groups | None) -> Tensor:
+    """Each row times the matrix, or times its expert's."""
+    if groups is None:
+        return t @ matrices
+    result = t.new_zeros(len(groups.experts), matrices.shape[-1])
+    for expert, rows in groups.members():
+        result.index_copy_(0, rows, groups.take(t, rows) @ matrices[expert])
+    return result
+
+
+def _projection(spec: AdapterSpec, wide: Tensor, adapter: Adapter, groups: Groups | None) -> Tensor:
+    return _times(wide, _thin(spec, adapter), groups).float().mul_(adapter.scaling)
+
+
+def _project(spec: AdapterSpec, t: Tensor, adapter: Adapter, groups: Groups | None) -> Tensor:
+    return _projection(spec, _matrix(spec, t, adapter), adapter, groups)
+
+
+def _outer(
+    spec: AdapterSpec, t: Tensor, xa: Tensor, adapter: Adapter, groups: Groups | None
+) -> tuple[Tensor, Tensor | None]:
+    def product(wide: Tensor, thin: Tensor) -> Tensor:
+        return thin.T @ wide if spec.is_a else wide.T @ thin
+
+    wide = _matrix(spec, t, adapter)
+    thin, headroom = narrowed_xa(xa, spec.dtypes.adapter, adapter, spec.is_a)
+    if groups is None:
+        gradient = product(wide, thin).to(spec.factor_dtype)
+    else:
+        factor = adapter.A if spec.is_a else adapter.B
+        gradient = factor.new_zeros(factor.shape)
+        for expert, rows in groups.members():
+            gradient[expert] = product(groups.take(wide, rows), groups.take(thin, rows))
+    projected = _projection(spec, wide, adapter, groups) if spec.projects else None
+    return gradient if headroom == 1 else gradient.mul_(headroom), projected
+
+
+def _expand(
+    spec: AdapterSpec, out: Tensor, xa: Tensor, adapter: Adapter, groups: Groups | None
+) -> None:
+    target, up = out.data.view(-1, spec.width), _thin(spec, adapter).mT
+    xa, headroom = narrowed_xa(xa, spec.dtypes.adapter, adapter, spec.is_a)
+    if not spec.mask and groups is None and xa.dtype == out.dtype:
+        target.addmm_(xa, up, beta=int(spec.accumulates), alpha=headroom)
+    else:
+        term = _matrix(spec, _times(xa, up, groups), adapter)
+        (target if spec.accumulates else target.zero_()).add_(term, alpha=headroom)
+
+
+DEFINITIONS["project"] = Definition(_sample, _exact_project, _project)
+DEFINITIONS["outer"] = Definition(_sample, _exact_outer, _outer)
+DEFINITIONS["expand"] = Definition(_sample, _exact_expand, _expand)
