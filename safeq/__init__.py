@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from safeq import pickles
+
 if TYPE_CHECKING:
     from safeq import experts, nn
     from safeq.backends import use_backend
@@ -51,6 +53,8 @@ _MODULES = {
     "unpatch": "patching",
     "use_backend": "backends",
 }
+
+pickles.register()
 
 
 def __getattr__(name: str) -> Any:

@@ -5,24 +5,17 @@ from typing import Any
 
 from torch import nn
 
-from safeq import experts
-from safeq import memory as budget
-from safeq.diagnosis.bypass import decode_read_layers
-from safeq.diagnosis.checkpointing import repair_checkpointing
-from safeq.diagnosis.routes import PatchReport
-from safeq.diagnosis.skip_list import record_dense_layers
-from safeq.diagnosis.watching import stop_watching, watch
-from safeq.installed_graphs import remove_graphs, remove_stand_ins
+from safeq import blocks, experts
+from safeq.diagnosis.patch_report import PatchReport
 from safeq.nn import LoraLinear, QuantizedLinear, adoption
-from safeq.nn.matmul import check_matmul, set_matmul
 from safeq.nn.merge_steps import adapters_of, base_of, is_adapter_layer
-from safeq.nn.rollback import signals_deferred
 from safeq.nn.tuner import unmerge
-from safeq.ops import Matmul
-from safeq.private import NO_PATCH, require
+from safeq.options import Matmul, Options
+from safeq.repairs import repair, set_up_checkpointing
+from safeq.repairs.watching import stop_watching, watch
 from safeq.report import Finding, Report
-from safeq.weights import plan_repairs, release
-from safeq.weights.watch import settle
+from safeq.weights import plan_repairs, release, revalidate
+from safeq.weights.snapshot import signals_deferred
 
 
 def patch(
@@ -42,41 +35,24 @@ def patch(
     where, and why.
     """
     _check_model(model, "patch")
-    check_options(graphs=graphs, matmul=matmul, memory=memory)
-    require(NO_PATCH)
+    options = Options(graphs=graphs, matmul=matmul, memory=memory)
     plan, stacks = plan_repairs(model), experts.plan_adoption(model)
     if not (plan.formats or stacks.layers or stacks.findings):
         message = "The model has no bitsandbytes layers, so safeq has nothing to run."
         fix = "Load it with quantization_config=BitsAndBytesConfig(...)."
         warnings.warn(f"{message} {fix}", stacklevel=2)
         finding = Finding("not-quantized", "", message, fix, "warning")
-        return Report([*repair_checkpointing(model), finding])
+        return Report([*set_up_checkpointing(model), finding])
 
     for module in model.modules():
         adoption.swap(module)
-    set_matmul(model, matmul)
+    _set_matmul(model, options.matmul)
     plan.apply()
     stacks.apply()
     for _, stack in experts.stacks(model):
-        settle(stack)
-    repairs = [
-        *plan.findings,
-        *stacks.findings,
-        *decode_read_layers(model),
-        *repair_checkpointing(model),
-    ]
-    record_dense_layers(model)
-    report = PatchReport(model, repairs)
-    if graphs:
-        from safeq.graphs import install  # most programs never need that package
-
-        report.add_notes(install(model).describe)
-    else:
-        remove_graphs(model)
-    if memory is not None:
-        report.add_notes(budget.install(model, float(memory)).describe)
-    else:
-        budget.remove(model)
+        revalidate(stack)
+    report = PatchReport(model, [*plan.findings, *stacks.findings, *repair(model)])
+    blocks.install(model, options)
     watch(model, report.findings)
     return report
 
@@ -92,9 +68,9 @@ def unpatch(model: nn.Module) -> None:
     merged = _merged_layers(model)
     with signals_deferred():
         unmerge(model, merged)
-        remove_stand_ins(model)
+        blocks.remove(model)
         stop_watching(model)
-        set_matmul(model, None)
+        _set_matmul(model, None)
         for module in model.modules():
             if isinstance(module, QuantizedLinear):
                 release(module)
@@ -145,13 +121,12 @@ def _restore_quantizer(module: nn.Module) -> None:
         quantizer.__class__ = type(quantizer).__bases__[-1]
 
 
-def check_options(*, graphs: object = False, matmul: object = None, memory: object = None) -> None:
-    """Raise unless `patch` takes these values."""
-    if not isinstance(graphs, bool):
-        raise TypeError(f"graphs must be True or False, not {graphs!r}.")
-    check_matmul(matmul)
-    if memory is not None:
-        budget.check_share(memory)
+def _set_matmul(model: nn.Module, matmul: Matmul | None) -> None:
+    for module in model.modules():
+        if isinstance(module, QuantizedLinear):
+            vars(module).pop("matmul", None)
+            if matmul is not None:
+                module.matmul = matmul
 
 
 def _check_model(model: object, function: str) -> None:

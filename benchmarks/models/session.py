@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import random
+import re
 import resource
 import statistics
 import tempfile
@@ -19,7 +20,7 @@ from benchmarks import contenders, timers
 from benchmarks.models import checkpoints, loaders
 from benchmarks.models.cases import MODELS, ModelCase
 from benchmarks.records import Record
-from safeq.memory.meters import idle_in_pools
+from safeq.backends.memory import idle_in_pools
 
 Batch = dict[str, torch.Tensor]
 Result = dict[str, Any]
@@ -55,10 +56,12 @@ class Session:
             pools = idle_in_pools(torch.cuda.current_device())
             result["peak_gib"] = (torch.cuda.max_memory_allocated() + pools) / GIB
         # What the report says shows whether an option took effect.
-        graphs = "generation:" if case.activity == "tokens" else "training:"
-        starts: dict[str, Any] = dict(graphs=graphs, memory="memory:", matmul=("matmul", "  "))
+        graphs = "in generation" if case.activity == "tokens" else "in training"
+        marks = dict(graphs=graphs, memory="memory=", matmul="matmul=")
+        paragraphs = re.split(r"\n(?! )", "\n".join(self.report.notes))  # details are indented
         for option in contenders.patch_options(self.contender):
-            result["facts"][option] = [n for n in self.report.notes if n.startswith(starts[option])]
+            about = [text.splitlines() for text in paragraphs if marks[option] in text]
+            result["facts"][option] = [line for lines in about for line in lines]
         return [Record(case.group, case.label, self.contender, **result)]
 
     def _steps(self, case: ModelCase) -> Result:

@@ -1,5 +1,4 @@
-"""Replay blocks in training and generate()'s decode step as CUDA graphs."""
+"""Replaying blocks in training, and generate()'s decoding step, as CUDA graphs.
 
-from safeq.graphs.installation import Graphs, install, remove
-
-__all__ = ["Graphs", "install", "remove"]
+Nothing here changes a model: `safeq.blocks` hands its calls to `training` and `decode`.
+"""

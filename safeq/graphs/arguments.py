@@ -1,20 +1,25 @@
-"""A block's arguments: their key, and how each tensor among them is padded to a bucket."""
+"""A block's arguments: their key, their padding to a bucket, and what the block leaves in them.
+
+Gemma 4's blocks hand keys and values on in a dict. Without checkpointing, every block adds its own
+to the cache. A graph treats both as further outputs, which are put in place after each replay.
+"""
 
 import dataclasses
 import functools
 import inspect
 from collections import UserDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from safeq.graphs.buckets import training_length
-from safeq.graphs.call import CacheLayout, Call, MappingLayout, Writes
-from safeq.graphs.ledger import NotReplayable
+from safeq.graphs.cache import training_length
+from safeq.graphs.capture import NotReplayable
 from safeq.graphs.objects import PLAIN
+
+Writes = dict[tuple[str, Hashable], Any]  # by the argument's name, and the key or the layer
 
 # transformers hands these to every block, but only the loss reads them.
 _FOR_THE_LOSS = ("num_items_in_batch", "shift_labels")
@@ -33,12 +38,83 @@ _SEQUENCE_DIMS = {
 }
 
 
+class MappingLayout(NamedTuple):
+    kind: type
+    items: tuple[tuple[Hashable, Hashable], ...]
+
+
+class CacheLayout(NamedTuple):
+    layers: frozenset[int]  # the block's own, which are empty
+
+
+class Call(NamedTuple):
+    """A block's call without its tensors. In `layout`, the class `Tensor` marks their places."""
+
+    function: Callable[..., Any]
+    leading: tuple[Any, ...]
+    positional: int
+    layout: tuple[tuple[str, Hashable], ...]
+
+    def run(self, x: Tensor, *tensors: Tensor) -> tuple[Any, Writes]:
+        remaining = iter(tensors)
+        values = {name: _filled(layout, remaining) for name, layout in self.layout}
+        given = {n: dict(values[n]) for n, layout in self.layout if type(layout) is MappingLayout}
+        items = list(values.items())
+        positional = (value for _, value in items[: self.positional])
+        output = self.function(*self.leading, x, *positional, **dict(items[self.positional :]))
+
+        writes: Writes = {}
+        for name, value in items:
+            if isinstance(value, _EmptyCache):
+                writes |= {(name, layer): pair for layer, pair in value.updates.items()}
+            elif name in given:
+                if not given[name].keys() <= value.keys():
+                    raise NotReplayable(f"the block takes entries out of its argument {name}")
+                changed = (key for key in value if value[key] is not given[name].get(key, value))
+                writes |= {(name, key): value[key] for key in changed}
+        return output, writes
+
+
+def _filled(layout: Any, tensors: Iterator[Tensor]) -> Any:
+    if type(layout) is MappingLayout:
+        return layout.kind({key: _filled(value, tensors) for key, value in layout.items})
+    if type(layout) is CacheLayout:
+        return _EmptyCache(layout.layers)
+    if type(layout) is tuple:
+        return tuple(_filled(item, tensors) for item in layout)
+    return next(tensors) if layout is Tensor else layout
+
+
+class _EmptyCache:
+    """Answers as a `DynamicCache` does its first update of a layer, and refuses all else."""
+
+    def __init__(self, layers: frozenset[int]) -> None:
+        self.layers_left = set(layers)
+        self.updates: dict[int, Sequence[Tensor]] = {}
+
+    def update(
+        self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
+        if layer_idx not in self.layers_left:
+            raise _unusual_use("an update of a special kind")
+        self.layers_left.remove(layer_idx)
+        pair = self.updates[layer_idx] = keys.contiguous(), values.contiguous()
+        return pair
+
+    def __getattr__(self, name: str) -> Any:
+        raise _unusual_use(name)
+
+
+def _unusual_use(what: str) -> NotReplayable:
+    return NotReplayable(f"the block asks the cache for {what}; pass use_cache=False")
+
+
 @dataclasses.dataclass
 class Extra:
     """A tensor argument other than the hidden states."""
 
     role: tuple[str, int]
-    tensor: torch.Tensor
+    tensor: Tensor
     dims: tuple[int, ...]
 
     def shape_at(self, length: int) -> tuple[int, ...]:
@@ -70,7 +146,7 @@ class Arguments:
         positional = dict(zip(signature.names[1:], args[1:], strict=False))
         if len(positional) != len(args) - 1 or not _is_hidden_states(args[0]):
             raise NotReplayable("the block does not take (batch, length, width) hidden states")
-        self.x: torch.Tensor = args[0]
+        self.x: Tensor = args[0]
         keywords = {k: v for k, v in call.keywords.items() if k not in _FOR_THE_LOSS}
         self._values = positional | keywords
         self.extras: list[Extra] = []
@@ -103,7 +179,7 @@ class Arguments:
             return value
         if type(value) is tuple:
             return tuple(self._read(name, item) for item in value)
-        if type(value) is not torch.Tensor:
+        if type(value) is not Tensor:
             raise NotReplayable(f"the block's argument {name} is a {type(value).__name__}")
         if value.device != self.x.device:
             raise NotReplayable(f"the block's argument {name} is on another device")
@@ -111,7 +187,7 @@ class Arguments:
         if value.ndim and not (dims and all(value.shape[d] == self.x.shape[1] for d in dims)):
             dims, self._paddable = (), False  # of unknown layout, so every length gets its graphs
         self.extras.append(Extra((name, len(self.extras)), value, dims))
-        return torch.Tensor
+        return Tensor
 
     def deliver(self, writes: Writes) -> None:
         """Leave in the caller's containers what the block would have."""
@@ -135,10 +211,10 @@ def _empty_layers(cache: DynamicCache, indices: frozenset[int]) -> frozenset[int
 
 
 def _is_hidden_states(x: Any) -> bool:
-    return type(x) is torch.Tensor and x.ndim == 3 and x.is_floating_point() and x.numel() > 0
+    return type(x) is Tensor and x.ndim == 3 and x.is_floating_point() and x.numel() > 0
 
 
-def load_padded(static: torch.Tensor, tensor: torch.Tensor, dims: tuple[int, ...]) -> None:
+def load_padded(static: Tensor, tensor: Tensor, dims: tuple[int, ...]) -> None:
     """Copy `tensor` into the start of `static`, and make the rest invisible to it."""
     if static.shape == tensor.shape:
         static.copy_(tensor)
@@ -158,7 +234,7 @@ def load_padded(static: torch.Tensor, tensor: torch.Tensor, dims: tuple[int, ...
     start[..., :length].copy_(tensor)
 
 
-def unpadded(static: torch.Tensor, length: int, dims: tuple[int, ...]) -> torch.Tensor:
+def unpadded(static: Tensor, length: int, dims: tuple[int, ...]) -> Tensor:
     """A copy of the real positions."""
     for dim in dims:
         static = static.narrow(dim, 0, length)

@@ -1,4 +1,4 @@
-"""One block at one shape: a forward graph, and a graph that differentiates."""
+"""One block at one shape: a forward graph, a backward graph, and the checks of both."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -7,16 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from safeq.blocks import checkpoint
 from safeq.graphs import validation
-from safeq.graphs.arguments import Arguments, Extra, load_padded, unpadded
-from safeq.graphs.call import Writes
-from safeq.graphs.host_access import refusing_host_access
-from safeq.graphs.leaves import reached_from, stand_ins
-from safeq.graphs.ledger import NotReplayable
-from safeq.graphs.state import StateReader
-from safeq.graphs.tape import Tape
-from safeq.graphs.workspace import Workspace
+from safeq.graphs.arguments import Arguments, Extra, Writes, load_padded, unpadded
+from safeq.graphs.capture import NotReplayable
+from safeq.graphs.key import StateReader
+from safeq.graphs.validation import refusing_host_access
+from safeq.graphs.workspace import ActivationBuffer, Workspace
 from safeq.private.torch import split_like, tree_flatten, tree_unflatten
 
 # Both sides launch the same kernels, but attention's backward sums in no fixed order.
@@ -34,13 +30,14 @@ class Result(NamedTuple):
 class BlockGraphs:
     """Building it runs the call eagerly, captures it, and checks the replay against that run.
 
-    If it `keeps`, its backward graph reads the activations from a tape. If not, it recomputes them.
+    If it `keeps`, its backward graph reads saved activations. If not, it recomputes them.
     """
 
     def __init__(
         self, reader: StateReader, arguments: Arguments, workspace: Workspace, keeps: bool,
-        guarded: bool,
+        checkpoint: Callable[..., Any], guarded: bool,
     ) -> None:  # fmt: skip
+        self._checkpoint = checkpoint
         self._workspace, self._recorder = workspace, workspace.recorder
         self.call, self.length = arguments.call, arguments.length
         self.hides_padding: bool | None = None  # its first padded call decides
@@ -57,12 +54,14 @@ class BlockGraphs:
             )
             self._needs = [x.requires_grad, *(extra.tensor.requires_grad for extra in extras)]
             self._dims = [(1,), *(extra.dims for extra in extras)]
-            self._tape = Tape(workspace, [*self._inputs, *reader.tensors()]) if keeps else None
+            self._activations = (
+                ActivationBuffer(workspace, [*self._inputs, *reader.tensors()]) if keeps else None
+            )
             self._capture_and_check(reader, arguments, guarded)
 
     @property
     def activation_bytes(self) -> int:
-        return self._tape.buffer.nbytes if self._tape else 0
+        return self._activations.buffer.nbytes if self._activations else 0
 
     def forward(
         self, x: Tensor, extras: Sequence[Extra], keep: bool = False
@@ -72,7 +71,7 @@ class BlockGraphs:
             self._load(x, extras)
             self._run_forward()
             outputs = [unpadded(r.value, x.shape[1], r.dims) for r in self.results]
-            return outputs, self._tape.buffer.clone() if keep and self._tape else None
+            return outputs, self._activations.buffer.clone() if keep and self._activations else None
 
     def backward(
         self, x: Tensor, extras: Sequence[Extra], dys: Sequence[Tensor | None], random_state: Any,
@@ -86,12 +85,12 @@ class BlockGraphs:
                     result.gradient.zero_()
                 elif result.gradient is not None and dy is not None:
                     load_padded(result.gradient, dy, result.dims)
-            if self._tape and activations is not None:
-                self._tape.buffer.copy_(activations)
+            if self._activations and activations is not None:
+                self._activations.buffer.copy_(activations)
                 self._run_backward()
             else:
                 with self.drawing_from(random_state):
-                    if self._tape:
+                    if self._activations:
                         self._run_forward()
                     self._run_backward()
             gradients: list[Tensor] = []
@@ -158,7 +157,7 @@ class BlockGraphs:
             return results
 
         # The eager run also compiles and checks the kernels, which a capture cannot.
-        with validation.steady_buffers(reader.root), stand_ins(reader) as leaves:
+        with validation.steady_buffers(reader.root), _fresh_leaves(reader) as leaves:
             self._run_forward, self._run_backward = self._passes(leaves, first=True)
             expected, activations = evaluated(keep=True)
             self.is_random = not torch.equal(generator.get_state(), start)
@@ -167,7 +166,7 @@ class BlockGraphs:
                 with refusing_host_access(x.device):
                     self._run_forward()
                     self._run_backward()
-        with validation.capture_of(reader), stand_ins(reader) as leaves:
+        with validation.capture_of(reader), _fresh_leaves(reader) as leaves:
             self._run_forward, self._run_backward = (
                 self._recorder.capture(function).replay
                 for function in self._passes(leaves, first=False)
@@ -180,17 +179,17 @@ class BlockGraphs:
     def _passes(
         self, leaves: dict[str, nn.Parameter], first: bool
     ) -> tuple[Callable[[], None], Callable[[], None]]:
-        """The two passes over the static buffers, with the tape or torch's own checkpointing."""
+        """The two passes over the static buffers, with saved activations or a checkpoint."""
         inputs = [t.data.requires_grad_(n) for t, n in zip(self._inputs, self._needs, strict=True)]
         pending: list[list[Tensor]] = []
 
         def forward() -> None:
-            if self._tape:
-                with self._tape.recording(first), torch.enable_grad():
+            if self._activations:
+                with self._activations.recording(first), torch.enable_grad():
                     output = self.call.run(*inputs)
             else:
                 with torch.enable_grad():
-                    output = checkpoint(
+                    output = self._checkpoint(
                         self.call.run,
                         *inputs,
                         use_reentrant=False,
@@ -232,7 +231,7 @@ class BlockGraphs:
         handed_on = any(t.is_leaf and t.requires_grad for t in written)
         if handed_on or any(t.ndim != 4 or t.shape[2] != self.length for t in written):
             raise NotReplayable("the block hands on tensors that are not its own keys and values")
-        reached = reached_from(outputs)
+        reached = _reached_from(outputs)
         groups: dict[torch.dtype, list[str]] = {}
         for name, leaf in leaves.items():
             if id(leaf) in reached:
@@ -276,3 +275,87 @@ def results_in(output: tuple[Any, Writes]) -> list[Tensor]:
 
 def _numbered(name: str, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
     return {f"{name} {i + 1}" if i else name: tensor for i, tensor in enumerate(tensors)}
+
+
+@contextlib.contextmanager
+def _fresh_leaves(reader: StateReader) -> Iterator[dict[str, nn.Parameter]]:
+    """Replace each trainable parameter by a new leaf on the same memory.
+
+    The real ones carry hooks (DDP's, the user's) and gradient accumulators that belong to the
+    caller's stream, which a capture must not touch.
+    """
+    trainable = {name: p for name, p in reader.parameters.items() if p.requires_grad}
+    if any(type(parameter) is not nn.Parameter for parameter in trainable.values()):
+        raise NotReplayable("the block trains a parameter of a special class")
+    leaves = {id(parameter): nn.Parameter(parameter.data) for parameter in trainable.values()}
+    places = [
+        (module._parameters, key, parameter)
+        for module in reader.root.modules()
+        for key, parameter in module._parameters.items()
+        if id(parameter) in leaves
+    ]
+    for table, key, parameter in places:
+        table[key] = leaves[id(parameter)]
+    try:
+        yield {name: leaves[id(parameter)] for name, parameter in trainable.items()}
+    finally:
+        for table, key, parameter in places:
+            table[key] = parameter
+
+
+def _reached_from(outputs: Sequence[Tensor]) -> set[int]:
+    nodes, stack = set(), [output.grad_fn for output in outputs]
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in nodes:
+            nodes.add(node)
+            stack += [following for following, _ in node.next_functions]
+    return {id(node.variable) for node in nodes if hasattr(node, "variable")}
+
+
+def padding_is_invisible(
+    graphs: BlockGraphs, arguments: Arguments, generator: torch.Generator, block: nn.Module
+) -> bool:
+    """Whether the block's real positions are blind to the padding up to its bucket.
+
+    Other padding must change no bit. The unpadded eager call shows if the length matters.
+    """
+    x, extras = arguments.x, arguments.extras
+    batch, length, width = x.shape
+
+    def real(y: Tensor) -> Tensor:
+        y = y[:, :length].nan_to_num()
+        for extra in extras:
+            # A query that may see no key, as in left padding, gets whatever the kernel likes.
+            if len(extra.dims) == 2 and extra.tensor.dtype == torch.bool:
+                y = y * extra.tensor.any(3).any(1)[..., None]
+        return y
+
+    def replayed(hidden_states: Tensor) -> Tensor:
+        (y, *_), _ = graphs.forward(hidden_states, extras)
+        return y
+
+    with validation.isolation(generator):
+        start = generator.get_state()
+        with_zeros = real(replayed(x))
+        generator.set_state(start)
+        noise = validation.noise(x.new_empty(batch, arguments.length - length, width))
+        if not torch.equal(with_zeros, real(replayed(torch.cat([x, noise], 1)))):
+            return False
+        with _evaluating(block) if graphs.is_random else contextlib.nullcontext():
+            if graphs.is_random:  # dropout's masks depend on the length
+                with_zeros = real(graphs.run_eagerly(x, extras)[0])
+            eager = results_in(arguments.call.run(x, *(extra.tensor for extra in extras)))[0]
+        return validation.distance(with_zeros, real(eager)).item() <= TOLERANCE
+
+
+@contextlib.contextmanager
+def _evaluating(block: nn.Module) -> Iterator[None]:
+    training = [module for module in block.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

@@ -1,6 +1,7 @@
-"""One module's graph cache: bounded, and keyed by everything that they bake in."""
+"""One module's graphs, bounded in number, and the lengths for which they are captured."""
 
-from collections import OrderedDict
+import dataclasses
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
@@ -8,8 +9,8 @@ import torch
 from torch import nn
 
 from safeq.errors import describe, let_interrupts_through
-from safeq.graphs.ledger import Ledger, NotReplayable
-from safeq.graphs.state import State, StateReader
+from safeq.graphs.capture import NotReplayable
+from safeq.graphs.key import State, StateReader
 from safeq.graphs.validation import SelfModifying
 
 Entry = TypeVar("Entry")
@@ -19,16 +20,26 @@ CAPACITY = 32
 # cannot thrash.
 PATIENCE = 32
 
+_SMALLEST_BUCKET = 64
+
+
+@dataclasses.dataclass
+class ReplayCounts:
+    captured: int = 0
+    replayed: int = 0
+    recomputed: int = 0  # of those replayed
+    eager: Counter[str] = dataclasses.field(default_factory=Counter)  # by reason
+
 
 class GraphCache(Generic[Entry]):
     """The least recently used entry leaves first. A refusal is remembered like a graph."""
 
-    def __init__(self, module: nn.Module, ledger: Ledger) -> None:
+    def __init__(self, module: nn.Module, counts: ReplayCounts) -> None:
         self._entries: OrderedDict[tuple[State, Hashable], Entry | str] = OrderedDict()
         self.clear = self._entries.clear
         # Keys hold the quantized weights, which must not outlive their layers' use of them.
         self.reader = StateReader(module, on_new_weights=self.clear)
-        self._ledger = ledger
+        self._counts = counts
         self._calls_since_capture = 0
         self._modifies_itself = False
 
@@ -69,5 +80,25 @@ class GraphCache(Generic[Entry]):
         except Exception as error:  # if it is the user's own, the eager call raises it again
             let_interrupts_through(error)
             return f"capture failed with {describe(error)}"
-        self._ledger.captured += 1
+        self._counts.captured += 1
         return entry
+
+
+def training_length(length: int) -> int:
+    """About every 64 up to 1,024, then eight to each doubling: padding is paid for in full."""
+    bucket = _round_up(length, per_doubling=8)
+    if bucket % 128 != 64 or length == bucket:
+        return bucket
+    # At odd multiples of 64, cuDNN's masked attention gives NaN gradients for a query whose scores
+    # are all very low (torch 2.11 to 2.13 on Hopper). Left padding and Qwen2.5 both have those.
+    return bucket - 8 if length <= bucket - 8 else bucket + 64
+
+
+def cache_length(length: int) -> int:
+    """Multiples of 64 up to 512, then four to each doubling: only attention reads the padding."""
+    return _round_up(length, per_doubling=4)
+
+
+def _round_up(length: int, per_doubling: int) -> int:
+    step = max(_SMALLEST_BUCKET, (1 << (length - 1).bit_length()) // 2 // per_doubling)
+    return -(-length // step) * step

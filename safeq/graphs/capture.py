@@ -1,4 +1,4 @@
-"""The seam to CUDA: the only module here that knows about graphs, streams and memory pools."""
+"""Capturing graphs: the only module here that knows about CUDA's streams and memory pools."""
 
 import contextlib
 import ctypes
@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from safeq.graphs.ledger import NotReplayable
 from safeq.private.torch import EXTENSION_FILE, stop_allocating_to_pool
 
 # CUDA allows one capture at a time in a process.
@@ -20,6 +19,10 @@ _NON_BLOCKING = 1  # a stream's flag, in CUDA and in HIP
 
 # After an invalidated capture torch's allocators may still point at the graph object.
 _wrecks: list[torch.cuda.CUDAGraph] = []
+
+
+class NotReplayable(Exception):
+    """The call must run eagerly. The message is the reason that the report gives."""
 
 
 class Recorder:

@@ -1,11 +1,15 @@
-"""Python objects as a key: their contents, their classes, and what their code refers to."""
+"""A module's attributes and code as a key.
+
+A library's code is trusted to depend only on its arguments and on the functions that it calls.
+Other code may use its arguments, other functions, plain constants, and the libraries that models
+are made of. If it reaches further, as to a global object or a closure, its block runs eagerly.
+"""
 
 import collections
-import contextvars
-import dis
 import enum
 import functools
 import logging
+import opcode
 import operator
 import pathlib
 import re
@@ -13,13 +17,15 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator
 from itertools import chain
 from typing import Any
 
 import torch
 
 PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.Enum)
+WRAPPERS = "safeq.blocks"  # its objects and hooks change no result
+
 _IMMUTABLE = (
     *PLAIN,
     *(bytes, complex, range, re.Pattern, pathlib.PurePath, torch.layout, torch.memory_format),
@@ -27,20 +33,13 @@ _IMMUTABLE = (
 )
 # No result depends on what these hold.
 _INERT = (logging.Logger, type(threading.Lock()), type(threading.RLock()), torch.finfo, torch.iinfo)
-STAND_INS = ("safeq.graphs", "safeq.memory")  # their objects and hooks change no result
-_SEQUENCES = (list, set, collections.deque)
-_SEE_THROUGH = {object, dict, tuple, frozenset, types.SimpleNamespace, *_SEQUENCES}
-_SEE_THROUGH |= {collections.OrderedDict, collections.defaultdict}
-_LIBRARIES = {
-    "torch",
-    "transformers",
-    "peft",
-    "bitsandbytes",
-    "accelerate",
-    "liger_kernel",
-    "numpy",
-    "safeq",
-}
+_CONTAINERS = {object, dict, list, set, tuple, frozenset, types.SimpleNamespace}
+_CONTAINERS |= {collections.OrderedDict, collections.defaultdict}
+_LIBRARIES = {"torch", "transformers", "peft", "bitsandbytes", "accelerate", "liger_kernel"}
+_LIBRARIES |= {"safeq", "math"}
+# An installed package, or a kernel from the Hub.
+_INSTALLED = re.compile(r"\b(site|dist)-packages\b|[\\/]build[\\/]torch[\w-]+[\\/]")
+_ESCAPES = {"globals", "eval", "exec", "open", "__import__"}
 _MOST_VALUES = 20_000  # behind one attribute. Each is compared on every call.
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # bits of a class's `__flags__`
 
@@ -50,11 +49,7 @@ class Opaque(Exception):
 
 
 class Objects:
-    """Describes objects, and notes where it looked, so that `unchanged` is quick.
-
-    The user's code is followed into every global and closure that it names. Of an installed
-    library's code only the functions that it calls are noted, since those get monkeypatched.
-    """
+    """Describes objects, and notes where it looked, so that `unchanged` is quick."""
 
     def __init__(self, special: Callable[[Any], Hashable | None]) -> None:
         self._special = special  # describes the values that are no ordinary objects
@@ -106,7 +101,7 @@ class Objects:
             return tuple(map(self._value, value))
         if isinstance(value, slice):
             return slice, self._value((value.start, value.stop, value.step))
-        if isinstance(value, _INERT) or _module_of(type(value)).startswith(STAND_INS):
+        if isinstance(value, _INERT) or _module_of(type(value)).startswith(WRAPPERS):
             return type(value).__name__
         if id(value) in self._seen:
             return Identity, self._seen[id(value)][0]
@@ -114,12 +109,14 @@ class Objects:
         return self._mutable(value)
 
     def _mutable(self, value: Any) -> Hashable:
+        kind = type(value)
         if isinstance(value, type):
             return value, None if _is_library(_module_of(value)) else self._members(value)
         if isinstance(value, types.FunctionType):
-            return Identity(value), self._referents(value)
+            names = self._callees if _is_library_code(value) else self._other_code
+            return Identity(value), names(value)
         if isinstance(value, types.ModuleType):
-            if not _is_library(value.__name__):
+            if _package(value.__name__) not in _LIBRARIES:
                 raise Opaque(f"the Python module {value.__name__}")
             return Identity(value)
         if isinstance(value, types.MethodType):
@@ -132,44 +129,27 @@ class Objects:
             return value, None if is_function else self._value(owner)
         if isinstance(value, functools.partial):
             return self._value((value.func, value.args, value.keywords))
-        if isinstance(value, staticmethod | classmethod):
-            return self._value(value.__func__)
-        if isinstance(value, property):
-            return self._value(value.fget)
+        if isinstance(value, staticmethod | classmethod | property):
+            return self._value(value.fget if isinstance(value, property) else value.__func__)
         if isinstance(value, weakref.ref):
             return self._value(self.read(value))
-        if isinstance(value, contextvars.ContextVar):
-            return self._value(self.read(value.get, None))
-        kind = type(value)
-        is_code = callable(value) or hasattr(kind, "__get__")
-        if is_code and _is_library(_module_of(kind)):  # an operator, a kernel or a descriptor
+        if (callable(value) or hasattr(kind, "__get__")) and _is_library(_module_of(kind)):
             wrapped = getattr(value, "__dict__", {}).get("__wrapped__")
-            return Identity(value), self._value(wrapped)
-        if not all(base in _SEE_THROUGH or _is_python(base) for base in kind.__mro__):
+            return Identity(value), self._value(wrapped)  # an operator, a kernel or a descriptor
+        if not all(base in _CONTAINERS or _has_only_a_dict(base) for base in kind.__mro__):
             raise Opaque(f"a {kind.__name__}")
-        return self._value(kind), self._items(value), self._attributes(value)
+        attributes = self._items(self.read(vars, value)) if hasattr(value, "__dict__") else None
+        return self._value(kind), self._items(value), attributes
 
     def _items(self, value: Any) -> Hashable:
         if isinstance(value, dict):
             self._containers.append(value)
             self._views += [dict.keys(value), dict.values(value)]
             return self._value(tuple(dict.items(value)))
-        if isinstance(value, _SEQUENCES):
+        if isinstance(value, list | set):
             self._containers.append(value)
             self._views.append(value)
-        return (
-            self._value(tuple(value)) if isinstance(value, (*_SEQUENCES, tuple, frozenset)) else 0
-        )
-
-    def _attributes(self, value: Any) -> Hashable:
-        slots = [
-            self.read(getattr, value, name, None)
-            for base in type(value).__mro__
-            for name, member in vars(base).items()
-            if _is_python(base) and isinstance(member, types.MemberDescriptorType)
-        ]
-        table = self._items(self.read(vars, value)) if hasattr(value, "__dict__") else None
-        return self._value(tuple(slots)), table
+        return self._value(tuple(value)) if isinstance(value, list | set | tuple | frozenset) else 0
 
     def _members(self, cls: type) -> Hashable:
         """The methods and attributes of a class and of its bases, each base once."""
@@ -185,47 +165,43 @@ class Objects:
             self.note(vars(base))
             for name, member in vars(base).items():
                 if not isinstance(member, types.FunctionType):
-                    parts.append((name, self._value(member)) if _is_setting(name) else None)
+                    if not name.startswith(("__", "_abc_")):
+                        parts.append((name, self._value(member)))
                 elif name == "forward" or not (name == "__init__" or _is_library_code(member)):
                     parts.append((name, self._value(member)))
                 else:
                     parts.append(member)
-        return tuple(filter(None, parts))
-
-    def _referents(self, function: types.FunctionType) -> Hashable:
-        cells = [self.read(getattr, cell, "cell_contents") for cell in _filled_cells(function)]
-        names = _names(function.__code__, "LOAD_GLOBAL")
-        if _is_library_code(function):
-            look_up = function.__globals__.get
-            called = [self.read(look_up, name) for name in names if callable(look_up(name))]
-            cells = [cell for cell in cells if isinstance(cell, types.FunctionType)]
-            return self._value(tuple(cells)), tuple(map(self._callee, called))
-        code, *defaults = (
-            self.read(getattr, function, name)
-            for name in ("__code__", "__defaults__", "__kwdefaults__")
-        )
-        named = self._named(function.__globals__, names, code, set())
-        imported = self._named(sys.modules, _names(code, "IMPORT_NAME"), code, set())
-        return code, self._value((*cells, *defaults)), self._attributes(function), named, imported
-
-    def _callee(self, function: Any) -> Hashable:
-        is_users = isinstance(function, types.FunctionType) and not _is_library_code(function)
-        return self._value(function) if is_users else Identity(function)
-
-    def _named(
-        self, table: dict[str, Any], names: Sequence[str], code: types.CodeType, seen: set[Any]
-    ) -> Hashable:
-        """Of a Python module among them, every attribute that the code reads of anything."""
-        parts = []
-        for name in filter(table.__contains__, names):
-            value = self.read(table.get, name)
-            if not isinstance(value, types.ModuleType):
-                parts.append(self._value(value))
-            elif value not in seen:
-                seen.add(value)
-                attributes = _names(code, "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
-                parts.append(self._named(vars(value), attributes, code, seen))
         return tuple(parts)
+
+    def _callees(self, function: types.FunctionType) -> Hashable:
+        """What a library's function wraps, and what it calls, since that gets monkeypatched."""
+        cells = (cell for cell in function.__closure__ or () if cell != types.CellType())
+        wrapped = [
+            c.cell_contents for c in cells if isinstance(c.cell_contents, types.FunctionType)
+        ]
+        look_up = function.__globals__.get
+        called = [self.read(look_up, n) for n in _names(function.__code__) if callable(look_up(n))]
+        return self._value(tuple(wrapped)), tuple(
+            self._value(callee)
+            if isinstance(callee, types.FunctionType) and not _is_library_code(callee)
+            else Identity(callee)
+            for callee in called
+        )
+
+    def _other_code(self, function: types.FunctionType) -> Hashable:
+        code, *own = (
+            self.read(getattr, function, name)
+            for name in ("__code__", "__defaults__", "__kwdefaults__", "__dict__")
+        )
+        if variables := [name for name in code.co_freevars if name != "__class__"]:
+            raise Opaque(f"the variable {variables[0]} of an enclosing function")
+        if _ESCAPES & set(_names(code)) or any(map(_imports, _nested(code))):
+            raise Opaque(f"what {function.__name__} imports, opens or evaluates")
+        named = {name: self.read(function.__globals__.get, name) for name in _names(code)}
+        for name, value in named.items():
+            if not (callable(value) or isinstance(value, (types.ModuleType, *PLAIN, *_INERT))):
+                raise Opaque(f"the global variable {name}")
+        return code, self._value((*own, *named.values()))
 
 
 class Identity:
@@ -245,8 +221,8 @@ def _module_of(cls: type) -> str:
     return str(cls.__module__)  # some compiled classes have a descriptor there
 
 
-def _is_setting(name: str) -> bool:
-    return not name.startswith(("__", "_abc_"))
+def _package(module: str | None) -> str:
+    return (module or "").partition(".")[0]
 
 
 def _is_python(cls: type) -> bool:
@@ -255,26 +231,33 @@ def _is_python(cls: type) -> bool:
     return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE and not native
 
 
+def _has_only_a_dict(cls: type) -> bool:
+    return _is_python(cls) and not vars(cls).get("__slots__")
+
+
 def _is_library(module: str | None) -> bool:
-    package = (module or "").partition(".")[0]
+    package = _package(module)
     if package in _LIBRARIES or package in sys.stdlib_module_names:
         return True
     file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package != "__main__" and bool(re.search(r"\b(site|dist)-packages\b", file))
+    return package != "__main__" and bool(_INSTALLED.search(file))
 
 
 def _is_library_code(function: types.FunctionType) -> bool:
     return _is_library(function.__globals__.get("__name__"))  # a decorator copies `__module__`
 
 
-def _filled_cells(function: types.FunctionType) -> list[types.CellType]:
-    return [cell for cell in function.__closure__ or () if cell != types.CellType()]
-
-
-@functools.lru_cache(maxsize=4096)
-def _names(code: types.CodeType, *operations: str) -> tuple[str, ...]:
-    """The names that those bytecode operations use, in the code and in what is nested in it."""
-    names = [step.argval for step in dis.get_instructions(code) if step.opname in operations]
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
     for constant in code.co_consts:
-        names += _names(constant, *operations) if isinstance(constant, types.CodeType) else ()
-    return tuple(dict.fromkeys(names))
+        if isinstance(constant, types.CodeType):
+            yield from _nested(constant)
+
+
+def _names(code: types.CodeType) -> list[str]:
+    """The globals that the code uses. The attributes that it uses are among them too."""
+    return list(dict.fromkeys(name for part in _nested(code) for name in part.co_names))
+
+
+def _imports(code: types.CodeType) -> bool:
+    return opcode.opmap["IMPORT_NAME"] in code.co_code[::2]

@@ -1,165 +1,182 @@
-"""A stand-in that replays its block, checkpointed or not, and falls back on the eager call."""
+"""Replaying a model's blocks in training, each call as one node of autograd's graph."""
 
+import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from safeq.blocks import StandIn
-from safeq.graphs import function, padding
-from safeq.graphs.arguments import Arguments, Signature
-from safeq.graphs.block import BlockGraphs
-from safeq.graphs.cache import GraphCache
-from safeq.graphs.ledger import Ledger, NotReplayable
-from safeq.graphs.overhead import Overhead
-from safeq.graphs.state import surroundings
-from safeq.graphs.workspace import Workspace
-from safeq.memory.keeping import Stash
-from safeq.private import NO_GRAPHS, obstacle
-from safeq.private.torch import saved_tensor_hooks
+from safeq.graphs.arguments import Arguments, Extra, Signature
+from safeq.graphs.block import BlockGraphs, padding_is_invisible
+from safeq.graphs.cache import GraphCache, ReplayCounts
+from safeq.graphs.capture import NotReplayable
+from safeq.graphs.key import StateReader, surroundings
+from safeq.graphs.workspace import Overhead, Workspace
 
 # From this many values in the hidden states (4,096 tokens of an 8B model) the GPU is the
 # bottleneck, and a graph would only add padding and hold memory.
 GPU_BOUND = 2**24
 
 
-class Training:
-    """What the blocks of one model share."""
+class Saved(Protocol):
+    """The memory budget's hold on a call's activations, which it may drop at any time."""
 
-    def __init__(self) -> None:
-        self.ledger = Ledger("training", "block call", "block call")
-        self.workspaces: dict[torch.device, Workspace] = {}
+    kept: bool
+
+    def hold(self, value: Any) -> Any:
+        """An object whose `take()` returns the value, or None once it has been dropped."""
+
+
+class TrainingGraphs:
+    """The graphs of one model's blocks, and what they share. `checkpoint` is torch's own."""
+
+    def __init__(self, counts: ReplayCounts, checkpoint: Callable[..., Any]) -> None:
+        self._counts, self._checkpoint = counts, checkpoint
+        self.free()
         self.begin_pass(blocks=0, vocabulary=0)
 
-    def __getstate__(self) -> None:
-        """A copy of the model captures its own graphs."""
+    def free(self) -> None:
+        self.blocks: dict[nn.Module, _BlockCache] = {}
+        self.workspaces: dict[torch.device, Workspace] = {}
 
     def begin_pass(self, blocks: int, vocabulary: int) -> None:
-        self.overheads: dict[torch.device, Overhead]
-        self.overheads = defaultdict(partial(Overhead, blocks, vocabulary))
+        """`blocks` counts those that are not checkpointed."""
+        self._overheads: dict[torch.device, Overhead]
+        self._overheads = defaultdict(partial(Overhead, blocks, vocabulary))
         for workspace in self.workspaces.values():
             workspace.begin_pass()
 
-    def workspace(self, device: torch.device) -> Workspace:
-        if device not in self.workspaces:
-            self.workspaces[device] = Workspace(device)
-        return self.workspaces[device]
-
-
-class ReplayedCheckpoint(StandIn):
-    """Stands in for a block's checkpoint function, or without checkpointing for its `forward`."""
-
-    DEPTH = 1
-    _own_forward: Callable[..., Any] | None = None  # such as accelerate sets on the instance
-
-    def __init__(self, block: nn.Module, training: Training) -> None:
-        super().__init__(block)
-        self.training = training
-        self._cache: _BlockCache | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cache": None}
-
-    def free(self) -> None:
-        self._cache = None
-
-    def detach(self) -> None:
-        self.free()
-        self._give_back_forward()
-        super().detach()
-
-    def __call__(self, call: Any, *args: Any, **options: Any) -> Any:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-            return self.original(call, *args, **options)
-        eagerly = partial(self.original, call, *args, **options)
-        return self.replay(call, args, eagerly, refusal=self.unusual(call, options))
-
-    def borrow_forward(self) -> None:
-        """For one call, so that generation, compilers and DataParallel find the block as it was."""
-        attributes = vars(self.block)
-        if attributes.get("forward") != self.forward:
-            self._own_forward, attributes["forward"] = attributes.get("forward"), self.forward
-
-    def _give_back_forward(self) -> None:
-        attributes = vars(self.block)
-        if attributes.get("forward") == self.forward:
-            if self._own_forward is None:
-                del attributes["forward"]
-            else:
-                attributes["forward"] = self._own_forward
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        block = self.block
-        stock = self._own_forward or partial(type(block).forward, block)
-        if torch.compiler.is_compiling():
-            return stock(*args, **kwargs)
-        self._give_back_forward()
-        if block.gradient_checkpointing or not (block.training and torch.is_grad_enabled()):
-            return stock(*args, **kwargs)
-        # A checkpoint around the block would run it again, eagerly, and find other tensors saved.
-        refusal = saved_tensor_hooks() and "hooks on saved tensors checkpoint or offload the block"
-        call = partial(stock, **kwargs)
-        return self.replay(call, args, partial(call, *args), checkpointed=False, refusal=refusal)
-
     def replay(
-        self, call: partial[Any], args: tuple[Any, ...], eagerly: Callable[[], Any],
-        stash: Stash | None = None, *, checkpointed: bool = True, refusal: str | None = None,
+        self, block: nn.Module, call: partial[Any], args: tuple[Any, ...], checkpointed: bool,
+        saved: Saved | None,
     ) -> Any:  # fmt: skip
-        ledger = self.training.ledger
-        try:
-            if refusal := obstacle(NO_GRAPHS) or refusal:
-                raise NotReplayable(refusal)
-            if self._cache is None:
-                self._cache = _BlockCache(self.block, self.training)
-            output = self._cache.replay(call, args, checkpointed, stash)
-        except NotReplayable as reason:
-            ledger.eager[str(reason)] += 1
-        else:
-            ledger.replayed += 1
-            return output
-        return eagerly()
-
-
-class _BlockCache:
-    def __init__(self, block: nn.Module, training: Training) -> None:
-        self.training = training
-        self.captured: GraphCache[BlockGraphs] = GraphCache(block, training.ledger)
-        self.signature = Signature.of(block)
-        self.pads: bool | None = None  # until a padded call has been tested
-
-    def replay(
-        self, call: partial[Any], args: tuple[Any, ...], checkpointed: bool, stash: Stash | None
-    ) -> Any:
-        arguments = Arguments(call, args, self.signature, pad=self.pads is not False)
-        x, reader = arguments.x, self.captured.reader
+        """The block's output. Raises `NotReplayable` if the call has to run eagerly."""
+        if block not in self.blocks:
+            self.blocks[block] = _BlockCache(GraphCache(block, self._counts), Signature.of(block))
+        cache, counts = self.blocks[block], self._counts
+        arguments = Arguments(call, args, cache.signature, pad=cache.pads)
+        x, reader = arguments.x, cache.captured.reader
         if x.numel() >= GPU_BOUND:
             raise NotReplayable("the batch is large enough to keep the GPU busy without graphs")
-        workspace = self.training.workspace(x.device)
+        if x.device not in self.workspaces:
+            self.workspaces[x.device] = Workspace(x.device)
+        workspace = self.workspaces[x.device]
         # Under a budget, one pair of graphs serves whether the activations stay or not.
-        keeps = stash is not None or not checkpointed
+        keeps = saved is not None or not checkpointed
         with workspace.lock:
             state = reader.state()
             key = surroundings(x.device), arguments.key, keeps
-            capture = partial(BlockGraphs, reader, arguments, workspace, keeps)
-            captures = self.training.ledger.captured
-            graphs = self.captured.fetch(state, key, capture)
+            capture = partial(BlockGraphs, reader, arguments, workspace, keeps, self._checkpoint)
+            captures = counts.captured
+            graphs = cache.captured.fetch(state, key, capture)
             if arguments.length != x.shape[1]:
                 if graphs.hides_padding is None:
-                    generator, block = workspace.recorder.generator, reader.root
-                    graphs.hides_padding = padding.is_invisible(graphs, arguments, generator, block)
-                self.pads = graphs.hides_padding
-                if not self.pads:  # every length gets its own graphs from now on
-                    return self.replay(call, args, checkpointed, stash)
-            keep = stash is not None and stash.kept
+                    generator = workspace.recorder.generator
+                    graphs.hides_padding = padding_is_invisible(graphs, arguments, generator, block)
+                if not graphs.hides_padding:
+                    cache.pads = False
+                    return self.replay(block, call, args, checkpointed, saved)
+            keep = saved is not None and saved.kept
             if not checkpointed:
                 # The later blocks' captures and checks will need room too.
-                shared = math.inf if self.training.ledger.captured > captures else workspace.nbytes
+                shared = math.inf if counts.captured > captures else workspace.nbytes
                 sizes = graphs.length, graphs.activation_bytes, shared
-                keep = self.training.overheads[x.device].lets_keep(x, *sizes)
-                self.training.ledger.recomputed += not keep
-            plan = function.Plan(graphs, reader, state.weights, checkpointed, keep, stash)
-            return function.replay(plan, arguments)
+                keep = self._overheads[x.device].lets_keep(x, *sizes)
+                counts.recomputed += not keep
+            replayed = ReplayedCall(graphs, reader, state.weights, checkpointed, keep, saved)
+            return _replay(replayed, arguments)
+
+
+@dataclasses.dataclass
+class _BlockCache:
+    captured: GraphCache[BlockGraphs]
+    signature: Signature
+    pads: bool = True  # once the block has seen its padding, every length gets its own graphs
+
+
+class ReplayedCall(NamedTuple):
+    graphs: BlockGraphs
+    reader: StateReader
+    weights: Hashable  # as the forward pass found them
+    checkpointed: bool
+    keep: bool  # the activations
+    budgeted: Saved | None  # the memory budget's, which may drop the activations
+
+
+def _replay(call: ReplayedCall, arguments: Arguments) -> Any:
+    graphs = call.graphs
+    inputs = [arguments.x, *(extra.tensor for extra in arguments.extras)]
+    leaves = [inputs[index] for index in graphs.differentiated]
+    leaves += map(call.reader.parameters.__getitem__, graphs.trained)
+    output, writes = graphs.output(_Replay.apply((call, arguments), *leaves))
+    arguments.deliver(writes)
+    return output
+
+
+class _Replay(torch.autograd.Function):
+    """Saves the block's inputs, as a checkpoint does, and its activations if it keeps them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, pair: tuple[ReplayedCall, Arguments], *leaves: Tensor
+    ) -> tuple[Tensor, ...]:
+        call, arguments = pair
+        graphs, x, extras = call.graphs, arguments.x, arguments.extras
+        ctx.call, ctx.random_state = call, graphs.random_state()
+        results, activations = graphs.forward(x, extras, call.keep)
+
+        # Masks and positions serve every block, so offloading hooks had better not see them.
+        ctx.extras = [(e.role, e.dims) if e.tensor.requires_grad else e for e in extras]
+        saved: list[Any] = [x, *(extra.tensor for extra in extras if extra.tensor.requires_grad)]
+        if call.budgeted:
+            ctx.held = call.budgeted.hold(activations)
+        elif not call.checkpointed:  # with the parameters, so that autograd notices an update
+            saved += [*leaves[len(graphs.differentiated) :], activations]
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        pairs = zip(results, graphs.results, strict=True)
+        ctx.mark_non_differentiable(*(tensor for tensor, r in pairs if r.gradient is None))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, saved = ctx.call, list(ctx.saved_tensors)
+        x = saved.pop(0)
+        extras = [e if type(e) is Extra else Extra(e[0], saved.pop(0), e[1]) for e in ctx.extras]
+        activations = ctx.held.take() if call.budgeted else saved.pop() if saved else None
+        recomputes = activations is None or torch.is_grad_enabled()
+        if recomputes and call.reader.weights() != call.weights:
+            raise RuntimeError(
+                f"A {type(call.reader.root).__name__}'s weights were moved, or its adapters or "
+                "dropout switched, between the forward and the backward pass. The block is "
+                "computed again for its gradients, so call backward() before making the change."
+            )
+        if torch.is_grad_enabled():
+            return None, *_differentiable(call, x, extras, dys, ctx.random_state)
+        dxs, gradients = call.graphs.backward(x, extras, dys, ctx.random_state, activations)
+        return None, *dxs, *gradients
+
+
+def _differentiable(
+    call: ReplayedCall,
+    x: Tensor,
+    extras: Sequence[Extra],
+    dys: Sequence[Tensor | None],
+    random_state: Any,
+) -> Sequence[Tensor | None]:
+    """For `create_graph=True`: a replay leaves nothing that autograd could differentiate again."""
+    graphs = call.graphs
+    # As views, the inputs end the search for gradients even where one was computed from another.
+    extras = [Extra(e.role, e.tensor.view_as(e.tensor), e.dims) for e in extras]
+    inputs = [x.view_as(x), *(extra.tensor for extra in extras)]
+    with graphs.drawing_from(random_state), torch.autocast(x.device.type, *graphs.autocast):
+        results = graphs.run_eagerly(inputs[0], extras)
+    leaves = [inputs[index] for index in graphs.differentiated]
+    leaves += map(call.reader.parameters.__getitem__, graphs.trained)
+    used = [(y, dy) for y, dy in zip(results, dys, strict=True) if dy is not None]
+    ys, given = zip(*used, strict=True)
+    return torch.autograd.grad(ys, leaves, given, create_graph=True, allow_unused=True)

@@ -14,10 +14,10 @@ from benchmarks import contenders
 from benchmarks.models import loaders
 from benchmarks.models.cases import MODELS, ModelCase
 from benchmarks.models.session import GIB, Session
-from safeq.backends import self_test, set_aside
-from safeq.graphs import padding, validation
-from safeq.memory.meters import idle_in_pools
-from safeq.ops import racing
+from safeq.backends import disabled, self_test
+from safeq.backends.memory import idle_in_pools
+from safeq.graphs import training, validation
+from safeq.ops import autotune
 from tests.costs.table import CASES, SETTINGS, TOKEN, Cost
 from tests.virtual_gpu import device
 
@@ -31,8 +31,10 @@ def trust_kernels() -> None:
     """Without values no check of a kernel or a graph would pass. No timing would repeat."""
     mock.patch.object(self_test, "run", lambda *_: None).start()
     mock.patch.object(validation, "require_agreement", lambda *_: None).start()
-    mock.patch.object(padding, "is_invisible", lambda *_: True).start()
-    mock.patch.object(racing.Raced, "_time", lambda *_: racing.Verdict(0, "assumed")).start()
+    mock.patch.object(training, "padding_is_invisible", lambda *_: True).start()
+    mock.patch.object(
+        autotune.Autotuned, "_time", lambda *_: autotune.AutotuneResult(0, "assumed")
+    ).start()
 
 
 def counted(work: Callable[[], object]) -> list[float]:
@@ -93,7 +95,7 @@ def main(model: str) -> None:
             except torch.OutOfMemoryError:
                 cost = None
             print(json.dumps([contender, case, cost]), flush=True)
-    if faults := set_aside():
+    if faults := disabled():
         sys.exit(f"Kernels did not build, so the counts are not safeq's: {faults}")
 
 

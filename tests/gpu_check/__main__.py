@@ -24,7 +24,7 @@ SUFFIXES = {".py", ".cu", ".cuh", ".cpp", ".h"}
 SANITIZED = [
     *(
         f"tests/kernels/test_{name}.py"
-        for name in ["tiles", "linear", "dequantize", "dropout", "groups", "int8_product"]
+        for name in ["tiles", "linear", "dequantize", "dropout", "groups", "matmul_int8"]
     ),
     *("-k", "cuda or triton"),
 ]

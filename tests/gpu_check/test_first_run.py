@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import safeq
-from safeq import backends, info
+from safeq import backends
+from safeq.cli import info
 from tests import builders
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -57,20 +58,20 @@ def test_a_card_with_kernels_gets_them(backend):
 @pytest.mark.parametrize("backend", backends.availability(DEVICE))
 def test_a_backend_passes_its_self_tests_and_learns(backend):
     require(backend)
-    before = backends.set_aside()
+    before = backends.disabled()
     with safeq.use_backend(backend), backends.record() as launched:
         if DEVICE.type == "cuda":
             print(*info.describe(), sep="\n")  # tries the kernels at real sizes
         for kind in ["nf4_nested", "int8"]:
             learn_and_recite(kind)
     assert backend in {name for _, name in launched}
-    assert backends.set_aside() == before
+    assert backends.disabled() == before
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"checkpointing": False}, {"memory": 1.0}], ids=str)
 def test_it_learns_and_recites_under_graphs(options):
     notes = learn_and_recite("nf4_nested", graphs=True, **options).notes
-    assert ("memory" in options) == any("kept 2 of 2 blocks" in note for note in notes), notes
-    for activity in ["training:", "generation:"]:
-        assert any(note.startswith(activity) and "replayed" in note for note in notes), notes
+    assert ("memory" in options) == any("2 of 2 blocks kept" in note for note in notes), notes
+    for activity in ["block calls in training", "decoding steps in generation"]:
+        assert any(activity in note and "replayed" in note for note in notes), notes

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import safeq
-from safeq import graphs
+from safeq.blocks import wrappers_in
 from tests.builders import TINY_SIZES, VOCABULARY, quantization_config, relative_error, with_lora
 
 SIZES = TINY_SIZES | dict(
@@ -132,22 +132,27 @@ def assert_same_text(eager, replayed, inputs, **options):
     return ours, theirs
 
 
+def wrapper_of(model):
+    [wrapper] = wrappers_in(model)
+    return wrapper
+
+
 def training_of(model):
-    return graphs.install(model).training.ledger
+    return wrapper_of(model).features.counters.training
 
 
 def generation_of(model):
-    return graphs.install(model).generations[0].ledger
+    return wrapper_of(model).features.counters.generation
 
 
-def assert_replayed(ledger, replayed, captured=None):
-    assert not ledger.eager, ledger.describe()
-    assert ledger.replayed == replayed
-    assert captured is None or ledger.captured == captured
+def assert_replayed(counts, replayed, captured=None):
+    assert not counts.eager, counts
+    assert counts.replayed == replayed
+    assert captured is None or counts.captured == captured
 
 
-def assert_eager(ledger, reason):
-    assert ledger.eager and all(reason in given for given in ledger.eager), ledger.describe()
+def assert_eager(counts, reason):
+    assert counts.eager and all(reason in given for given in counts.eager), counts
 
 
 def blocks(model):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import LogitsProcessor, StoppingCriteria
 
-from safeq.graphs.gains import HeldGains
+from safeq.graphs.decode_step import DoraScales
 from tests.graphs.models import (
     assert_replayed,
     assert_same_step,
@@ -29,8 +29,8 @@ def edit(model):
 
 @pytest.fixture
 def refreshes(monkeypatch):
-    calls, refresh = [], HeldGains.refresh
-    monkeypatch.setattr(HeldGains, "refresh", lambda self: (calls.append(1), refresh(self)))
+    calls, refresh = [], DoraScales.refresh
+    monkeypatch.setattr(DoraScales, "refresh", lambda self: (calls.append(1), refresh(self)))
     return calls
 
 
@@ -49,7 +49,7 @@ def test_training(device, repeatable, kind, dropout, checkpointing):
 
 
 @pytest.mark.parametrize("kind", ["nf4_nested", "int8"])
-def test_generation_computes_the_gains_once_a_call(device, kind, refreshes):
+def test_generation_computes_the_scales_once_a_call(device, kind, refreshes):
     models = [model.eval() for model in pair(device, kind=kind, lora=DORA)]
     assert_same_text(*models, prompt(device))
     for _ in range(2):

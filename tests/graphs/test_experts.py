@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import safeq
-from safeq.backends.profile import profile_of
+from safeq.backends.device import profile_of
 from tests.builders import with_lora
 from tests.experts.models import STACKS, dense_model, load
 from tests.graphs.models import (

@@ -20,7 +20,7 @@ from tests.graphs.models import (
     prompt,
     training_of,
 )
-from tests.memory.jobs import tally_of
+from tests.memory.jobs import budget_counts_of
 
 pytestmark = pytest.mark.gpu
 
@@ -139,8 +139,8 @@ def test_replay_resumes_when_a_hook_is_removed(device):
     with blocks(models[1])[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1)):
         assert_same_step(*models, batch)
     assert_same_step(*models, batch)
-    ledger = training_of(models[1])
-    assert (len(calls), ledger.replayed, ledger.captured, ledger.eager.total()) == (2, 5, 2, 1)
+    counts = training_of(models[1])
+    assert (len(calls), counts.replayed, counts.captured, counts.eager.total()) == (2, 5, 2, 1)
 
 
 def test_asking_for_hidden_states_once_does_not_end_replay(device):
@@ -175,7 +175,7 @@ def test_a_compiled_model_is_left_to_the_compiler(device):
     safeq.patch(model, graphs=True, memory=0.9)
     compiled = torch.compile(model, backend="eager")
     assert_same_step(eager, compiled, padded_batch(device, (20, 9)), use_cache=False)
-    assert not training_of(model).replayed and not tally_of(model).calls
+    assert not training_of(model).replayed and not budget_counts_of(model).calls
 
 
 def test_a_batch_that_keeps_the_gpu_busy(device, monkeypatch):
@@ -221,7 +221,7 @@ def test_a_graph_that_disagrees_with_eager_is_not_used(device):
 
 def test_a_decode_graph_that_disagrees_with_eager_is_not_used(device, monkeypatch):
     monkeypatch.setattr(
-        "safeq.graphs.key_values._BucketLayer.update", lambda self, *_, **__: (self.keys * 0,) * 2
+        "safeq.graphs.kv_cache._BucketLayer.update", lambda self, *_, **__: (self.keys * 0,) * 2
     )
     models = [model.eval() for model in pair(device)]
     assert_same_text(*models, prompt(device))

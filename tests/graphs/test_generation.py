@@ -7,13 +7,16 @@ import pytest
 import torch
 import transformers
 
-from safeq.graphs.step import StepGraph
+import safeq
+from safeq.graphs.decode_step import StepGraph
 from tests.builders import relative_error
 from tests.graphs.models import (
     FAMILIES,
+    adapted,
     assert_eager,
     assert_replayed,
     assert_same_text,
+    base_model,
     blocks,
     generation_of,
     padded_batch,
@@ -71,7 +74,7 @@ def test_batch_sizes_share_the_storage_and_it_grows(device, monkeypatch):
     for lengths in ((9, 4, 7), (5,), (9, 4, 7)):
         assert_same_text(eager, replayed, prompt(device, lengths))
     assert generation_of(replayed).captured == 2
-    monkeypatch.setattr("safeq.graphs.generation.capacity_for", lambda n, _: -(-n // 64) * 64)
+    monkeypatch.setattr("safeq.graphs.decode.capacity_for", lambda n, _: -(-n // 64) * 64)
     assert_same_text(eager, replayed, prompt(device, (61, 20, 33)))
     assert_replayed(generation_of(replayed), replayed=20)
 
@@ -238,3 +241,25 @@ def test_dynamic_rope_runs_eagerly(device):
         model.base_model.model.model.rotary_emb.rope_type = "dynamic"
     assert_same_text(eager, replayed, prompt(device))
     assert_eager(generation_of(replayed), "through the host")
+
+
+@pytest.mark.parametrize("order", [("stack", "whole"), ("whole", "stack")])
+def test_a_model_that_was_also_patched_in_part_is_replayed(device, order):
+    eager, model = evaluating(device)[0], adapted(base_model(device)).eval()
+    for name in order:
+        safeq.patch(model if name == "whole" else model.base_model.model.model, graphs=True)
+    assert_same_text(eager, model, prompt(device))
+    assert_replayed(generation_of(model), replayed=5)
+
+
+def test_the_report_says_when_the_loop_goes_past_the_hook(device):
+    eager, model = evaluating(device)
+    report, inner = safeq.patch(model, graphs=True), model.base_model.model
+    model.generate(**prompt(device), max_new_tokens=1)  # which takes no step
+    assert not generation_of(model).eager
+    del inner.__call__  # as if the loop called `self(...)`
+    assert_same_text(eager, model, prompt(device))
+    assert "CUDA graphs replayed nothing in generation." in str(report)
+    assert "1 generate() call ran without a graph: the generation loop did not go" in str(report)
+    type(inner).generate(inner, **prompt(device), max_new_tokens=2)
+    assert "generate() was called past safeq's hook" in str(report)

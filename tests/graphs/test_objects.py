@@ -3,7 +3,9 @@
 import collections
 import dataclasses
 import functools
+import math
 import random
+import sys
 import threading
 import types
 
@@ -14,8 +16,8 @@ import transformers
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from transformers.models.llama import modeling_llama
 
-from safeq.graphs.ledger import NotReplayable
-from safeq.graphs.state import StateReader
+from safeq.graphs.capture import NotReplayable
+from safeq.graphs.key import StateReader
 from tests.builders import relative_error
 from tests.graphs.models import (
     assert_eager,
@@ -34,7 +36,8 @@ from tests.graphs.models import (
 pytestmark = pytest.mark.gpu
 GAIN = 1.0
 settings = types.ModuleType("settings")
-eps = numpy.ones(1)  # a notebook's leftover, with the name of an attribute
+GAINS = [1.0]
+dtype = torch.float32  # a notebook's leftover, with the name of an attribute
 
 
 @dataclasses.dataclass
@@ -89,6 +92,27 @@ def test_an_array_runs_eagerly(device):
     assert_eager(training_of(model), "mlp.gains refers to a ndarray")
 
 
+def from_a_global(x):
+    return x * GAINS[0]
+
+
+@pytest.mark.parametrize("place", ["global variable GAINS", "gains of an enclosing function"])
+def test_code_that_reaches_further_runs_eagerly(place, device, monkeypatch):
+    models, batch, gains = pair(device), padded_batch(device, (20, 9)), [1.0]
+    monkeypatch.setattr(f"{__name__}.GAINS", gains)
+    for model in models:
+        activation = blocks(model)[1].mlp.act_fn
+        activation.forward = from_a_global if "global" in place else lambda x: x * gains[0]
+    before, _ = step(model, batch)
+    gains[0] = 5.0
+    assert_same_step(*models, batch)
+    assert relative_error(step(models[0], batch)[0], before) > 0.01
+    assert_same_text(*(model.eval() for model in models), prompt(device), max_new_tokens=2)
+    assert training_of(model).replayed == 2 and not generation_of(model).replayed
+    assert_eager(training_of(model), place)
+    assert_eager(generation_of(model), place)
+
+
 def holding(value):
     module = torch.nn.Identity()
     module.value = value
@@ -100,14 +124,8 @@ def attribute_of(owner, wrap=lambda owner: owner):
     return wrap(owner), lambda: setattr(owner, "gain", 2)
 
 
-def closure():
-    gain = 1
-
-    def change():
-        nonlocal gain
-        gain = 2
-
-    return lambda: gain, change
+def closure(gain):
+    return lambda: gain
 
 
 def renamed_key():
@@ -133,17 +151,13 @@ def method():
 
 REACHABLE = {
     "namespace": lambda: attribute_of(types.SimpleNamespace()),
-    "slots": lambda: attribute_of(Slotted()),
     "nested": lambda: attribute_of(Options(), lambda o: {"a": [(o,)]}),
     "class": lambda: attribute_of(type("Settings", (), {})),
     "base class": lambda: attribute_of(type("Base", (), {}), lambda c: type("Child", (c,), {})()),
     "bound method": lambda: attribute_of(Options(), lambda o: types.MethodType(print, o)),
     "partial": lambda: attribute_of(Options(), lambda o: functools.partial(print, o)),
-    "decorated": lambda: attribute_of(Options(), lambda o: torch.no_grad()(lambda: o)),
-    "another file": lambda: attribute_of(settings, lambda _: lambda: settings.gain),
+    "decorated": lambda: attribute_of(Options(), lambda o: torch.no_grad()(lambda o=o: o)),
     "module outside": lambda: attribute_of(torch.nn.Identity(), lambda module: [module]),
-    "deque": lambda: (queue := collections.deque([1], 1), lambda: queue.append(2)),
-    "closure": closure,
     "renamed key": renamed_key,
     "aliased": aliased,
     "default argument": default_argument,
@@ -170,21 +184,45 @@ def test_a_monkeypatched_library_is_seen(device, monkeypatch):
     states.add(reader.state())
     monkeypatch.setattr(modeling_llama.LlamaMLP, "gain", 2, raising=False)
     assert len(states | {reader.state()}) == 4
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", from_a_global)
+    with pytest.raises(NotReplayable, match="global variable GAINS"):
+        reader.state()
 
 
-@pytest.mark.parametrize(
-    "value",
-    [
-        numpy.ones(2),
-        bytearray(2),
-        threading.local(),
-        iter([1]),
-        list(range(30_000)),
-        lambda: random.random(),
-        lambda: numpy.random.rand(),
-    ],
-    ids=["array", "bytes", "local", "iterator", "large", "random", "numpy random"],
-)
+def test_a_kernel_from_the_hub_is_library_code(monkeypatch):
+    kernel = types.ModuleType("activation_0123")
+    kernel.__file__ = "/hub/kernels--community--activation/snapshots/0/build/torch-cuda/__init__.py"
+    monkeypatch.setitem(sys.modules, kernel.__name__, kernel)
+    exec("ops = object(); forward = lambda x: ops.silu(x)", vars(kernel))
+    assert StateReader(holding(kernel.forward), lambda: None).state()
+
+
+def importing():
+    import settings
+
+    return settings.gain
+
+
+OPAQUE = {
+    "array": numpy.ones(2),
+    "bytes": bytearray(2),
+    "local": threading.local(),
+    "iterator": iter([1]),
+    "large": list(range(30_000)),
+    "random": lambda: random.random(),
+    "numpy random": lambda: numpy.random.rand(),
+    "slots": Slotted(),
+    "deque": collections.deque([1], 1),
+    "closure": closure(1),
+    "decorated closure": torch.no_grad()(closure(1)),
+    "another file": lambda: settings.gain,
+    "import": importing,
+    "globals": lambda: globals()["GAIN"],
+    "called function": lambda x: from_a_global(x),
+}
+
+
+@pytest.mark.parametrize("value", OPAQUE.values(), ids=OPAQUE)
 def test_what_the_key_cannot_see_into_is_refused(value):
     with pytest.raises(NotReplayable, match="could change unseen"):
         StateReader(holding(value), lambda: None).state()
@@ -192,7 +230,7 @@ def test_what_the_key_cannot_see_into_is_refused(value):
 
 def test_ordinary_code_is_not_refused():
     def forward(x):
-        scale = torch.finfo(x.dtype).eps * numpy.sqrt(len(x)) * numpy.pi
+        scale = torch.finfo(x.dtype).eps * math.sqrt(len(x)) * math.pi
         with torch.autocast("cpu", enabled=torch.is_grad_enabled()):
             y = torch.nn.functional.silu(torch.nn.functional.linear(x, x)).to(torch.float32)
         return torch.ops.aten.mul(torch.cat([y, y], -1), scale)
@@ -208,8 +246,8 @@ def test_accelerates_placement_hooks_are_replayed(device):
         )
     for _ in range(3):
         assert_same_step(*models, padded_batch(device, (20, 9)))
-    ledger = training_of(models[1])
-    assert not ledger.eager and ledger.replayed == 6 and ledger.captured <= 4
+    counts = training_of(models[1])
+    assert not counts.eager and counts.replayed == 6 and counts.captured <= 4
 
 
 def test_a_tensor_on_another_device_is_refused():

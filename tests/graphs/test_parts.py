@@ -7,9 +7,9 @@ import torch
 
 from safeq.graphs import capture
 from safeq.graphs.arguments import load_padded
-from safeq.graphs.buckets import cache_length, training_length
-from safeq.graphs.host_access import refusing_host_access
-from safeq.graphs.ledger import NotReplayable
+from safeq.graphs.cache import cache_length, training_length
+from safeq.graphs.capture import NotReplayable
+from safeq.graphs.validation import refusing_host_access
 from safeq.graphs.workspace import Workspace
 from tests.memory.counting import allocator_limited_to
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 import transformers
 
-import safeq
+from safeq.blocks import install
+from safeq.options import Options
 from tests.builders import relative_error
 from tests.graphs.models import (
     ROUNDING,
@@ -44,8 +45,8 @@ def test_keys_and_values_pass_between_replayed_and_eager_blocks(device):
     for index in (0, 3):  # of the two pairs that share, one giver and one taker
         blocks(models[1])[index].mlp.register_forward_hook(lambda *_: None)
     assert_same_step(*models, padded_batch(device, (20, 9)))
-    ledger = training_of(models[1])
-    assert (ledger.replayed, ledger.eager.total()) == (2, 2)
+    counts = training_of(models[1])
+    assert (counts.replayed, counts.eager.total()) == (2, 2)
 
 
 def test_a_decoder_gives_its_encoder_a_gradient(device):
@@ -57,6 +58,6 @@ def test_a_decoder_gives_its_encoder_a_gradient(device):
     for _ in range(2):
         loss = model(**padded_batch(device, (20, 9)), encoder_hidden_states=encoded).loss
         found += torch.autograd.grad(loss, encoded)
-        safeq.graphs.install(model)
+        install(model, Options(graphs=True))
     assert relative_error(*found) <= ROUNDING
     assert_replayed(training_of(model), replayed=1)

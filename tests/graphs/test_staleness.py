@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import safeq
-from safeq import graphs
 from safeq.graphs import cache, capture
 from safeq.weights import current_weight
 from tests.builders import quantized_layer, relative_error
@@ -26,6 +25,7 @@ from tests.graphs.models import (
     prompt,
     step,
     training_of,
+    wrapper_of,
 )
 
 pytestmark = pytest.mark.gpu
@@ -221,7 +221,7 @@ def test_the_store_is_bounded_and_does_not_thrash(device, monkeypatch):
         assert_same_step(*models, padded_batch(device, [5] + [4] * count))
         captures.append(training_of(models[1]).captured)
     assert captures == [1, 2, 2, 2, 3, 3, 3]
-    assert len(blocks(models[1])[0]._gradient_checkpointing_func._cache.captured) == 2
+    assert len(wrapper_of(models[1]).features.graphs.blocks[blocks(models[1])[0]].captured) == 2
     assert_eager(training_of(models[1]), "more than 2 shapes")
 
 
@@ -249,7 +249,7 @@ def test_unpatch_frees_every_graph_and_leaves_no_trace(device, live_graphs):
     exercise(model, device)
     exercise(eager, device)
     assert len(live_graphs) == 5
-    assert "2 block calls replayed" in str(report) and "2 steps replayed" in str(report)
+    assert "replayed 2 block calls" in str(report) and "replayed 2 decoding steps" in str(report)
     safeq.unpatch(model)
     safeq.unpatch(eager)
     assert not live_graphs
@@ -289,12 +289,12 @@ def test_replaced_weights_are_let_go(device):
     assert old() is None
 
 
-def test_a_pickle_names_only_the_public_class(device):
+def test_a_pickle_holds_only_the_options(device):
     _, model = pair(device)
     model.disable_input_require_grads()
     exercise(model, device)
-    named = re.findall(rb"safeq\.graphs[\w.]*\n[\w.]+", pickle.dumps(model, protocol=2))
-    assert set(named) == {b"safeq.graphs\nGraphs"}
+    named = re.findall(rb"safeq\.(?:graphs|blocks)[\w.]*\n[\w.]+", pickle.dumps(model, protocol=2))
+    assert set(named) == {b"safeq.blocks\nSavedOptions"}
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
@@ -306,6 +306,6 @@ def test_a_copy_has_graphs_of_its_own(device, duplicate):
     edit_in_place(model)
     assert_same_text(eager.eval(), twin, prompt(device))
     assert_same_step(eager.train(), twin.train(), padded_batch(device, (20, 9)))
-    assert graphs.install(twin) is not graphs.install(model)
+    assert wrapper_of(twin) is not wrapper_of(model)
     assert_replayed(training_of(twin), replayed=2)
     assert_replayed(generation_of(twin), replayed=5)

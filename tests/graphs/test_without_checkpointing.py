@@ -177,7 +177,7 @@ def test_a_checkpoint_of_the_users_own_runs_eagerly(device):
     assert_eager(training_of(model), "hooks on saved tensors")
 
 
-def test_a_tensor_kept_off_the_tape_is_found(device):
+def test_a_tensor_kept_outside_the_saved_activations_is_found(device):
     models = one_block(device)
     for model in models:
         blocks(model)[0].mlp.act_fn.forward = Smuggling.apply

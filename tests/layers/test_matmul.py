@@ -9,10 +9,10 @@ import torch
 
 import safeq
 from safeq import backends
-from safeq.nn.replay import replay_key
+from safeq.graphs.key import linear_key
 from tests.builders import relative_error, tiny_llama, token_batch, with_lora
 
-IN_INT8 = ("multiply_int8", "torch")
+IN_INT8 = ("matmul_int8", "torch")
 
 
 def step(model):
@@ -83,7 +83,7 @@ def test_a_graph_goes_stale_with_the_option():
     layer, keys = model.model.layers[0].mlp.up_proj, set()
     for matmul in (None, "int8-backward", "int8"):
         safeq.patch(model, matmul=matmul)
-        keys.add(replay_key(layer)[1:])
+        keys.add(linear_key(layer)[1:])
     assert len(keys) == 3
 
 

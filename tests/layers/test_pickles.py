@@ -6,6 +6,7 @@ the output that it gave.
 
 import copy
 import gzip
+import importlib
 import io
 import pickletools
 import subprocess
@@ -19,9 +20,13 @@ import transformers
 from packaging.version import Version
 
 import safeq
+from safeq import blocks, pickles
+from safeq.options import Options
 from tests.builders import exact_weight, tiny_llama, with_lora
 from tests.experts.models import load
+from tests.graphs.models import generation_of, training_of
 from tests.layers.paths import operations
+from tests.memory.jobs import budget_counts_of
 
 STORED = Path(__file__).parents[1] / "data" / "pickles"
 LAYERS = ["nf4", "nf4_merged", "nf4_unloaded", "int8", "int8_merged"]
@@ -121,19 +126,49 @@ def test_experts_pickled_by_0_4_0_run_unmerge_and_merge(name):
 
 @holds_transformers
 @pytest.mark.parametrize(
-    ("option", "name"),
-    [("graphs", b"safeq.graphs"), ("memory", b"safeq.memory"), ("matmul", b"int8-backward")],
+    "first", ["trains", "generates", "is copied", "is pickled", "is unpatched"]
 )
-def test_a_model_pickled_by_0_4_0_keeps_its_option_until_unpatch(option, name):
-    model, ids, logits = stored(f"0.4.0_{option}")
-    torch.testing.assert_close(model(input_ids=ids).logits, logits)
-    with operations() as seen:
-        model.train()(input_ids=ids, labels=ids).loss.backward()
-    assert "fused" in seen
-    assert all(p.grad.any() for p in model.parameters() if p.requires_grad)
-    assert name in pickle_of(model)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("graphs", Options(graphs=True)),
+        ("0.4.0_graphs", Options(graphs=True)),
+        ("0.4.0_memory", Options(memory=0.9)),
+        ("0.4.0_matmul", Options(matmul="int8-backward")),
+    ],
+)
+def test_a_pickled_model_keeps_its_option_until_unpatch(name, options, first):
+    model, ids, logits = stored(name)
+    model.get_base_model()._use_kernels = False
+    if first == "is copied":
+        model = copy.deepcopy(model)
+    elif first == "is pickled":
+        assert not any("pickled" in name for name in names_in_pickle(model))
+        model = torch.load(io.BytesIO(pickle_of(model)), weights_only=False)
+    elif first == "generates":
+        model.generate(input_ids=ids, max_new_tokens=3)
+        assert not options.graphs or generation_of(model).eager.total() == 1
+    if first != "is unpatched":
+        with operations() as seen:
+            model.train()(input_ids=ids, labels=ids).loss.backward()
+        assert "fused" in seen
+        assert all(p.grad.any() for p in model.parameters() if p.requires_grad)
+        assert not options.graphs or training_of(model).eager.total() > 0  # since this is a CPU
+        assert not options.memory or budget_counts_of(model).calls > 0
+        assert blocks.options_of(model) == options
+        torch.testing.assert_close(model.eval()(input_ids=ids).logits, logits)
     safeq.unpatch(model)
-    assert name not in pickle_of(model) and b"safeq" not in pickle_of(model)
+    assert b"safeq" not in pickle_of(model) and b"int8-backward" not in pickle_of(model)
+    assert not any({"_apply", "generate"} & vars(part).keys() for part in model.modules())
+
+
+def test_every_moved_name_is_found_under_its_old_one():
+    for old, new in pickles.MOVED.items():
+        found, expected = (
+            getattr(importlib.import_module(f"safeq.{home}"), name)
+            for home, _, name in (old.rpartition("."), new.rpartition("."))
+        )
+        assert found is expected
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
@@ -176,5 +211,19 @@ content = gzip.open({str(STORED / "nf4.pt.gz")!r}).read()
 model = torch.load(io.BytesIO(content), weights_only=False)["model"]
 model.add_adapter("other", peft.LoraConfig(target_modules=["2"]))
 assert type(model.base_model.model[2]) is safeq.nn.lora.Linear4bit
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@holds_transformers
+@pytest.mark.slow
+def test_every_stored_pickle_opens_in_a_process_that_has_not_imported_safeq():
+    code = f"""
+import gzip, io, pathlib, sys, torch
+assert "safeq" not in sys.modules
+for path in sorted(pathlib.Path({str(STORED)!r}).iterdir(), reverse=True):
+    saved = torch.load(io.BytesIO(gzip.open(path).read()), weights_only=False)
+    output = saved["model"](saved["inputs"])
+    torch.testing.assert_close(getattr(output, "logits", output), saved["outputs"])
 """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -9,8 +9,9 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from safeq.memory import account, meters
-from safeq.memory.history import tensors_in
+from safeq.backends import memory
+from safeq.blocks import budget
+from safeq.blocks.history import tensors_in
 
 
 class CountingMeter(TorchDispatchMode):
@@ -46,7 +47,7 @@ class CountingMeter(TorchDispatchMode):
         self.used -= size
 
     def read(self, share):
-        return meters.Reading(self.used, self.peak, self.turnover, share * self.limit - self.used)
+        return memory.Reading(self.used, self.peak, self.turnover, share * self.limit - self.used)
 
     def release(self):
         pass
@@ -59,7 +60,7 @@ class FixedMeter:
         self.room = room
 
     def read(self, share):
-        return meters.Reading(0, 0, 0, self.room)
+        return memory.Reading(0, 0, 0, self.room)
 
     def release(self):
         pass
@@ -69,8 +70,8 @@ class FixedMeter:
 def metered(meter):
     """Every device has this meter and no history. safeq does not notice a counting one."""
     with (
-        mock.patch.object(meters, "meter_for", lambda device: meter),
-        mock.patch.object(account, "_accounts", weakref.WeakValueDictionary()),
+        mock.patch.object(memory, "meter_for", lambda device: meter),
+        mock.patch.object(budget, "_accounts", weakref.WeakValueDictionary()),
         mock.patch("safeq.private.torch.dispatch_modes", lambda: 0),
         meter if isinstance(meter, CountingMeter) else contextlib.nullcontext(),
     ):

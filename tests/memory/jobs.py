@@ -3,8 +3,7 @@
 import torch
 
 import safeq
-from safeq.memory import Budget
-from tests.graphs.models import adapted, base_model, blocks, gradients, padded_batch
+from tests.graphs.models import adapted, base_model, blocks, gradients, padded_batch, wrapper_of
 
 
 def model_with(device, memory, *args, reentrant=False, graphs=False, lora=None, **config):
@@ -14,9 +13,8 @@ def model_with(device, memory, *args, reentrant=False, graphs=False, lora=None, 
     return model.train()
 
 
-def tally_of(model):
-    [budget] = Budget.found_in(model)
-    return budget.tally
+def budget_counts_of(model):
+    return wrapper_of(model).features.counters.memory
 
 
 def loss_of(model, length, seed=0):

@@ -14,8 +14,7 @@ import transformers
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import safeq
-from safeq import private
-from safeq.memory import meters
+from safeq.backends import memory as meters
 from tests.builders import lora_model
 from tests.graphs.models import (
     adapted,
@@ -33,7 +32,7 @@ from tests.graphs.models import (
 )
 from tests.integration.test_training import learned, make_trainer
 from tests.memory.counting import FixedMeter, metered
-from tests.memory.jobs import loss_of, model_with, tally_of, train
+from tests.memory.jobs import budget_counts_of, loss_of, model_with, train
 
 DROPOUT = dict(lora=dict(lora_dropout=0.2), attention_dropout=0.1)
 pytestmark = pytest.mark.usefixtures("repeatable")
@@ -72,7 +71,7 @@ def test_16_bits_with_dropout_equal_full_checkpointing_bit_for_bit(device, kind,
     full, model = (model_with(device, memory, **options) for memory in (None, 0.9))
     for _ in range(2):
         assert_same_step(full, model, padded_batch(device, (20, 9)), 0, autocast=torch.bfloat16)
-    assert (tally_of(model).kept, tally_of(model).calls) == (2, 4)
+    assert (budget_counts_of(model).kept, budget_counts_of(model).calls) == (2, 4)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -88,7 +87,7 @@ def test_a_second_backward_pass_and_an_output_changed_in_place(device, reentrant
             loss.backward(retain_graph=True)
             loss.backward()
         results.append(gradients(model))
-    assert torch.equal(*results) and tally_of(model).kept
+    assert torch.equal(*results) and budget_counts_of(model).kept
 
 
 def test_blocks_that_share_keys_and_values(device):
@@ -103,15 +102,15 @@ def test_blocks_that_share_keys_and_values(device):
 def test_the_report_follows_the_steps(device, meter):
     model = model_with(device, None)
     report = safeq.patch(model, memory=0.9)
-    assert "memory: of 2 checkpointed blocks, those that fit in 90% will be kept" in str(report)
+    assert "of 2 checkpointed blocks, those that fit in 90% of the memory will keep" in str(report)
     train(model, [20, 20])
-    assert "memory: kept 2 of 2 blocks in the last step, and 2 of 4 in all" in str(report)
+    assert "2 of 2 blocks kept their activations in the last step (2 of 4 in all" in str(report)
     meter.room = -1
     assert train(model, [20])[0] == [2]
-    assert "memory: kept 0 of 2 blocks in the last step, and 2 of 6 in all" in str(report)
+    assert "0 of 2 blocks kept their activations in the last step (2 of 6 in all" in str(report)
     safeq.patch(model)
     meter.room = 2**40
-    assert "memory: removed" in str(report) and train(model, [20, 20])[0] == [2, 2]
+    assert "memory=0.9:" not in str(report) and train(model, [20, 20])[0] == [2, 2]
 
 
 def test_without_checkpointing_it_warns_once(device):
@@ -122,16 +121,13 @@ def test_without_checkpointing_it_warns_once(device):
     assert sum("memory=0.9" in str(warning.message) for warning in caught) == 1
 
 
-def test_what_it_cannot_keep_is_recomputed_with_the_reason(device, monkeypatch):
+def test_what_it_cannot_keep_is_recomputed_with_the_reason(device):
     model = model_with(device, 0.9)
     report = safeq.patch(model, memory=0.9)
-    with monkeypatch.context() as patched:
-        patched.setitem(private.MISSING, "torch.gone", private.NO_BUDGET)
-        assert train(model, [20, 20])[0] == [2, 2]
     contexts = functools.partial(create_selective_checkpoint_contexts, [])
     model.gradient_checkpointing_enable(dict(use_reentrant=False, context_fn=contexts))
     assert train(model, [20, 20])[0] == [2, 2]
-    assert "torch.gone" in str(report) and "4 times: checkpointing is selective" in str(report)
+    assert "4 block calls had to be recomputed: checkpointing is selective" in str(report)
 
 
 def test_patched_before_peft_and_run_by_a_trainer(device, tmp_path):
@@ -157,7 +153,7 @@ def test_patched_before_peft_and_run_by_a_trainer(device, tmp_path):
         transformers.Trainer(model, arguments, None, data, data[:2]).train()
         weights.append(torch.cat([p.flatten() for p in model.parameters() if p.requires_grad]))
     assert torch.equal(*weights)
-    assert "kept 2 of 2 blocks in the last step, and 10 of 12 in all" in str(report)
+    assert "2 of 2 blocks kept their activations in the last step (10 of 12 in all" in str(report)
     model.disable_input_require_grads()
     safeq.unpatch(model)
     assert not any(module._forward_pre_hooks for module in model.modules())
@@ -170,11 +166,13 @@ def test_a_copy_has_a_budget_of_its_own(device, duplicate):
     _, expected = train(model, [20, 20])
     model.zero_grad()
     twin = duplicate(model)
-    named = set(re.findall(rb"safeq\.memory[\w.]*\n", pickle.dumps(model, protocol=2)))
-    assert named == {b"safeq.memory\n"}
+    named = set(re.findall(rb"safeq\.blocks[\w.]*\n\w+", pickle.dumps(model, protocol=2)))
+    assert named == {b"safeq.blocks\nSavedOptions"}
     safeq.unpatch(model)
     recomputed, found = train(twin, [20, 20])
-    assert torch.equal(found, expected) and recomputed == [2, 0] and tally_of(twin).calls == 4
+    assert (
+        torch.equal(found, expected) and recomputed == [2, 0] and budget_counts_of(twin).calls == 4
+    )
 
 
 @pytest.mark.parametrize("finish", [safeq.unpatch, safeq.merge])
@@ -183,7 +181,7 @@ def test_unpatch_and_merge_leave_no_trace(device, finish):
     train(model, [20, 20])
     model.disable_input_require_grads()
     model = finish(model) or model
-    assert not re.search(rb"safeq\.|_safeq_(memory|graphs)", pickle.dumps(model))
+    assert not re.search(rb"safeq\.|_safeq_wrapper", pickle.dumps(model))
 
 
 def test_the_history_does_not_keep_a_model_alive(device):
@@ -220,7 +218,7 @@ def test_with_graphs(device, meter, reentrant):
             loss.backward()
         results.append(gradients(each))
     assert torch.equal(*results)
-    assert (tally_of(model).kept, tally_of(model).calls) == (4, 12)
+    assert (budget_counts_of(model).kept, budget_counts_of(model).calls) == (4, 12)
     assert_replayed(training_of(model), replayed=12, captured=2)
     assert_same_text(full.eval(), model.eval(), prompt(device), max_new_tokens=2)
     assert_replayed(generation_of(model), replayed=1)
@@ -243,7 +241,7 @@ def test_a_device_without_a_meter_recomputes(device, monkeypatch):
     monkeypatch.setattr(meters, "meter_for", refuse)
     model = model_with(device, 0.9)
     step(model, padded_batch(device, (20, 9)))
-    assert tally_of(model).refused == {"no meter here": 2}
+    assert budget_counts_of(model).refused == {"no meter here": 2}
 
 
 def as_a_trainers(module, wrapper, wrapped):
@@ -274,7 +272,7 @@ def test_trainers_that_wrap_torchs_checkpoint(device, graphs):
         block._gradient_checkpointing_func = trainers
     for _ in range(2):
         assert_same_step(full, model, padded_batch(device, (56, 9)), tolerance=0)
-    assert tally_of(model).kept == 2
+    assert budget_counts_of(model).kept == 2
     assert not graphs or training_of(model).replayed == 4
 
 
@@ -298,4 +296,7 @@ def test_trls_trainers(device, tmp_path, name):
         trainer.train()
         trainers.append(trainer)
     assert torch.equal(*map(learned, trainers))
-    assert tally_of(trainer.model).last_kept == 2 and not tally_of(trainer.model).refused
+    assert (
+        budget_counts_of(trainer.model).last_kept == 2
+        and not budget_counts_of(trainer.model).refused
+    )

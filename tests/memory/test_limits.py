@@ -4,11 +4,12 @@ import pytest
 import torch
 
 import safeq
+from safeq.blocks import options_of
 from tests.builders import with_lora
 from tests.experts.models import STACKS, dense_model, load
 from tests.graphs.models import gradients, padded_batch
 from tests.memory.counting import CountingMeter, metered
-from tests.memory.jobs import loss_of, model_with, tally_of, train
+from tests.memory.jobs import budget_counts_of, loss_of, model_with, train
 
 BLOCKS = 6
 # Eager attention saves the square of the length.
@@ -65,7 +66,7 @@ def test_a_reference_pass_that_comes_after_the_policys(device):
             with torch.no_grad(), model.disable_adapter():
                 reference = loss_of(model, length)
             (loss - reference).sigmoid().backward()
-            kept.append(tally_of(model).last_kept if hasattr(model, "_safeq_memory") else 0)
+            kept.append(budget_counts_of(model).last_kept if options_of(model).memory else 0)
         return kept, gradients(model)
 
     [kept] = under_limits(squares(device), job, 1)
@@ -78,7 +79,7 @@ def test_a_head_that_sees_more_of_the_same_tokens(device):
         kept, ids = [], padded_batch(device, (60, 60))["input_ids"]
         for count in (2, 2, 60):  # as in GRPO, where only the completion has logits
             model(input_ids=ids, logits_to_keep=count).logits.log_softmax(-1).mean().backward()
-            kept.append(tally_of(model).last_kept if hasattr(model, "_safeq_memory") else 0)
+            kept.append(budget_counts_of(model).last_kept if options_of(model).memory else 0)
         return kept, gradients(model)
 
     [kept] = under_limits(squares(device, vocab_size=4096), job, 1)

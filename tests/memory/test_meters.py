@@ -9,8 +9,8 @@ import psutil
 import pytest
 import torch
 
-from safeq.memory import meters
-from safeq.memory.meters import HostMeter, Reading
+from safeq.backends import memory as meters
+from safeq.backends.memory import HostMeter, Reading
 from tests.memory.counting import allocator_limited_to
 from tests.memory.jobs import model_with, train
 

@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 
 from tests.graphs.models import blocks, gradients, padded_batch
 from tests.memory.counting import FixedMeter, metered
-from tests.memory.jobs import model_with, tally_of
+from tests.memory.jobs import budget_counts_of, model_with
 
 CPU = torch.device("cpu")
 
@@ -25,7 +25,7 @@ def check_ddp_where_one_rank_has_room(rank, reentrant):
                     wrapped(**padded_batch(CPU, (20, 9), seed=rank)).loss.backward()
                 wrapped(**padded_batch(CPU, (30, 9), seed=seed + rank)).loss.backward()
     assert torch.equal(*map(gradients, models))
-    assert tally_of(model).kept == (0 if rank else 6)
+    assert budget_counts_of(model).kept == (0 if rank else 6)
     first = gradients(model)
     distributed.broadcast(first, 0)
     assert torch.equal(gradients(model), first)
@@ -37,7 +37,7 @@ def check_fsdp_recomputes():
         frozen = {p for p in block.parameters() if not p.requires_grad}
         fully_shard(block, mesh=mesh, ignored_params=frozen)
     model(**padded_batch(CPU, (20, 9))).loss.backward()
-    assert tally_of(model).refused == {"the block is sharded over several processes": 2}
+    assert budget_counts_of(model).refused == {"the block is sharded over several processes": 2}
 
 
 def run_rank(rank, rendezvous):

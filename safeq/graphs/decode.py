@@ -3,6 +3,7 @@
 import contextvars
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,23 +11,13 @@ from transformers import StoppingCriteria, StoppingCriteriaList
 from transformers.generation import GenerationMode
 
 from safeq.graphs import capture
-from safeq.graphs.buckets import cache_length
-from safeq.graphs.cache import GraphCache
-from safeq.graphs.key_values import KeyValueStore, capacity_for, require_ordinary
-from safeq.graphs.ledger import Ledger, NotReplayable
-from safeq.graphs.state import State, surroundings
-from safeq.graphs.step import StepGraph, StepInputs
-from safeq.private import NO_GRAPHS, obstacle
+from safeq.graphs.cache import GraphCache, ReplayCounts, cache_length
+from safeq.graphs.capture import NotReplayable
+from safeq.graphs.decode_step import StepGraph, StepInputs
+from safeq.graphs.key import State, surroundings
+from safeq.graphs.kv_cache import KeyValueStore, capacity_for, require_ordinary
 from safeq.private.transformers import PREPARE_CACHE, STOPPING_CRITERIA
 
-# The model's methods that `Generation` shadows, and its own that stand in for them. The sampling
-# loop looks `__call__` up on the instance for its decode step; `model(...)` never does.
-_SHADOWED = {
-    "generate": "generate",
-    PREPARE_CACHE: "prepare_cache",
-    STOPPING_CRITERIA: "stopping_criteria",
-    "__call__": "step",
-}
 # The user's code that runs between tokens, and so could change the model.
 _CALLBACKS = ("logits_processor", "stopping_criteria", "streamer", "prefix_allowed_tokens_fn")
 
@@ -34,45 +25,32 @@ _current: contextvars.ContextVar["_Run | None"] = contextvars.ContextVar("run", 
 
 
 class Generation:
-    """Stands in for a few methods of one generating model."""
+    """The hooks on one generating model. Each is given the `stock` method that it replaces."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
-        self._previous = {name: vars(model)[name] for name in _SHADOWED if name in vars(model)}
-        self._start_empty()
-
-    def _start_empty(self) -> None:
-        self.ledger = Ledger("generation", "step", "call")
-        self._graphs: _StepGraphs | None = None
-        self._recorders: dict[torch.device, capture.Recorder] = {}
+    def __init__(self, model: Any, counts: ReplayCounts) -> None:
+        self.model, self.counts = model, counts
         self._busy = threading.Lock()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"model": self.model, "_previous": self._previous}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._start_empty()  # a copy of the model captures its own graphs
-
-    def attach(self) -> None:
-        vars(self.model).update({name: getattr(self, own) for name, own in _SHADOWED.items()})
-
-    def detach(self) -> None:
         self.free()
-        for name in _SHADOWED:
-            if getattr(vars(self.model).get(name), "__self__", None) is self:
-                del vars(self.model)[name]
-                if name in self._previous:
-                    vars(self.model)[name] = self._previous[name]
+
+    def hooks(self) -> dict[str, Callable[..., Any]]:
+        """By the name of the model's method."""
+        return {
+            "generate": self.generate,
+            PREPARE_CACHE: self.prepare_cache,
+            STOPPING_CRITERIA: self.stopping_criteria,
+            # The sampling loop looks this up on the instance for its step. `model(...)` never does.
+            "__call__": self.step,
+        }
 
     def free(self) -> None:
-        self._graphs, self._recorders = None, {}
+        self._graphs: _StepGraphs | None = None
+        self._recorders: dict[torch.device, capture.Recorder] = {}
 
     def make_room(self) -> None:
         """Drop the key-value storage and the graphs on it. A call under way keeps its own."""
         self._graphs = None
 
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         """transformers' `generate`, with its decode step replayed."""
         run = _Run(self, len(args) > 2 or any(kwargs.get(name) is not None for name in _CALLBACKS))
         owner = self._busy.acquire(blocking=False)
@@ -80,11 +58,11 @@ class Generation:
             run.refusal = "another generate() call is using the graphs"
         elif kwargs.get("custom_generate") is not None:
             run.refusal = "the call brings its own decoding loop"
-        else:
-            run.refusal = obstacle(NO_GRAPHS)
         token = _current.set(run)
         try:
-            return self._stock("generate")(*args, **kwargs)
+            output = stock(*args, **kwargs)
+            run.check_that_it_was_hooked()
+            return output
         finally:
             _current.reset(token)
             try:
@@ -94,7 +72,14 @@ class Generation:
                     self._busy.release()
 
     def prepare_cache(
-        self, config: Any, model_kwargs: Any, mode: GenerationMode, *args: Any, **kwargs: Any
+        self,
+        stock: Any,
+        /,
+        config: Any,
+        model_kwargs: Any,
+        mode: GenerationMode,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         if run := self._run():
             run.max_length = config.max_length
@@ -102,43 +87,41 @@ class Generation:
                 run.refusal = f"the call uses {mode.value.replace('_', ' ')}"
             elif config.is_assistant:
                 run.refusal = "the model drafts for assisted generation"
-        prepare = self._stock(PREPARE_CACHE)
-        return prepare(config, model_kwargs, mode, *args, **kwargs)
+        else:
+            self.counts.eager["generate() was called past safeq's hook on the model"] += 1
+        return stock(config, model_kwargs, mode, *args, **kwargs)
 
-    def stopping_criteria(self, *args: Any, **kwargs: Any) -> StoppingCriteriaList:
-        criteria = self._stock(STOPPING_CRITERIA)(*args, **kwargs)
+    def stopping_criteria(self, stock: Any, /, *args: Any, **kwargs: Any) -> StoppingCriteriaList:
+        criteria = stock(*args, **kwargs)
         run = self._run()
         return StoppingCriteriaList([*criteria, run]) if run else criteria
 
-    def step(self, *args: Any, **kwargs: Any) -> Any:
-        run = None if torch.compiler.is_compiling() or args else self._run()
+    def step(self, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+        run = None if args else self._run()
         if run and not run.refusal:
             try:
                 if self._graphs is None:
-                    self._graphs = _StepGraphs(self.model, self.ledger, self._recorders)
+                    self._graphs = _StepGraphs(self.model, self.counts, self._recorders)
                 output = run.step(self._graphs, kwargs)
             except NotReplayable as reason:
                 run.refusal = str(reason)
             else:
-                self.ledger.replayed += 1
+                self.counts.replayed += 1
                 return output
-        return self._stock("__call__")(*args, **kwargs)
+        return stock(*args, **kwargs)
 
     def _run(self) -> "_Run | None":
         run = _current.get()
         return run if run and run.generation is self else None
-
-    def _stock(self, name: str) -> Any:
-        return self._previous.get(name) or getattr(type(self.model), name).__get__(self.model)
 
 
 class _StepGraphs:
     """What outlives a generate() call."""
 
     def __init__(
-        self, model: Any, ledger: Ledger, recorders: dict[torch.device, capture.Recorder]
+        self, model: Any, counts: ReplayCounts, recorders: dict[torch.device, capture.Recorder]
     ) -> None:
-        self.captured: GraphCache[StepGraph] = GraphCache(model, ledger)
+        self.captured: GraphCache[StepGraph] = GraphCache(model, counts)
         self.store = KeyValueStore(on_move=self.captured.clear)
         self._recorders = recorders
 
@@ -170,7 +153,7 @@ class _Run(StoppingCriteria):
         self.generation, self.has_callbacks = generation, has_callbacks
         self.refusal: str | None = None
         self.max_length = 0
-        self._tokens = 0
+        self._tokens = self._new_tokens = 0
         self._graphs: _StepGraphs | None = None
         self._recorder: capture.Recorder | None = None
         self._state: State | None = None
@@ -198,7 +181,7 @@ class _Run(StoppingCriteria):
         recorder.follow()
         if not guessed:
             if self.has_callbacks or graph is not latest:
-                graph.gains.refresh()
+                graph.dora_scales.refresh()
             graph.load(inputs, self._position)
             graph.replay()
         self._position += 1
@@ -216,6 +199,7 @@ class _Run(StoppingCriteria):
 
     def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
         graph, self._tokens = self._latest, input_ids.shape[1]
+        self._new_tokens += 1
         if (
             graph is not None
             and self._recorder is not None
@@ -227,17 +211,25 @@ class _Run(StoppingCriteria):
             graph.advance(input_ids[:, -1:])
             with self._recorder.aside():
                 if self.has_callbacks:
-                    graph.gains.refresh()
+                    graph.dora_scales.refresh()
                 graph.replay()
             self._ahead = True
         return False
+
+    def check_that_it_was_hooked(self) -> None:
+        """The first token comes from the prompt's pass, and every other one takes a step."""
+        if not self.refusal and self._graphs is None and self._new_tokens != 1:
+            self.refusal = (
+                "the generation loop did not go through safeq's hook, as when it compiles the step "
+                "or is the model's own"
+            )
 
     def finish(self) -> None:
         if self._recorder is not None:
             self._recorder.follow()
         self._release()
         if self.refusal:
-            self.generation.ledger.eager[self.refusal] += 1
+            self.generation.counts.eager[self.refusal] += 1
 
     def _release(self) -> None:
         cache = self._cache() if self._cache else None

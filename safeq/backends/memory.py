@@ -1,4 +1,4 @@
-"""The seam to a device's memory. It resets nothing: the user's peak statistics stay theirs."""
+"""Measuring a device's memory. It resets nothing: the user's peak statistics stay theirs."""
 
 import ctypes
 import math
@@ -187,8 +187,18 @@ class HostMeter(_Ceiling):
             return ""
 
 
-def host_free_bytes() -> int:
+def free_bytes(device: torch.device) -> int:
     """What this process alone could still allocate, within a container's limits too."""
+    if device.type != "cuda":
+        return host_free_bytes()
+    try:
+        return int(meter_for(device).read(1.0).room)
+    except Unmetered:
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def host_free_bytes() -> int:
     if sys.platform != "linux":
         return psutil.virtual_memory().available
     return int(HostMeter().room_within(1.0))

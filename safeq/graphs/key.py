@@ -7,20 +7,24 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from safeq import backends, experts
-from safeq.backends.profile import capturing
-from safeq.graphs.ledger import NotReplayable
-from safeq.graphs.objects import STAND_INS, Identity, Objects, Opaque
-from safeq.nn import LoraLinear, QuantizedLinear, replay_key
+from safeq import backends
+from safeq.backends.adapter import Adapter
+from safeq.backends.device import capturing
+from safeq.experts.lora import ParamWrapper
+from safeq.experts.module import Experts
+from safeq.graphs.capture import NotReplayable
+from safeq.graphs.objects import WRAPPERS, Identity, Objects, Opaque
 from safeq.nn.hooks import intercepted
+from safeq.nn.linear import QuantizedLinear, parameter
+from safeq.nn.lora import LoraLinear
 from safeq.private.accelerate import HOOK
 from safeq.private.torch import CALL_HOOKS, dispatch_modes, transforms_active
 from safeq.private.transformers import BOOKKEEPING, OUTPUT_ATTENTIONS, attention_name
-from safeq.weights import QuantizedWeight, is_sharded
+from safeq.weights import QuantizedWeight, current_weight, is_sharded
 
 # These wake transformers' output-capturing hooks.
 _RECORDED_OUTPUTS = ("output_hidden_states", OUTPUT_ATTENTIONS, "output_router_logits")
@@ -59,18 +63,18 @@ class StateReader:
     def __init__(self, root: nn.Module, on_new_weights: Callable[[], None]) -> None:
         self.root, self._on_new_weights = root, on_new_weights
         self._views: set[QuantizedWeight] = set()
-        self._survey: _Survey | None = None
+        self._scan: _Scan | None = None
         self._state = State(None, None)
 
     def state(self) -> State:
-        survey = self._surveyed()
-        if survey.obstacle:
-            raise NotReplayable(survey.obstacle)
-        keys, _ = weights = survey.weights()
-        for (name, _layer), key in zip(survey.layers, keys, strict=True):
+        scan = self._scanned()
+        if scan.unsupported:
+            raise NotReplayable(scan.unsupported)
+        keys, _ = weights = scan.weights()
+        for (name, _layer), key in zip(scan.layers, keys, strict=True):
             if isinstance(key, str):
                 raise NotReplayable(f"{_family(name)}: {key}")
-        settings = survey.settings, tuple(p.requires_grad for p in survey.parameters.values())
+        settings = scan.settings, tuple(p.requires_grad for p in scan.parameters.values())
         if weights != self._state.weights or settings != self._state.settings:
             self._state = State(weights, settings)
             views = set(_views(keys))
@@ -81,38 +85,38 @@ class StateReader:
 
     def weights(self) -> Hashable:
         """The part of the state without which a replay would read the wrong memory."""
-        return self._surveyed().weights()
+        return self._scanned().weights()
 
-    def _surveyed(self) -> "_Survey":
-        if self._survey is None or not self._survey.objects.unchanged():
-            self._survey = _Survey(self.root)
-        return self._survey
+    def _scanned(self) -> "_Scan":
+        if self._scan is None or not self._scan.objects.unchanged():
+            self._scan = _Scan(self.root)
+        return self._scan
 
     @property
     def parameters(self) -> dict[str, nn.Parameter]:
         """By name, as of the last `state`."""
-        assert self._survey is not None
-        return self._survey.parameters
+        assert self._scan is not None
+        return self._scan.parameters
 
-    def tensors(self) -> list[torch.Tensor]:
+    def tensors(self) -> list[Tensor]:
         """The weights, whole or quantized, as of the last `state`."""
-        assert self._survey is not None
+        assert self._scan is not None
         packed = [part for view in self._views for part in (view.data, view.scales)]
-        return [*self.parameters.values(), *self._survey.tensors, *packed]
+        return [*self.parameters.values(), *self._scan.tensors, *packed]
 
     def require_device(self, device: torch.device) -> None:
         """A tensor's values are not in the key, so the graph itself must read them."""
-        assert self._survey is not None
-        tensors = [t for t in self._survey.tensors if t.ndim or not t.is_cpu]
+        assert self._scan is not None
+        tensors = [t for t in self._scan.tensors if t.ndim or not t.is_cpu]
         if any(tensor.device != device for tensor in (*self.parameters.values(), *tensors)):
             raise NotReplayable("the model's tensors and the inputs are on several devices")
 
 
-class _Survey:
+class _Scan:
     def __init__(self, root: nn.Module) -> None:
-        self.obstacle: str | None = None
+        self.unsupported: str | None = None
         self.layers: list[tuple[str, Callable[[], Any]]] = []  # safeq's, and their keys
-        self.tensors: list[torch.Tensor] = []  # those outside them
+        self.tensors: list[Tensor] = []  # those outside them
         self.parameters = dict(root.named_parameters())
         self.objects = Objects(self._special)
         self._known = set(map(id, root.modules()))
@@ -135,19 +139,19 @@ class _Survey:
         place = _family(name) or type(module).__name__
         for table in attributes, *(attributes[table] for table in CALL_HOOKS):
             note(table)
-        if reason := _obstacle(module):
-            self.obstacle = self.obstacle or f"{place} {reason}"
+        if reason := _unsupported(module):
+            self.unsupported = self.unsupported or f"{place} {reason}"
         cls = self.objects.read(type, module)
         code = cls, self._describe(f"the class of {place}", cls, with_members=True)
         if isinstance(module, LoraLinear | QuantizedLinear):
-            self.layers.append((name, partial(replay_key, module)))
+            self.layers.append((name, partial(linear_key, module)))
             for part in module.modules():
                 note(part._parameters)
                 note(part._modules)
             forward = self.objects.read(getattr, cls, "forward"), attributes.get("forward")
             return code, self._describe(f"{place}.forward", forward)
-        if isinstance(module, experts.Experts | experts.ParamWrapper):
-            self.layers.append((name, partial(experts.replay_key, module)))
+        if isinstance(module, Experts | ParamWrapper):
+            self.layers.append((name, partial(experts_key, module)))
         note(module._modules)
         own = {key: value for key, value in attributes.items() if key not in _NOT_SETTINGS}
         own |= {"_parameters": module._parameters, "_buffers": module._buffers}
@@ -164,17 +168,19 @@ class _Survey:
         try:
             return self.objects.describe(value, with_members)
         except Opaque as what:
-            self.obstacle = self.obstacle or f"{place} refers to {what}, which could change unseen"
+            self.unsupported = (
+                self.unsupported or f"{place} refers to {what}, which could change unseen"
+            )
             return None
 
     def _special(self, value: Any) -> Hashable | None:
-        if isinstance(value, torch.Tensor):
-            if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if isinstance(value, Tensor):
+            if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
                 raise Opaque(f"a {type(value).__name__}")
             if value.layout != torch.strided:
                 raise Opaque("a sparse tensor")
             self.tensors.append(value)
-            return torch.Tensor
+            return Tensor
         if isinstance(value, nn.Module):
             if id(value) not in self._known:
                 self._elsewhere.append(value)
@@ -183,7 +189,7 @@ class _Survey:
         if isinstance(value, PreTrainedConfig):
             self._configs[id(value)] = value
             for option in filter(vars(value).get, _RECORDED_OUTPUTS):
-                self.obstacle = self.obstacle or f"the config asks for {option.lstrip('_')}"
+                self.unsupported = self.unsupported or f"the config asks for {option.lstrip('_')}"
         return None
 
     def _attention(self, config: PreTrainedConfig) -> Hashable:
@@ -202,7 +208,7 @@ def _views(key: Any) -> Iterator[QuantizedWeight]:
         yield from chain.from_iterable(map(_views, key))
 
 
-def _as_baked_in(tensor: torch.Tensor) -> Hashable:
+def _as_baked_in(tensor: Tensor) -> Hashable:
     if tensor.is_cpu and not tensor.ndim:  # a GPU kernel takes such a scalar by value
         return tensor.data_ptr(), tensor.dtype, repr(tensor.item())
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
@@ -213,7 +219,7 @@ def _family(name: str) -> str:
     return ".".join("*" if part.isdigit() else part for part in name.split("."))
 
 
-def _obstacle(module: nn.Module) -> str | None:
+def _unsupported(module: nn.Module) -> str | None:
     attributes = vars(module)
     if is_sharded(module):
         return "is sharded by FSDP"
@@ -229,7 +235,7 @@ def _obstacle(module: nn.Module) -> str | None:
 def _is_inert(hook: Any) -> bool:
     """Hooks that do nothing in a call that is replayed."""
     origin, name = getattr(hook, "__module__", "") or "", getattr(hook, "__name__", "")
-    return origin.startswith(STAND_INS) or (
+    return origin.startswith(WRAPPERS) or (
         origin.startswith(("transformers.", "peft.", "trl."))
         and name.startswith(("make_inputs_require_grad", "output_capturing_hook"))
     )
@@ -259,3 +265,53 @@ def surroundings(device: torch.device) -> Hashable:
         cuda.matmul.allow_bf16_reduced_precision_reduction,
         cuda.matmul.allow_fp16_reduced_precision_reduction,
     )
+
+
+def linear_key(layer: LoraLinear | QuantizedLinear) -> tuple[Hashable, ...] | str:
+    """A value that changes whenever a graph of `layer` goes stale, or why none can be captured.
+
+    It covers the layer's children, but not hooks on the layer itself.
+    """
+    base: Any = layer
+    adapters: list[Adapter] | str = []
+    if isinstance(layer, LoraLinear):
+        base, adapters = layer._modules["base_layer"], layer.fused_adapters()
+    if isinstance(adapters, str):
+        return adapters
+    weight = current_weight(base)
+    if weight is None:
+        return "its weight is a trainable float (has_fp16_weights)"
+    # The view is compared by identity, and keeps the addresses in it from being reused.
+    key: list[Hashable] = [weight, getattr(base, "compute_dtype", None), base.matmul]
+    if base.merged_terms:
+        key.append(base.unmerged_weight(weight))
+    for values in ((parameter(base, "bias"),), *adapters, *base.merged_terms):
+        for value in values:
+            if isinstance(value, Tensor) and value.is_cpu and not value.ndim:
+                value = value.item()  # a CPU scalar reaches a CUDA kernel by value
+            elif isinstance(value, Tensor):
+                value = _place(value)
+            key.append(value)
+    return tuple(key)
+
+
+def experts_key(layer: Experts | ParamWrapper) -> tuple[Hashable, ...]:
+    """A value that changes whenever a graph of `layer` goes stale.
+
+    For experts it covers the stacks, their biases and merged adapters, and for a wrapper its own
+    adapters. It leaves out the wrapper's base layer, the experts' other attributes, and hooks.
+    """
+    if isinstance(layer, ParamWrapper):
+        parts = [(_place(p.A), _place(p.B), p.scaling) for p in layer.adapters_in_effect()]
+        return (layer.disable_adapters, *parts)
+    key: list[Hashable] = [layer.compute_dtype]
+    for stack in layer.stacks():
+        # A view is compared by identity, and keeps the addresses in it from being reused.
+        weight = current_weight(stack)
+        key += [weight, stack.unmerged_weight(weight), _place(layer.bias_of(stack))]
+        key += [(_place(step.A), _place(step.B), step.scaling) for step in stack.merged_terms]
+    return tuple(key)
+
+
+def _place(t: Tensor | None) -> Hashable:
+    return None if t is None else (t.data_ptr(), t.shape, t.dtype, t.requires_grad)

@@ -1,6 +1,6 @@
-"""A checkpointed call that also holds its activations, and can let go of them at any time.
+"""A checkpointed call that also saves its activations, and can let go of them at any time.
 
-The block still runs under the user's checkpoint. What is held spares it the recomputation, and
+The block still runs under the user's checkpoint. What is saved spares it the recomputation, and
 what has been dropped is recomputed as ever. So the gradients are the same either way.
 """
 
@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointError
 
-from safeq.memory.history import tensors_in
+from safeq.blocks.history import tensors_in
 from safeq.private.torch import edit_count, saved_tensor_hooks
 
 Rerun = Callable[..., Any]  # what the checkpoint's backward pass calls in place of the block
 
 
-class Slot:
-    """Holds one value for the backward pass, which owns the slot."""
+class SavedValue:
+    """Holds one value for the backward pass, which owns this object."""
 
     __slots__ = ("__weakref__", "edits", "shape", "value")
 
@@ -35,29 +35,29 @@ class Slot:
         return value
 
 
-class Stash:
-    """What one call of a block keeps."""
+class SavedActivations:
+    """What one call of a block saves, for as long as it is `kept`."""
 
     def __init__(self, kept: bool) -> None:
         self.kept = kept
         self.reached = False  # by the backward pass
         self.refusal: str | None = None  # why it could not keep, though there was room
         self.size = 0  # of its pass's largest block, in bytes
-        self.slots: list[weakref.ref[Slot]] = []
+        self.values: list[weakref.ref[SavedValue]] = []
 
-    def hold(self, value: Any, edits: Any = None) -> Slot:
-        slot = Slot(value if self.kept else None, edits)
-        self.slots.append(weakref.ref(slot))
-        return slot
+    def hold(self, value: Any, edits: Any = None) -> SavedValue:
+        held = SavedValue(value if self.kept else None, edits)
+        self.values.append(weakref.ref(held))
+        return held
 
     def drop(self) -> None:
-        for reference in self.slots if self.kept else ():
-            if (slot := reference()) is not None:
-                slot.value = None
+        for reference in self.values if self.kept else ():
+            if (held := reference()) is not None:
+                held.value = None
         self.kept = False
 
 
-def keeping(block: nn.Module, call: partial[Any], stash: Stash) -> Callable[..., Any]:
+def saving(block: nn.Module, call: partial[Any], saved: SavedActivations) -> Callable[..., Any]:
     """What to checkpoint in place of `call`. Trainers look for the block in it, as in `call`."""
     reruns: list[Rerun] = []
 
@@ -66,7 +66,7 @@ def keeping(block: nn.Module, call: partial[Any], stash: Stash) -> Callable[...,
             return reruns[0](*args)
         # Trainers override `use_reentrant`, so its effect tells the kind.
         first_run = _beside_checkpoint if torch.is_grad_enabled() else _ahead_of_reentrant
-        output, rerun = first_run(call, args, stash)
+        output, rerun = first_run(call, args, saved)
         reruns.append(rerun)
         return output
 
@@ -74,7 +74,7 @@ def keeping(block: nn.Module, call: partial[Any], stash: Stash) -> Callable[...,
 
 
 def _beside_checkpoint(
-    call: partial[Any], args: tuple[Any, ...], stash: Stash
+    call: partial[Any], args: tuple[Any, ...], saved: SavedActivations
 ) -> tuple[Any, Rerun]:
     """The checkpoint is given one empty tensor to save, and asking for it reruns the block.
 
@@ -83,40 +83,42 @@ def _beside_checkpoint(
     hooks = saved_tensor_hooks()
     if hooks is None or hooks[0].__module__ != CheckpointError.__module__:
         return call(*args), call  # the trainer has passed over this block
-    (forget, recompute), slots, reference = hooks, stash.slots, weakref.ref
+    (forget, recompute), values, reference = hooks, saved.values, weakref.ref
 
-    def pack(tensor: Tensor) -> Slot:
+    def pack(tensor: Tensor) -> SavedValue:
         # An output that held its own `grad_fn` would never be freed.
-        slot = Slot(tensor if tensor.is_leaf else tensor.detach(), edit_count(tensor), tensor.shape)
-        slots.append(reference(slot))
-        return slot
+        held = SavedValue(
+            tensor if tensor.is_leaf else tensor.detach(), edit_count(tensor), tensor.shape
+        )
+        values.append(reference(held))
+        return held
 
-    def unpack(slot: Slot) -> Tensor:
-        if slot.value is None or slot.edits not in (None, edit_count(slot.value)):
-            stash.drop()
+    def unpack(held: SavedValue) -> Tensor:
+        if held.value is None or held.edits not in (None, edit_count(held.value)):
+            saved.drop()
             recompute(placeholder)
-        return slot.take()
+        return held.take()
 
     with saved_tensors_hooks(pack, unpack):
         output = call(*args)
     placeholder = forget(torch.empty(0))
-    return output, partial(_refill, call, slots)
+    return output, partial(_refill, call, values)
 
 
-def _refill(call: partial[Any], slots: list[weakref.ref[Slot]], *args: Any) -> Any:
+def _refill(call: partial[Any], values: list[weakref.ref[SavedValue]], *args: Any) -> Any:
     finish, _ = saved_tensor_hooks()
-    remaining = slots[::-1]
+    remaining = values[::-1]
 
     def pack(tensor: Tensor) -> Tensor:
         tensor = tensor.detach()
         if remaining:
-            if (slot := remaining.pop()()) is not None:
-                if tensor.shape != slot.shape:
+            if (held := remaining.pop()()) is not None:
+                if tensor.shape != held.shape:
                     raise CheckpointError(
                         f"A recomputed block saved a tensor of shape {tuple(tensor.shape)} where "
                         "its forward pass saved another. Change no adapter before backward()."
                     )
-                slot.value, slot.edits = tensor, None
+                held.value, held.edits = tensor, None
             if not remaining:
                 finish(torch.empty(0))  # the checkpoint stops the block here
         return tensor
@@ -126,25 +128,25 @@ def _refill(call: partial[Any], slots: list[weakref.ref[Slot]], *args: Any) -> A
 
 
 def _ahead_of_reentrant(
-    call: partial[Any], args: tuple[Any, ...], stash: Stash
+    call: partial[Any], args: tuple[Any, ...], saved: SavedActivations
 ) -> tuple[Any, Rerun]:
     """The rerun answers with the first run's graph.
 
     The checkpoint's backward pass then adds up gradients, and wakes DDP, in its usual order.
     """
     if any(isinstance(value, Mapping) for value in (*args, *call.keywords.values())):
-        stash.refusal = "blocks share tensors, which needs use_reentrant=False"
-        stash.drop()
+        saved.refusal = "blocks share tensors, which needs use_reentrant=False"
+        saved.drop()
         return call(*args), call
     inputs = [_leaf(value) for value in args]
     with torch.enable_grad():
         output = call(*inputs)
-    return _detached(output), partial(_again, call, stash.hold((inputs, output), _edits(output)))
+    return _detached(output), partial(_again, call, saved.hold((inputs, output), _edits(output)))
 
 
-def _again(call: partial[Any], slot: Slot, *args: Any) -> Any:
-    inputs, output = slot.take() or (None, None)
-    if inputs is None or _edits(output) != slot.edits:
+def _again(call: partial[Any], held: SavedValue, *args: Any) -> Any:
+    inputs, output = held.take() or (None, None)
+    if inputs is None or _edits(output) != held.edits:
         return call(*args)
     for ours, theirs in zip(inputs, args, strict=True):
         if isinstance(ours, Tensor) and ours.requires_grad:

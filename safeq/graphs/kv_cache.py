@@ -12,8 +12,8 @@ from transformers.cache_utils import (
     DynamicSlidingWindowLayer,
 )
 
-from safeq.graphs.buckets import cache_length
-from safeq.graphs.ledger import NotReplayable
+from safeq.graphs.cache import cache_length
+from safeq.graphs.capture import NotReplayable
 
 _PARTS = ("keys", "values")
 # Sliding-window layers keep their whole history here, and leave the window to the mask. Past this

@@ -1,0 +1,341 @@
+"""The wrappers of a stack and of a whole model: installing, removing and copying them.
+
+A copy or a pickle holds no wrapper. Wherever the model had one, it has a `SavedOptions`, and the
+first of those to be used installs new wrappers.
+"""
+
+import contextlib
+import copy
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+from transformers import GenerationMixin
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from safeq.blocks.block import Attached, BlockWrapper, Features, call_directly, checkpoint
+from safeq.blocks.budget import Budget, RecomputeCounts, announce
+from safeq.graphs.cache import ReplayCounts
+from safeq.graphs.decode import Generation
+from safeq.graphs.training import TrainingGraphs
+from safeq.options import Options
+from safeq.private.torch import call_hook_tables
+from safeq.private.transformers import CHECKPOINT_FUNCTION
+
+_ATTRIBUTE = "_safeq_wrapper"
+_RESTORING = threading.RLock()  # DataParallel's threads share their hooks
+
+
+class Placed(Attached):
+    """A `module`'s attribute of that `name`, or without one its pre-hook."""
+
+    module: Any = None
+    name: str | None = None
+
+    def origin(self) -> tuple[list[nn.Module], dict[str, Any]]:
+        """The modules that were patched, outermost first, and their options."""
+        raise NotImplementedError
+
+    def stock(self) -> Any:
+        """The method that the module would have without this."""
+        assert self.name is not None
+        return self.previous or getattr(type(self.module), self.name).__get__(self.module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        hosts, options = self.origin()
+        model = hosts[0] if hosts else None
+        return SavedOptions, (model, options, self.module, self.name, self.previous)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SavedOptions":
+        """A copy of a part, as peft makes for `modules_to_save`, must not copy the whole model."""
+        hosts, options = self.origin()
+        copied = (host for host in hosts if id(host) in memo)
+        model = next((h for h in copied if self.module is None or self.module in h.modules()), None)
+        fields = model, options, self.module, self.name, self.previous
+        return SavedOptions(*copy.deepcopy(fields, memo))
+
+
+class SavedOptions(Placed):
+    """What a copy or a pickle has in place of a wrapper or a hook. Stored pickles call this."""
+
+    def __init__(
+        self, model: nn.Module | None, options: dict[str, Any], module: Any, name: str | None,
+        previous: Any,
+    ) -> None:  # fmt: skip
+        self._model, self._options = model, options
+        self.module, self.name, self.previous = module, name, previous
+
+    def origin(self) -> tuple[list[nn.Module], dict[str, Any]]:
+        return [] if self._model is None else [self._model], self._options
+
+    def restore(self) -> bool:
+        hosts, options = self.origin()
+        if hosts:
+            install(hosts[0], Options(**options))
+        return bool(hosts)
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.name is not None:
+            with _RESTORING:
+                restored = vars(self.module).get(self.name) is self and self.restore()
+            return (getattr(self.module, self.name) if restored else self.stock())(*args, **kwargs)
+        hooks = args[0]._forward_pre_hooks
+        with _RESTORING:
+            restored = self in hooks.values() and self.restore()
+        if restored:  # torch has already listed the hooks that it runs in this call
+            for hook in [hook for hook in hooks.values() if isinstance(hook, Hook)]:
+                hook(*args)
+        return None
+
+
+class Hook(Placed):
+    """Calls `function`. As a method, it passes on the one that it replaced, as first argument."""
+
+    def __init__(
+        self, owner: "ModelWrapper", module: nn.Module, function: Callable[..., Any],
+        name: str | None = None,
+    ) -> None:  # fmt: skip
+        self.owner, self.module, self.function, self.name = owner, module, function, name
+
+    def origin(self) -> tuple[list[nn.Module], dict[str, Any]]:
+        return self.owner.origin()
+
+    def attach(self) -> None:
+        attributes, hooks = vars(self.module), self.module._forward_pre_hooks
+        if self.name is None:
+            # Hooks that came in a pickle have ids that this process may not have reached.
+            RemovableHandle.next_id = max([RemovableHandle.next_id, *(key + 1 for key in hooks)])
+            self.module.register_forward_pre_hook(self, with_kwargs=True)
+        elif attributes.get(self.name) is not self:
+            self.previous, attributes[self.name] = attributes.get(self.name), self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Others may have wrapped it, and so go on calling it after its removal.
+        is_idle = torch.compiler.is_compiling() or not self.owner.hosts
+        if self.name is None:
+            return None if is_idle else self.function(*args)
+        if is_idle:
+            return self.stock()(*args, **kwargs)
+        # For one call only, so that generation, compilers and DataParallel find the stock block.
+        if self.name == "forward" and vars(self.module).get("forward") is self:
+            _put_back(self.module, "forward")
+        return self.function(self.stock(), *args, **kwargs)
+
+
+class StackWrapper:
+    """For a module whose forward pass calls blocks. `begin_pass` runs before each such pass."""
+
+    def __init__(self, owner: "ModelWrapper", stack: nn.Module, blocks: list[nn.Module]) -> None:
+        self.owner, self.stack = owner, stack
+        self.blocks = [BlockWrapper(blocks, index, owner.features) for index in range(len(blocks))]
+        self._forwards = [Hook(owner, b.block, b.forward, "forward") for b in self.blocks]
+        # peft calls a bare stack's `forward` directly, past its hooks, but not its embedding's.
+        for module in (stack, *_embeddings(stack)):
+            Hook(owner, module, self.begin_pass).attach()
+        if owner.features.graphs:
+            Hook(owner, stack, self.move, "_apply").attach()
+        for block in self.blocks:
+            block.attach()
+
+    def begin_pass(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:
+        owner, features = self.owner, self.owner.features
+        if features.budget:
+            announce(module, args, kwargs)
+        if not (module.training and torch.is_grad_enabled()):
+            return
+        for wrapper in owner.blocks:
+            wrapper.attach()
+        uncheckpointed = sum(not wrapper.block.gradient_checkpointing for wrapper in owner.blocks)
+        if features.budget:
+            owner.hook_heads()
+            if uncheckpointed == len(owner.blocks):
+                features.budget.warn_that_checkpointing_is_off()
+        if features.graphs:
+            if (
+                module is self.stack or module in self.stack.children()
+            ):  # not a DataParallel replica
+                for hook in self._forwards:
+                    if not hook.module.gradient_checkpointing:
+                        hook.attach()
+            tables = [module] if isinstance(module, nn.Embedding) else _embeddings(module)
+            vocabulary = max((table.num_embeddings for table in tables), default=0)
+            features.graphs.begin_pass(uncheckpointed, vocabulary)
+            for generation in owner.generations:  # training needs the key-value cache's memory
+                generation.make_room()
+
+    def move(self, stock: Callable[..., nn.Module], /, *args: Any, **kwargs: Any) -> nn.Module:
+        """In place of `_apply`, so that `model.cpu()` leaves nothing on the GPU."""
+        before = [parameter.data_ptr() for parameter in self.stack.parameters()]
+        moved = stock(*args, **kwargs)
+        if before != [parameter.data_ptr() for parameter in self.stack.parameters()]:
+            self.owner.free_graphs()
+        return moved
+
+
+class ModelWrapper(Placed):
+    """A model's stacks, and what they share. Making one installs it."""
+
+    def __init__(self, model: nn.Module, options: Options, old: "ModelWrapper | None") -> None:
+        """It takes over the graphs, measurements and counts of the `old` one."""
+        self.options, self.features = options, Features()
+        stacks = stacks_of(model)
+        blocks = [block for blocks in stacks.values() for block in blocks]
+        generators = [m for m in model.modules() if isinstance(m, GenerationMixin)]
+        self.hosts: list[nn.Module] = [model, *generators, *stacks]  # none once it is removed
+        self.generations: list[Generation] = []
+        if old is not None and blocks != [wrapper.block for wrapper in old.blocks]:
+            old = None
+        features, kept = self.features, old.features if old else Features()
+        counters = features.counters
+        if options.memory is not None:
+            counters.memory = kept.counters.memory if kept.budget else RecomputeCounts()
+            features.budget = kept.budget or Budget()
+            features.budget.configure(options.memory, model, blocks)
+        if options.graphs:
+            counters.training = kept.counters.training if kept.graphs else ReplayCounts()
+            counters.generation = kept.counters.generation if kept.graphs else ReplayCounts()
+            features.graphs = kept.graphs or TrainingGraphs(counters.training, checkpoint)
+            known = {each.model: each for each in old.generations} if old else {}
+            self.generations = [
+                known.get(m) or Generation(m, counters.generation) for m in generators
+            ]
+
+        self.stacks = [StackWrapper(self, stack, blocks) for stack, blocks in stacks.items()]
+        self.blocks = [block for stack in self.stacks for block in stack.blocks]
+        self._with_heads: list[Any] = [
+            m for m in model.modules() if hasattr(type(m), "get_output_embeddings")
+        ]
+        for generation in self.generations:
+            for name, method in generation.hooks().items():
+                Hook(self, generation.model, method, name).attach()
+        for host in self.hosts:
+            vars(host)[_ATTRIBUTE] = self
+
+    def origin(self) -> tuple[list[nn.Module], dict[str, Any]]:
+        return self.hosts, {"graphs": self.options.graphs, "memory": self.options.memory}
+
+    def hook_heads(self) -> None:
+        """In each pass, since peft and `resize_token_embeddings` replace a head."""
+        for model in self._with_heads:
+            head = model.get_output_embeddings()
+            if isinstance(head, nn.Module) and not any(
+                isinstance(hook, Hook) for hook in head._forward_pre_hooks.values()
+            ):
+                Hook(self, head, announce).attach()
+
+    def free_graphs(self) -> None:
+        for part in filter(None, (self.features.graphs, *self.generations)):
+            part.free()
+
+    def close(self) -> None:
+        self.features.graphs = self.features.budget = None
+        self.hosts, self.generations, self._with_heads = [], [], []
+
+
+def install(model: nn.Module, options: Options) -> None:
+    """Wrap the model's blocks as `graphs` and `memory` ask, in place of any earlier wrappers."""
+    if not options.graphs and options.memory is None:
+        remove(model)
+        return
+    # A part of a patched model stands for all of it.
+    model = next((root for root in _roots(model) if model in root.modules()), model)
+    replaced = _detach(model)
+    ModelWrapper(model, options, old=replaced[0] if len(replaced) == 1 else None)
+    for wrapper in replaced:
+        wrapper.close()
+
+
+def remove(model: nn.Module) -> None:
+    """Take off every wrapper, and free the graphs. Harmless when there is none."""
+    for wrapper in _detach(model):
+        wrapper.close()
+
+
+def wrappers_in(model: nn.Module) -> list[ModelWrapper]:
+    """Usually one or none. A copy gets its own now, if it has not been used yet."""
+    with _RESTORING:
+        for saved in _attributes(model):
+            if isinstance(saved, SavedOptions) and saved in _attributes(model):
+                saved.restore()
+    return _installed(model)
+
+
+@contextlib.contextmanager
+def without_recomputation(model: nn.Module) -> Iterator[None]:
+    """Call checkpointed blocks directly, past graphs and the budget.
+
+    The flags stay on, so that the forward pass makes the same choices, such as about a cache.
+    """
+    wrappers_in(model)
+    tables = [vars(module) for module in model.modules() if CHECKPOINT_FUNCTION in vars(module)]
+    with contextlib.ExitStack() as undo:
+        for table in tables:
+            undo.callback(table.update, {CHECKPOINT_FUNCTION: table[CHECKPOINT_FUNCTION]})
+            table[CHECKPOINT_FUNCTION] = call_directly
+        yield
+
+
+def stacks_of(model: nn.Module) -> dict[nn.Module, list[nn.Module]]:
+    """The blocks that transformers can checkpoint, under the module that calls them."""
+    stacks: dict[nn.Module, list[nn.Module]] = {}
+
+    def search(module: nn.Module, stack: nn.Module) -> None:
+        for child in module.children():
+            if isinstance(child, GradientCheckpointingLayer):
+                stacks.setdefault(stack, []).append(child)
+            else:
+                search(child, stack if isinstance(child, nn.ModuleList) else child)
+
+    search(model, model)
+    return stacks
+
+
+def _embeddings(stack: nn.Module) -> list[nn.Embedding]:
+    return [child for child in stack.children() if isinstance(child, nn.Embedding)]
+
+
+def _attributes(model: nn.Module) -> list[Placed]:
+    values = (value for module in model.modules() for value in vars(module).values())
+    return list(dict.fromkeys(value for value in values if issubclass(type(value), Placed)))
+
+
+def _installed(model: nn.Module) -> list[ModelWrapper]:
+    return [each for each in _attributes(model) if isinstance(each, ModelWrapper) and each.hosts]
+
+
+def _roots(model: nn.Module) -> list[nn.Module]:
+    """The models that were patched: this one, parts of it, or one around it."""
+    return list(dict.fromkeys(root for each in _attributes(model) for root in each.origin()[0][:1]))
+
+
+def _detach(model: nn.Module) -> list[ModelWrapper]:
+    """Take all that is `Attached` off the model, and off any model that was patched around it."""
+    wrappers = _installed(model)
+    for module in {module for root in (model, *_roots(model)) for module in root.modules()}:
+        for name in [name for name, value in vars(module).items() if _is_attached(value)]:
+            _put_back(module, name)
+        for key in [key for key, hook in module._forward_pre_hooks.items() if _is_attached(hook)]:
+            for table in call_hook_tables(module).values():
+                if isinstance(table, dict):
+                    table.pop(key, None)
+    return wrappers
+
+
+def _is_attached(value: Any) -> bool:
+    """The pickles of earlier releases hold one in a `partial`."""
+    return issubclass(type(value.func if type(value) is partial else value), Attached)
+
+
+def _put_back(module: nn.Module, name: str) -> None:
+    value = vars(module)[name]
+    while _is_attached(value):
+        value = getattr(value, "previous", None)
+    if value is None:
+        del vars(module)[name]
+    else:
+        vars(module)[name] = value
