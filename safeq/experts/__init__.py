@@ -4,7 +4,6 @@ from safeq.experts.interface import is_supported
 from safeq.experts.lora import ParamWrapper
 from safeq.experts.module import Experts, quantize, stacks
 from safeq.experts.patching import check_release, describe, plan_adoption, release
-from safeq.experts.replay import replay_key
 from safeq.experts.stack import Stack
 from safeq.weights.bnb.stacks import read_stack
 
@@ -19,7 +18,6 @@ __all__ = [
     "quantize",
     "read_stack",
     "release",
-    "replay_key",
     "stacks",
 ]
 

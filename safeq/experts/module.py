@@ -1,6 +1,6 @@
 """The swap-in for a layer of experts."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -13,7 +13,6 @@ from safeq import ops
 from safeq.backends.adapter import Adapter
 from safeq.backends.launch import Groups
 from safeq.experts import interface
-from safeq.experts.dense import dense_experts
 from safeq.experts.interface import KeepsForward, Shape
 from safeq.experts.lora import install
 from safeq.experts.stack import Stack
@@ -76,19 +75,6 @@ class Experts(KeepsForward):
             for stack in stacks:
                 vars(stack)[SHARDED] = True
         return stacks
-
-    def dense_numel(self) -> int:
-        return sum(stack.in_features * stack.out_features for stack in self.stacks())
-
-    def to_dense(
-        self,
-        layers: Sequence[nn.Module],
-        names: list[str] | None,
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> nn.Module:
-        """A new stock module that includes the named adapters of the peft `layers` around this."""
-        return dense_experts(self, layers, names, dtype, device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         hidden = {}

@@ -9,8 +9,6 @@ from torch import nn
 from safeq.backends.adapter import Adapter
 from safeq.experts.interface import Shape
 from safeq.nn.linear import Linear4bit, _validate_outside_graph
-from safeq.nn.sums import Sum
-from safeq.nn.terms import Merged
 from safeq.weights import QuantizedWeight, current_weight, last_weight, traced
 from safeq.weights.bnb.write import relink
 from safeq.weights.format import flat_shape
@@ -56,9 +54,6 @@ class Stack(Linear4bit):
         A = torch.cat([part.A.unflatten(0, (self.shape[0], -1)) for part in adapters], dim=1)
         B = torch.cat([part.B * part.scaling for part in adapters], dim=1)
         return Adapter(A.flatten(0, 1), B, 1.0)
-
-    def sum_of(self, weight: QuantizedWeight | torch.Tensor, steps: tuple[Merged, ...]) -> Sum:
-        return Sum(weight, steps, self.shape[0], self.owner.is_transposed)
 
     def traced(self) -> QuantizedWeight | None:
         # torch.compile can guard the owner's parameter, but not a look-up in a `_Slot`.

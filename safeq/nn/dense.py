@@ -33,7 +33,7 @@ def unmerged(layer: Any, device: torch.device | None = None) -> tuple[Sum, torch
         return total, None if bias is None else bias.to(total.device, torch.float32, copy=True)
 
 
-def decode_in_place(layer: Any, dtype: torch.dtype) -> None:
+def dequantize_in_place(layer: Any, dtype: torch.dtype) -> None:
     """Give a quantized layer its decoded weight, which then stays dense."""
     with plain_torch():
         weight = current_weight(layer)

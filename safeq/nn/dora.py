@@ -13,6 +13,7 @@ from safeq import ops
 from safeq.backends import dropout
 from safeq.backends.adapter import Adapter, join
 from safeq.ops.checks import dtypes_of
+from safeq.options import Matmul
 from safeq.ops.dora import fuses_dora_scale
 from safeq.weights import QuantizedWeight
 
@@ -26,7 +27,7 @@ def are_few(x: Tensor) -> bool:
 
 def dora_output(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None, adapters: Sequence[Adapter],
-    compute_dtype: torch.dtype | None, matmul: ops.Matmul | None,
+    compute_dtype: torch.dtype | None, matmul: Matmul | None,
 ) -> Tensor:  # fmt: skip
     """Some of the adapters have a magnitude. Only one that is alone may have dropout."""
     few = are_few(x)
@@ -51,7 +52,7 @@ def dora_output(
 
 def scaled_output(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None, adapters: Sequence[Adapter],
-    scales: Sequence[Tensor | None], compute_dtype: torch.dtype | None, matmul: ops.Matmul | None,
+    scales: Sequence[Tensor | None], compute_dtype: torch.dtype | None, matmul: Matmul | None,
     dtype: torch.dtype, in_float32: bool,
 ) -> Tensor:  # fmt: skip
     """The same for known scales. The adapters up to the first that has one are in the product."""
@@ -73,7 +74,7 @@ def scaled_output(
 
 def _under_dropout(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None, adapter: Adapter, scale: Tensor,
-    compute_dtype: torch.dtype | None, matmul: ops.Matmul | None,
+    compute_dtype: torch.dtype | None, matmul: Matmul | None,
 ) -> Tensor:  # fmt: skip
     """peft adds `(scale - 1) * x W^T` for the dropped input, which takes a second product."""
     probability = adapter.dropout

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from safeq import ops
 from safeq.backends.adapter import Adapter, join
+from safeq.options import Matmul
 from safeq.nn import adoption
 from safeq.nn.dora import are_few, dora_output, scaled_output
 from safeq.nn.merged import MergeTarget
@@ -38,7 +39,7 @@ def parameter(module: torch.nn.Module, name: str) -> Any:
 class QuantizedLinear(MergeTarget, torch.nn.Linear):
     """What safeq's 4-bit and int8 layers share."""
 
-    matmul: ops.Matmul | None = None  # which of its products may run in int8
+    matmul: Matmul | None = None  # which of its products may run in int8
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         weight = self.traced() if torch.compiler.is_compiling() else current_weight(self)
@@ -95,10 +96,6 @@ class QuantizedLinear(MergeTarget, torch.nn.Linear):
             y = y if step.gain is None else y * step.gain
         bias = merged_bias(self.unmerged_float("bias"), merged)
         return (y if bias is None else y + bias).to(x.dtype)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        adoption.install()  # this process may never call `patch`
-        super().__setstate__(state)
 
 
 # peft and accelerate recognize these classes by name.

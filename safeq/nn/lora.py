@@ -54,7 +54,7 @@ class LoraLinear(MergingLayer):
     def fused_adapters(self, names: list[str] | None = None) -> list[Adapter] | str:
         """The adapters in effect, or the named ones, or why they need peft's forward.
 
-        `mixed.py` lists the entries that this reads for a LoRA adapter.
+        `multi_lora.py` lists the entries that this reads for a LoRA adapter.
         """
         children: Any = self._modules
         base = children["base_layer"]

@@ -1,7 +1,8 @@
-"""Gathering the adapters that an `adapter_names` batch names, once for all of its tokens.
+"""Multi-LoRA: gathering the adapters that an `adapter_names` batch names, once for all its tokens.
 
-In a small model, walking four adapters' modules takes as long as the layer's product. Looking up
-the same dictionary entries in one loop takes half of that, and shows that nothing has changed.
+Walking four adapters' modules on every call would add about 6% to a 576 x 576 layer's time on a
+CPU, and no CUDA graph hides it. Looking up the same dictionary entries in one loop is quicker, and
+shows that nothing has changed.
 """
 
 from collections.abc import Sequence

@@ -7,18 +7,18 @@ from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from safeq.nn.dense import decode_in_place
+from safeq.nn.dense import dequantize_in_place
 from safeq.nn.merged import MergeTarget
 from safeq.weights import holds_floats, layers_and_stacks
 
 _MARK = "holds_trainable_copies"
 
 
-def decode_copies(parent: nn.Module, name: str, child: nn.Module) -> None:
+def dequantize_copies(parent: nn.Module, name: str, child: nn.Module) -> None:
     """A registration hook. peft adds an empty dict to its wrapper, and then each copy to that."""
     if _MARK in vars(parent):
         for layer in _packed_layers(child):
-            decode_in_place(layer, torch.float32)
+            dequantize_in_place(layer, torch.float32)
     elif name == "modules_to_save" and isinstance(parent, ModulesToSaveWrapper):
         for layer in _packed_layers(parent.original_module):
             # Only a linear layer's dense weight would be saved as the dense model holds it.

@@ -16,7 +16,7 @@ from safeq.weights.format import BLOCKSIZE, SCHEMES, Kind, QuantizedWeight, chec
 from safeq.weights.rounding import chunk_values, neighbours, rank_among, requantize
 
 SAMPLE = 1 << 14  # values that are enough to judge a weight by
-# Below this share an adapter counts as lost. Above it, the rest is not worth unbiased rounding,
+# Below this share an adapter counts as lost. Above it, the rest is not worth stochastic rounding,
 # whose noise has twice the variance.
 ENOUGH = 0.75
 _ON_CODES = 0.2  # dequantized values stay below this share, even in bfloat16

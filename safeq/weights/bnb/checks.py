@@ -54,7 +54,7 @@ class Fields4bit:
     nested_blocksize: Any = None
     offset: Any = None
     repacked: bool = False  # by bitsandbytes, for AVX512 CPUs
-    # What the layer says, which settles some contradictions.
+    # What the layer says, which resolves some contradictions.
     layer_shape: Shape | None = None
     layer_blocksize: Any = None
     layer_quant_type: Any = None
