@@ -17,7 +17,7 @@ from safeq.diagnosis.parents import (
     seen_reads,
     weight_reads,
 )
-from safeq.nn.merge_steps import base_of
+from safeq.nn.swap import base_of
 from safeq.report import Finding
 from safeq.weights import LAYER_TYPES, holds_floats, quantized_layers
 

@@ -18,7 +18,7 @@ from safeq import experts
 from safeq.diagnosis.bypass import bypassed_adapter, other_kernels, skip_it, taken_over
 from safeq.diagnosis.parents import Read
 from safeq.errors import let_interrupts_through
-from safeq.nn.merge_steps import base_of
+from safeq.nn.swap import base_of
 from safeq.private.torch import is_sharded
 from safeq.report import Finding
 from safeq.weights import LAYER_TYPES, holds_floats, quantized_layers
@@ -26,6 +26,11 @@ from safeq.weights.bnb.tracking import signed_objects
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 _CASTS = ("to", "type")
+# These take only a tensor's shape, dtype and device.
+READ_NO_VALUES = (
+    *(getattr(torch.Tensor, name) for name in dir(torch.Tensor) if name.startswith("new_")),
+    *(function for name, function in vars(torch).items() if name.endswith("_like")),
+)
 
 
 class Observation(TorchFunctionMode):
@@ -137,7 +142,7 @@ class Observation(TorchFunctionMode):
         if any(isinstance(module, (*LAYER_TYPES, BaseTunerLayer)) for module in self._running):
             return func(*args, **kwargs)
         reader = type(self._running[-1] if self._running else self._model).__name__
-        used = set() if reads_no_values(func) else _addresses([*args, *kwargs.values()])
+        used = set() if func in READ_NO_VALUES else _addresses([*args, *kwargs.values()])
         try:
             result = func(*args, **kwargs)
             self._follow_dtype(func, args, result, reader)
@@ -157,11 +162,6 @@ class Observation(TorchFunctionMode):
             packed = self._asked.weight.dtype
             if _is_float(args[0]) and getattr(result, "dtype", None) == packed:
                 self._casters[self._asked] = reader
-
-
-def reads_no_values(func: Any) -> bool:
-    """Whether a torch function takes only a tensor's shape, dtype and device."""
-    return func.__name__.startswith("new_") or func.__name__.endswith("like")
 
 
 def _is_float(value: Any) -> bool:

@@ -18,7 +18,7 @@ from peft.tuners import lora
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from safeq.nn.merge_steps import base_of
+from safeq.nn.swap import base_of
 from safeq.private.diffusers import ACE_STEP_QUANTIZER
 from safeq.weights.bnb.layers import sharers
 

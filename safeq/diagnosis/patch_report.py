@@ -1,7 +1,7 @@
 """`patch`'s report, which describes the model as it is whenever the report is read."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -17,9 +17,9 @@ from safeq.diagnosis.checkpointing import checkpointed, is_reentrant
 from safeq.diagnosis.layers import NOT_PATCHED
 from safeq.diagnosis.loaded import unplaced_keys
 from safeq.experts.lora import ParamWrapper
-from safeq.nn import LoraLinear, QuantizedLinear, adoption
+from safeq.nn import LoraLinear, QuantizedLinear, swap
 from safeq.nn.hooks import forward_replaced
-from safeq.nn.merge_steps import base_of
+from safeq.nn.swap import base_of
 from safeq.private.torch import edit_count
 from safeq.report import Finding, Report
 from safeq.weights import last_weight, quantized_layers, signature
@@ -143,13 +143,14 @@ def _findings(model: nn.Module) -> list[Finding]:
 
 
 def _runs_its_own_code(base: nn.Module) -> bool:
-    known = isinstance(base, QuantizedLinear) or type(base) in adoption.SWAP_IN
+    known = isinstance(base, QuantizedLinear) or type(base) in swap.SWAP_IN
     return not known or forward_replaced(base)
 
 
 def _routes(model: nn.Module) -> dict[str, list[str]]:
     routes: dict[str, list[str]] = {}
     taken = taken_over(model)
+    kernels: dict[Hashable, str] = {}  # most layers are like others, and planning is slow
     for name, outer, base in _layers_of(model):
         if _runs_its_own_code(base):
             continue
@@ -157,7 +158,7 @@ def _routes(model: nn.Module) -> dict[str, list[str]]:
         if base in taken:
             route = f"{taken[base]} reads the weight itself, so safeq does not run there"
         elif isinstance(base, QuantizedLinear):
-            route = f"{_who_runs(outer, base)}. {_weight_and_kernels(base)}"
+            route = f"{_who_runs(outer, base)}. {_weight_and_kernels(base, kernels)}"
         routes.setdefault(route, []).append(name)
     adapted = {m.stack() for m in model.modules() if isinstance(m, ParamWrapper)}
     for name, stack in experts.stacks(model):
@@ -166,7 +167,7 @@ def _routes(model: nn.Module) -> dict[str, list[str]]:
             route = "the experts' forward is replaced by other code"
         elif stack in adapted:
             route = "safeq runs the experts with their adapter fused in"
-        routes.setdefault(f"{route}. {_weight_and_kernels(stack)}", []).append(name)
+        routes.setdefault(f"{route}. {_weight_and_kernels(stack, kernels)}", []).append(name)
     return routes
 
 
@@ -181,7 +182,7 @@ def _who_runs(outer: nn.Module, base: nn.Module) -> str:
     return "safeq runs the weight with its adapter fused in"
 
 
-def _weight_and_kernels(base: Any) -> str:
+def _weight_and_kernels(base: Any, kernels: dict[Hashable, str]) -> str:
     weight = last_weight(base)
     if reason := why_unread(base):
         return f"Weight: {reason}"
@@ -190,5 +191,7 @@ def _weight_and_kernels(base: Any) -> str:
         return f"Weight: {OFFLOADED if base.weight.is_meta else changed}"
     holder, count = (base.owner, base.shape[0]) if isinstance(base, experts.Stack) else (base, 0)
     in_int8 = getattr(holder, "matmul", None) == "int8"
-    kernels = ops.describe_plans(weight, getattr(holder, "compute_dtype", None), count, in_int8)
-    return f"Weight: {weight.format.describe()}. Kernels: {kernels}"
+    options = getattr(holder, "compute_dtype", None), count, in_int8
+    if (key := (weight.format, weight.data.device, *options)) not in kernels:
+        kernels[key] = ops.describe_plans(weight, *options)
+    return f"Weight: {weight.format.describe()}. Kernels: {kernels[key]}"

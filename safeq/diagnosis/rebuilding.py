@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from safeq.diagnosis.adapters import Adapted, adapted_parts, adapter_parameters, plain_name
 from safeq.diagnosis.saved_files import saved_keys
-from safeq.nn.merge_steps import base_of
+from safeq.nn.swap import base_of
 from safeq.private.transformers import is_initialized
 from safeq.report import Finding
 from safeq.weights import holds_floats, layers_and_stacks

@@ -19,8 +19,8 @@ from safeq.diagnosis.checkpointing import (
     is_flagged,
 )
 from safeq.diagnosis.parents import Read
-from safeq.nn.dense import decode_in_place
-from safeq.nn.merge_steps import base_of
+from safeq.nn.dense import dequantize_in_place
+from safeq.nn.swap import base_of
 from safeq.private.transformers import CHECKPOINT_FUNCTION
 from safeq.repairs.skip_list import record_dense_layers
 from safeq.report import Finding
@@ -49,7 +49,7 @@ def dequantize_for(read: Read, model: nn.Module) -> bool:
         return False
     weight = current_weight(layer)
     assert weight is not None
-    decode_in_place(layer, _dense_dtype(model, weight.format.dtype))
+    dequantize_in_place(layer, _dense_dtype(model, weight.format.dtype))
     return True
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from safeq.diagnosis.bypass import skip_it
-from safeq.diagnosis.observation import reads_no_values
+from safeq.diagnosis.observation import READ_NO_VALUES
 from safeq.private.torch import no_subclass_overrides
 from safeq.weights import STATE_ATTRIBUTES
 from safeq.weights.bnb.layers import is_writable
@@ -64,24 +64,24 @@ def _guarded(kind: Any, name: str) -> type:
                 if not isinstance(error, torch.OutOfMemoryError) and (reader := _reader()):
                     raise _misread(reader, name) from error
                 raise
-            return _follow(func, result, name)
+            return result if func in READ_NO_VALUES else _follow(result, name)
 
         def to(self, *args: Any, **kwargs: Any) -> Any:
             """bitsandbytes' own returns a parameter of its own class."""
-            return _follow(torch.Tensor.to, super().to(*args, **kwargs), name)
+            return _follow(super().to(*args, **kwargs), name)
 
     Guarded.__name__ = Guarded.__qualname__ = kind.__name__  # by which peft recognizes it
     return Guarded
 
 
-def _follow(func: Any, result: Any, name: str) -> Any:
+def _follow(result: Any, name: str) -> Any:
     """Views and copies of the bytes are guarded in turn."""
     parts = result if isinstance(result, tuple | list) else [result]
     tensors = [part for part in parts if isinstance(part, torch.Tensor)]
     if torch.compiler.is_compiling():  # a trace has no frames to look at, and cannot mark a view
-        if any(tensor.is_floating_point() for tensor in tensors) and not reads_no_values(func):
+        if any(tensor.is_floating_point() for tensor in tensors):
             raise _misread("Compiled code", name)
-    elif tensors and not reads_no_values(func) and (reader := _reader()):
+    elif tensors and (reader := _reader()):
         for tensor in tensors:
             if tensor.is_floating_point():
                 raise _misread(reader, name)

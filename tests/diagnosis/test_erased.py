@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import load_file
 
 import safeq
-from safeq.merging.record import RECORD
-from safeq.nn.sums import Sum
+from safeq.diagnosis.erased import RECORD
+from safeq.merging.math import Sum
 from safeq.weights import quantize, quantize_dense, quantized_layers
 from tests.builders import TINY_SIZES, exact_weight, quantization_config, token_batch, with_lora
 

@@ -230,7 +230,8 @@ def test_only_the_parent_is_kept_from_the_packed_bytes(kind, x, device):
     first = model(x)
     assert type(layer.weight) is not stock_class and isinstance(layer.weight, stock_class)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-    assert relative_error(loss := compiled(x), first) < 1e-5
+    loss = compiled(x)
+    assert relative_error(loss, first) < 1e-5
     loss.backward()
     assert torch.equal(pickle.loads(pickle.dumps(model))(x), first)
     assert all(type(tensor) is torch.Tensor for tensor in model.state_dict().values())

@@ -116,7 +116,7 @@ def test_a_head_of_another_size_is_no_reason_to_doubt_the_checkpoint(kind, tmp_p
     options = dict(cls=CLASSIFIER, num_labels=5, ignore_mismatched_sizes=True)
     with pytest.raises(safeq.QuantStateError, match="other labels") as caught:
         stock_load(saved(classifier("distilbert"), tmp_path), kind, **options)
-    assert "sound checkpoint" not in caught.value.remedy
+    assert "valid checkpoint" not in caught.value.remedy
 
 
 @pytest.mark.parametrize(
