@@ -3,20 +3,17 @@
 from safeq.experts.interface import is_supported
 from safeq.experts.lora import ParamWrapper
 from safeq.experts.module import Experts, quantize, stacks
-from safeq.experts.patching import check_release, describe, plan_adoption, release
+from safeq.experts.patching import check_release, plan_adoption, release
 from safeq.experts.stack import Stack
-from safeq.weights.bnb.stacks import read_stack
 
 __all__ = [
     "Experts",
     "ParamWrapper",
     "Stack",
     "check_release",
-    "describe",
     "is_supported",
     "plan_adoption",
     "quantize",
-    "read_stack",
     "release",
     "stacks",
 ]

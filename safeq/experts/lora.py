@@ -1,6 +1,5 @@
 """The swap-in for peft's `ParamWrapper`, which adapts one stack of experts."""
 
-import functools
 from typing import Any
 
 import torch
@@ -10,11 +9,9 @@ from torch import Tensor, nn
 from safeq.backends.adapter import Adapter
 from safeq.experts.interface import KeepsForward
 from safeq.experts.stack import Stack
-from safeq.nn import adoption
 from safeq.nn.hooks import set_class
-from safeq.nn.merge_steps import base_of, base_prefix
-from safeq.nn.merging_layer import MergingLayer
-from safeq.nn.mixins import stock_class
+from safeq.nn.merged import MergingLayer
+from safeq.nn.swap import base_of, base_prefix, stock_class
 from safeq.weights.bnb.layers import dequantized_dtype
 
 
@@ -82,18 +79,3 @@ def swap_wrapper(wrapper: Any, base: Any) -> bool:
     if swaps := bool(stacks) and wrapper.parameter_name in stacks:
         set_class(wrapper, ParamWrapper)
     return swaps
-
-
-@functools.cache
-def install() -> None:
-    """From now on, swap each wrapper that peft builds around 4-bit experts, in the whole process.
-
-    That must happen inside its constructor, before peft sizes the factors by the packed shape.
-    """
-    adoption.install()  # for the tuner, even if no linear layer is quantized
-    nn.modules.module.register_module_module_registration_hook(_adopt)
-
-
-def _adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if child is not None and name == "base_layer":
-        swap_wrapper(parent, child)

@@ -14,9 +14,9 @@ from safeq.backends.adapter import Adapter
 from safeq.backends.launch import Groups
 from safeq.experts import interface
 from safeq.experts.interface import KeepsForward, Shape
-from safeq.experts.lora import install
 from safeq.experts.stack import Stack
 from safeq.nn.hooks import set_class
+from safeq.nn.swap import install
 from safeq.private.torch import SHARDED
 from safeq.weights import is_sharded, quantize_dense, revalidate
 from safeq.weights.bnb.stacks import STATE_SUFFIXES, as_layer_keys, as_stack_keys, read_stack

@@ -1,6 +1,5 @@
 """What `patch` and `unpatch` do to experts: from and to bitsandbytes' `replace_parameter_4bit`."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -109,16 +108,6 @@ def _remove_parametrizations(module: Any) -> None:
         module._parameters[name] = parametrizations[name].original
     set_class(module, type(module).__bases__[0])
     remove_parametrization_hooks(module)
-
-
-def describe(model: nn.Module) -> Iterator[tuple[str, Stack, str]]:
-    """Each stack's name, the stack, and how its adapter runs."""
-    adapted = {m.stack() for m in model.modules() if isinstance(m, ParamWrapper)}
-    for name, stack in stacks(model):
-        if forward_replaced(stack.owner):
-            yield name, stack, "experts whose forward is replaced"
-        else:
-            yield name, stack, f"experts, {'adapter fused' if stack in adapted else 'no adapter'}"
 
 
 def check_release(model: nn.Module) -> None:

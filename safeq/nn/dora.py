@@ -13,8 +13,8 @@ from safeq import ops
 from safeq.backends import dropout
 from safeq.backends.adapter import Adapter, join
 from safeq.ops.checks import dtypes_of
-from safeq.options import Matmul
 from safeq.ops.dora import fuses_dora_scale
+from safeq.options import Matmul
 from safeq.weights import QuantizedWeight
 
 _FEW_ROWS = 64

@@ -9,11 +9,10 @@ from torch.nn import functional as F
 
 from safeq import ops
 from safeq.backends.adapter import Adapter, join
-from safeq.options import Matmul
-from safeq.nn import adoption
+from safeq.nn import swap
 from safeq.nn.dora import are_few, dora_output, scaled_output
-from safeq.nn.merged import MergeTarget
-from safeq.nn.terms import Merged, merged_bias
+from safeq.nn.merged import Merged, MergeTarget, merged_bias
+from safeq.options import Matmul
 from safeq.weights import (
     QuantizedWeight,
     compute_dtype,
@@ -117,4 +116,4 @@ class Linear8bitLt(QuantizedLinear, bnb.nn.Linear8bitLt):
     """bitsandbytes' `Linear8bitLt` on safeq's kernels. Activations are not quantized."""
 
 
-adoption.register(Linear4bit, LinearNF4, LinearFP4, Linear8bitLt)
+swap.register(Linear4bit, LinearNF4, LinearFP4, Linear8bitLt)

@@ -10,10 +10,10 @@ from torch import nn
 
 from safeq import ops
 from safeq.backends.adapter import Adapter
-from safeq.nn import adoption
+from safeq.nn import swap
 from safeq.nn.hooks import intercepted
 from safeq.nn.linear import QuantizedLinear, parameter
-from safeq.nn.merging_layer import MergingLayer
+from safeq.nn.merged import MergingLayer
 from safeq.nn.multi_lora import batch_of
 from safeq.private.accelerate import HOOK
 from safeq.weights import compute_dtype, current_weight
@@ -121,4 +121,4 @@ class Linear8bitLt(LoraLinear, stock.Linear8bitLt):
     """peft's LoRA `Linear8bitLt`, with the adapter fused into the base product."""
 
 
-adoption.register(Linear4bit, Linear8bitLt)
+swap.register(Linear4bit, Linear8bitLt)

@@ -166,7 +166,7 @@ def test_the_replay_key_follows_stacks_and_adapters(folder):
     wrapper, experts = model.base_model.model.model.layers[0].mlp.experts, first_experts(model)
 
     def keys():
-        return safeq.experts.replay_key(wrapper), safeq.experts.replay_key(experts)
+        return safeq.graphs.key.experts_key(wrapper), safeq.graphs.key.experts_key(experts)
 
     before = keys()
     logits(model)

@@ -9,7 +9,7 @@ from peft.utils.hotswap import hotswap_adapter_from_state_dict
 
 import safeq
 from safeq import backends
-from safeq.ops import dora_plans
+from safeq.ops import plans
 from tests.builders import quantized_layer, relative_error
 from tests.layers.paths import projection
 from tests.layers.twins import DORA, Twins, floats, in_float64, results
@@ -131,12 +131,12 @@ def test_what_inference_mode_has_kept_can_be_differentiated(twins):
 
 def test_few_norms_are_kept_and_they_go_with_their_layer(twins):
     gc.collect()
-    others = set(dora_plans._shelves)
+    others = set(plans._cached_scales)
     for _ in range(6):
         floats(twins.ours)["lora_B.a.weight"].data *= 1.1
         results(twins.ours, twins.input(2, 1))
-    (own,) = set(dora_plans._shelves) - others
-    assert len(dora_plans._shelves[own]) == 4
+    (own,) = set(plans._cached_scales) - others
+    assert len(plans._cached_scales[own]) == 4
     safeq.unpatch(twins.ours)
     gc.collect()
-    assert own not in dora_plans._shelves
+    assert own not in plans._cached_scales

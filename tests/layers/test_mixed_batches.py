@@ -13,8 +13,8 @@ from torch import nn
 
 import safeq
 from safeq import backends, ops
-from safeq.backends import torch_adapters
-from safeq.graphs.host_access import refusing_host_access
+from safeq.backends.specs import multi_lora
+from safeq.graphs.validation import refusing_host_access
 from tests.builders import relative_error, tiny_llama, token_batch, with_lora
 from tests.layers.paths import assert_as_accurate, projection, randomize, run
 from tests.layers.twins import DORA, Twins, floats
@@ -40,7 +40,7 @@ def assert_accurate(twins, x, names=NAMES):
     stock, exact = twins.stock(x, adapter_names=names), twins.exact(x.double(), adapter_names=names)
     assert ours.dtype == stock.dtype
     assert_as_accurate(ours, stock, exact, twins.dtype)
-    return dict(launched)["mix"]
+    return dict(launched)["multi_lora"]
 
 
 @pytest.mark.parametrize("backend", [None, "torch"])
@@ -60,7 +60,7 @@ def test_gradients(device, dtype):
     projection(twins.stock).base_layer.register_forward_hook(lambda _, __, y: y.clone())
     with torch.inference_mode(), safeq.use_backend("torch"):
         twins.ours(twins.input(7, 5), adapter_names=NAMES)  # what this keeps must serve autograd
-    with mock.patch.object(ops, "mix", wraps=ops.mix) as mix:
+    with mock.patch.object(ops, "add_multi_lora", wraps=ops.add_multi_lora) as mix:
         twins.assert_accurate(twins.input(7, 5), lambda model, x: model(x, adapter_names=NAMES))
     assert mix.call_count == 1
 
@@ -97,12 +97,14 @@ def test_a_gpu_neither_waits_nor_copies_from_the_host(device):
     x = twins.input(7, 1)
     with torch.no_grad():
         assert assert_accurate(twins, x) == "torch"
-        misses = torch_adapters._kept_shares.cache_info().misses
+        misses = multi_lora._kept_shares.cache_info().misses
         twins.ours(x, adapter_names=NAMES)
-        assert torch_adapters._kept_shares.cache_info().misses == misses
+        assert multi_lora._kept_shares.cache_info().misses == misses
         y = twins.ours(x, adapter_names=["__base__"] * 7)
         with refusing_host_access(device):
-            ops.mix(y, x, projection(twins.ours).fused_adapters(), [0, -1, 2, 2, 3, 1, 0], None)
+            ops.add_multi_lora(
+                y, x, projection(twins.ours).fused_adapters(), [0, -1, 2, 2, 3, 1, 0], None
+            )
 
 
 @torch.no_grad()
@@ -112,7 +114,7 @@ def test_the_base_product_may_be_in_int8():
     safeq.patch(twins.ours, matmul="int8")
     with backends.record() as launched:
         y = twins.ours(x, adapter_names=NAMES)
-    assert ("multiply_int8", "torch") in launched
+    assert ("matmul_int8", "torch") in launched
     assert relative_error(y, twins.exact(x.double(), adapter_names=NAMES)) < 0.02
 
 
@@ -243,6 +245,6 @@ def test_generation_with_adapters_on_different_layers_and_heads(device, beams):
     safeq.patch(model)
     with backends.record() as launched:
         ours = model.generate(**options)
-    assert sum(kernel == "mix" for kernel, _ in launched) == 4 * 2 * 3
+    assert sum(kernel == "multi_lora" for kernel, _ in launched) == 4 * 2 * 3
     assert torch.equal(ours.sequences, stock.sequences)
     assert relative_error(torch.stack(ours.logits), torch.stack(stock.logits)) < 1e-5

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import safeq
-from safeq.nn.sums import Kept, Sum
-from safeq.nn.terms import Merged
+from safeq.merging.math import Kept, Sum
+from safeq.nn.merged import Merged
 from safeq.weights import rounding
-from safeq.weights.narrowing import HALVES, narrow, round_stochastically
+from safeq.weights.rounding import HALVES, narrow, round_stochastically
 from tests.builders import quantized_layer
 
 SIZE = 512
