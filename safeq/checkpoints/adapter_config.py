@@ -67,7 +67,7 @@ class AdapterKey(NamedTuple):
         return self.role.startswith("lora_")
 
 
-def parse_config(saved: dict[str, Any], keys: Iterable[str] = ()) -> Any:
+def parse_config(saved: dict[str, Any], keys: Iterable[str]) -> Any:
     """`keys` are those of the adapter's tensors."""
     with dry_run.attempt():
         if saved.get("peft_type") not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import bitsandbytes as bnb
 import torch
 from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
@@ -19,11 +18,10 @@ from safeq.loading import dry_run
 from safeq.loading.dry_run import LoadFailure
 from safeq.loading.keys import KeyMap
 from safeq.report import Finding
-from safeq.weights import quantized_layers
+from safeq.weights import LAYER_TYPES, quantized_layers, saved_shape
 
 RESTORE = "Restore the config.json that was saved with these weights."
 NEEDS_SAFEQ_LOAD = "needs-safeq-load"
-_LAYERS = bnb.nn.Linear4bit, bnb.nn.Linear8bitLt
 
 
 def compare(contents: Contents, by_stock: bool) -> list[Finding]:
@@ -145,7 +143,7 @@ def _differences(
         if (loaded := getattr(module, attribute, None)) is None:
             continue  # for Llama 4, transformers builds linear layers in place of the stacks
         shape = mismatched.get(key, loaded.shape)
-        if isinstance(module, _LAYERS) and attribute == "weight":
+        if isinstance(module, LAYER_TYPES) and attribute == "weight":
             continue
         if _is_packed(loaded, shape, needed):
             message = "The weight is quantized, but transformers builds a dense layer for it."
@@ -199,13 +197,7 @@ def _predicts_ahead(block: int, config: PreTrainedConfig) -> bool:
 
 
 def _quantized_layer(name: str, layer: Any) -> Iterator[Finding]:
-    weight, needed = layer.weight, (layer.out_features, layer.in_features)
-    if isinstance(layer, bnb.nn.Linear4bit):
-        state = getattr(weight, "quant_state", None)
-        shape = state and state.shape
-    else:
-        usable = layer.state.has_fp16_weights or isinstance(weight, bnb.nn.Int8Params)
-        shape = weight.shape if usable else None
+    shape, needed = saved_shape(layer), (layer.out_features, layer.in_features)
     if shape is None:
         message = "transformers builds a quantized layer, but the weight comes without scales."
         fix = (

@@ -1,24 +1,26 @@
 """One pass over a set of weights, which validates each layer and keeps only its shapes."""
 
-import math
 from collections import ChainMap
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from bitsandbytes.utils import unpack_tensor_to_dict
 
 from safeq.checkpoints.files import Files, Tensors, is_loaded, read_config
 from safeq.configs import is_bitsandbytes, saved_quantization
 from safeq.errors import QuantStateError
 from safeq.experts.interface import STACK_NAMES
 from safeq.report import Finding
+from safeq.weights import is_finite
 from safeq.weights.bnb.checks import Reading, Repair
 from safeq.weights.bnb.stacks import STATE_SUFFIXES, as_layer_keys, as_stack_keys
 from safeq.weights.bnb.state_dict import (
     STATE_KEYS,
+    has_state,
+    is_metadata_key,
     quantized_prefixes,
     read_state_dict,
+    shape_in_metadata,
     stock_tensors,
 )
 from safeq.weights.format import Format
@@ -78,8 +80,8 @@ class Contents:
     def shape_of(self, prefix: str) -> Any:
         if prefix not in self.stacks:
             return self.formats[prefix].out_features, self.formats[prefix].in_features
-        key = next(k for k in self.keys_of(prefix) if ".quant_state." in k and k in self.tensors)
-        return unpack_tensor_to_dict(self.tensors[key])["shape"]
+        key = next(k for k in self.keys_of(prefix) if is_metadata_key(k) and k in self.tensors)
+        return shape_in_metadata(self.tensors[key])
 
     def _as_saved(self, prefix: str, reading: Reading) -> dict[str, torch.Tensor]:
         tensors = stock_tensors(reading)
@@ -111,7 +113,7 @@ class Contents:
         if repairs:
             self.repairs[prefix] = repairs
         for key, tensor in self._as_saved(prefix, reading).items():
-            self.outline[key] = tensor if ".quant_state." in key else tensor.to("meta")
+            self.outline[key] = tensor if is_metadata_key(key) else tensor.to("meta")
 
     def _add_dense(self, key: str, value: Any, scan: bool) -> None:
         if not isinstance(value, torch.Tensor):
@@ -132,12 +134,8 @@ def _stack_prefixes(tensors: Tensors) -> Iterator[str]:
                 break
 
 
-def has_state(tensors: Tensors) -> bool:
-    return any(key.rpartition(".")[2].startswith(("SCB", "bitsandbytes__")) for key in tensors)
-
-
 def non_finite(key: str, tensor: torch.Tensor) -> Iterator[Finding]:
-    if tensor.is_floating_point() and tensor.numel() and not _is_valid(key, tensor):
+    if tensor.is_floating_point() and not _is_valid(key, tensor):
         message = "The tensor holds NaN or infinite values."
         fix = "Use an earlier checkpoint. float16 overflows easily; bfloat16 does not."
         yield Finding("non-finite-weight", key, message, fix)
@@ -145,13 +143,11 @@ def non_finite(key: str, tensor: torch.Tensor) -> Iterator[Finding]:
 
 def _is_valid(key: str, tensor: torch.Tensor) -> bool:
     """Masks and clipping bounds may be infinite, but no weight or bias is."""
+    if is_finite(tensor):
+        return True
     learned = key.endswith("weight") or "lora_" in key or (tensor.ndim == 1 and "bias" in key)
-    parts = tensor.detach().reshape(-1).split(_VALUES_AT_ONCE)
-    # NaN spreads to both extremes, which torch cannot find in 8-bit floats.
-    ends = [
-        end for part in parts for end in (part if part.itemsize > 1 else part.float()).aminmax()
-    ]
-    return all(math.isfinite(end) if learned else not math.isnan(end) for end in map(float, ends))
+    parts = tensor.reshape(-1).split(_VALUES_AT_ONCE)
+    return not (learned or any(part.float().isnan().any() for part in parts))
 
 
 def _sizes(config: dict[str, Any]) -> Iterator[int]:

@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from safeq.checkpoints import check, copying
 from safeq.checkpoints.adapter_fit import OLD_LAYOUT
-from safeq.checkpoints.contents import Contents, has_state
+from safeq.checkpoints.contents import Contents
 from safeq.checkpoints.files import (
     Files,
     Tensors,
@@ -28,6 +28,7 @@ from safeq.checkpoints.files import (
 )
 from safeq.errors import CheckpointError, QuantStateError
 from safeq.report import Finding, Report
+from safeq.weights.bnb.state_dict import has_state
 from safeq.weights.schemes import LAYOUTS
 
 # The errors that leave a copy worth having.

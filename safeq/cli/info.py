@@ -5,12 +5,13 @@ import importlib.metadata
 import os
 import platform
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
 from safeq import __version__, backends, ops
 from safeq.functional import lora_linear
-from safeq.weights import QuantizedWeight
+from safeq.weights import QuantizedWeight, quantize_nearest
 
 PACKAGES = ("torch", "triton", "bitsandbytes", "peft", "transformers")
 WIDTH, RANK = 2048, 16
@@ -40,25 +41,21 @@ def describe() -> Iterator[str]:
 
 
 def _backends(device: torch.device) -> Iterator[str]:
-    import bitsandbytes as bnb  # slow, and `versions` does without it
-
     reasons = backends.availability(device)
     for backend, reason in reasons.items():
         yield f"  {backend:12} {f'no: {reason}' if reason else 'yes'}"
     yield f"  A {WIDTH} x {WIDTH} layer in bfloat16 runs on:"
-    layers = {
-        "4-bit": bnb.nn.Linear4bit(WIDTH, WIDTH, quant_type="nf4"),
-        "int8": bnb.nn.Linear8bitLt(WIDTH, WIDTH, has_fp16_weights=False),
-    }
-    for name, layer in layers.items():
-        weight = QuantizedWeight.from_layer(layer.to(device))
+    floats = torch.randn(WIDTH, WIDTH, device=device)
+    formats: dict[str, Any] = {"4-bit": "nf4", "int8": "int8"}
+    for name, kind in formats.items():
+        weight = quantize_nearest([floats], floats.shape, kind, True, floats.dtype)
         if sum(reason is None for reason in reasons.values()) > 1:  # more than torch
             _try_kernels(weight, device)
         yield f"    {name:6}{ops.describe_plans(weight, torch.bfloat16)}"
 
 
 def _try_kernels(weight: QuantizedWeight, device: torch.device) -> None:
-    """A kernel that does not compile, or is wrong, is only set aside on its first use."""
+    """A kernel that does not compile, or is wrong, is only disabled on its first use."""
     for rows in (1, WIDTH):
         x, A, B = (
             torch.randn(shape, device=device, dtype=torch.bfloat16, requires_grad=True)

@@ -20,14 +20,13 @@ from transformers.quantizers.quantizers_utils import get_module_from_name, shoul
 from safeq.diagnosis.parents import must_stay_dense
 from safeq.errors import describe, let_interrupts_through
 from safeq.experts import interface
-from safeq.experts.interface import Shape
+from safeq.experts.interface import Shape, save_as_they_are
 from safeq.experts.module import Experts, swap_in
-from safeq.experts.interface import save_as_they_are
 from safeq.loading.keys import HEADS, SavedParameters, refuse_missing, scan_headers
 from safeq.loading.readers import LoadOp, Quantize, with_readers
 from safeq.loading.settings import METHOD_4BIT, METHOD_INT8
-from safeq.merging.layers import device_of
-from safeq.merging.saving import leave_record
+from safeq.merging.sites import device_of
+from safeq.merging.config import leave_record
 from safeq.private.transformers import CONVERSIONS
 from safeq.repairs.skip_list import skipping_only, usual_skips
 from safeq.weights import quantized_layers
@@ -269,7 +268,7 @@ def _offloaded(device_map: Any) -> list[str]:
 def _kernels_around(model: nn.Module, name: str) -> set[str]:
     """The names of the Hub kernels that can replace the `forward` of a module or its parents."""
     steps = name.split(".")
-    modules = (model.get_submodule(".".join(steps[:end])) for end in range(len(steps) + 1))
+    modules: Any = (model.get_submodule(".".join(steps[:end])) for end in range(len(steps) + 1))
     return {module.kernel_layer_name for module in modules if hasattr(module, "kernel_layer_name")}
 
 

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from bitsandbytes.nn import Linear4bit
 from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.pytorch_utils import Conv1D
@@ -14,11 +13,10 @@ from transformers.quantizers.quantizers_utils import get_module_from_name
 
 from safeq import ops
 from safeq.errors import CheckpointError
-from safeq.experts.interface import STACK_NAMES, Shape
-from safeq.experts.interface import builds_stacks
+from safeq.experts.interface import STACK_NAMES, Shape, builds_stacks
 from safeq.loading.keys import only_lines_up, rearranged
 from safeq.private.transformers import dtype_plan, mark_initialized
-from safeq.weights import LAYER_TYPES, QuantizedWeight, quantize_dense
+from safeq.weights import LAYER_TYPES, QuantizedWeight, is_4bit, quantize_dense
 from safeq.weights.bnb.stacks import STATE_SUFFIXES, join, read_stack
 from safeq.weights.bnb.state_dict import read_state_dict, stock_tensors
 from safeq.weights.bnb.write import packed_parameter
@@ -229,9 +227,9 @@ def with_readers(quantizer: Any, conversions: list[Any], linear: list[Any]) -> l
     return result
 
 
-def _is_better_in_pieces(module: nn.Module, value: Tensor) -> bool:
+def _is_better_in_pieces(module: Any, value: Tensor) -> bool:
     """On a CPU, quantizing a layer whole takes many times its size."""
-    plain = isinstance(module, Linear4bit) and module.source_cls is nn.Linear
+    plain = is_4bit(module) and module.source_cls is nn.Linear
     return plain and value.is_cpu and value.numel() % BLOCKSIZE == 0
 
 

@@ -4,8 +4,3 @@ pyproject.toml bounds the libraries' versions, and tests/private/test_names.py f
 the oldest and the newest. Other code spells out only the names in a module's `IN_PLACE`: those that
 a subclass overrides, or that a layer reads on every call.
 """
-
-# TRANSITION
-MISSING: dict[str, str] = {}
-NO_PATCH = NO_FUSION = NO_GRAPHS = NO_BUDGET = NO_MERGE = NO_LOAD = NO_EXPERTS = ""
-obstacle = require = {}.get

@@ -91,7 +91,3 @@ EXTENSION_FILE = torch._C.__file__
 def stop_allocating_to_pool(index: int, pool: Any) -> None:
     """After a capture that failed."""
     torch._C._cuda_endAllocateToPool(index, pool)
-
-
-# TRANSITION
-SHOWS_HOOKS = True

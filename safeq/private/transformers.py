@@ -84,6 +84,3 @@ IN_PLACE = (
     "_apply_gate",
     POST_EXPERT_NORM,
 )
-
-# TRANSITION
-SHOWS_CHECKPOINTING = True

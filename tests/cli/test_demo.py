@@ -44,9 +44,9 @@ def test_the_demo_learns_and_agrees_with_stock(folder, quant, device, capsys):
     assert re.search(rf"7 layers: .*\n.*\n  Weight: .*{quant}", out, re.IGNORECASE)
     for name in ("Step", "Token"):
         assert re.search(rf"{name} time +[\d.]+ ms with safeq, [\d.]+ ms with stock", out)
-    assert re.search(r"Kernels +.*multiply.* on \w", out)
+    assert re.search(r"Kernels +.*matmul.* on \w", out)
     if device.type == "cpu" and not backends.availability(device)["cpu"]:
-        assert re.search(rf"multiply on cpu \({cpu.instruction_set()}\)", out)
+        assert re.search(rf"matmul on cpu \({cpu.instruction_set()}\)", out)
     assert "12/12" in err
 
 

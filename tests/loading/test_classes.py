@@ -6,6 +6,7 @@ import pytest
 import transformers as hf
 
 import safeq
+from safeq.blocks import options_of
 from safeq.errors import CheckpointError
 from safeq.loading.settings import default_class
 from tests.experts.models import dense_model, load, packed_names
@@ -65,8 +66,8 @@ def test_the_options_of_patch_take_effect(tmp_path, monkeypatch):
     patch = safeq.patch
     monkeypatch.setattr("safeq.loading.patch", lambda *a, **k: reports.append(patch(*a, **k)))
     model = load(tmp_path, graphs=True, matmul="int8-backward", memory=0.5)
-    assert safeq.graphs.Graphs.found_in(model)
-    assert "matmul='int8-backward'" in str(reports[0]) and "memory: " in str(reports[0])
+    assert options_of(model).graphs
+    assert "matmul='int8-backward'" in str(reports[0]) and "memory=0." in str(reports[0])
     assert not {"graphs", "matmul", "memory"} & model.config.to_dict().keys()
 
 

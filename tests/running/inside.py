@@ -17,8 +17,8 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 import safeq
 from safeq import backends
+from safeq.blocks import options_of
 from safeq.errors import CheckpointError
-from safeq.graphs import Graphs
 from safeq.nn import QuantizedLinear
 from tests import builders
 from tests.experts.models import STACKS, dense_model
@@ -61,7 +61,7 @@ def earlier_reports(saved, capsys):
 def assert_as_by_load(model, expected):
     with backends.record() as kernels:
         logits = model(**BATCH).logits
-    assert kernels and Graphs.found_in(model)
+    assert kernels and options_of(model).graphs
     assert torch.equal(logits, expected(**BATCH).logits)
 
 
@@ -128,7 +128,7 @@ def test_a_dense_model_loads_as_before(saved, cls, capsys):
     stock = STOCK(LlamaForCausalLM, saved / "dense")
     assert torch.equal(model(**BATCH).logits, stock(**BATCH).logits)
     step()
-    assert "safeq" not in capsys.readouterr().err and not Graphs.found_in(model)
+    assert "safeq" not in capsys.readouterr().err and not options_of(model).graphs
 
 
 def test_a_quantization_config_that_transformers_ignores_quantizes_nothing(saved, tmp_path):
@@ -152,7 +152,7 @@ def test_what_load_refuses_and_stock_takes_is_patched(saved):
         model = AutoModelForCausalLM.from_pretrained(saved / "moe", **nf4("int8"))
     with backends.record() as kernels:
         assert model(**BATCH).loss.isfinite()
-    assert kernels and Graphs.found_in(model)
+    assert kernels and options_of(model).graphs
 
 
 def test_stock_never_gets_to_reinitialize_packed_experts(saved):
@@ -184,8 +184,8 @@ def test_a_missing_weight_is_refused_as_by_load(saved, tmp_path):
 
 
 def test_the_flags_are_the_defaults_of_loads_options(saved):
-    assert Graphs.found_in(safeq.load(saved / "packed_dense", matmul="int8"))
-    assert not Graphs.found_in(safeq.load(saved / "packed_dense", graphs=False))
+    assert options_of(safeq.load(saved / "packed_dense", matmul="int8")).graphs
+    assert not options_of(safeq.load(saved / "packed_dense", graphs=False)).graphs
 
 
 def test_the_flags_outlast_peft_checkpointing_and_the_programs_own_patch(saved, capsys):
@@ -201,9 +201,12 @@ def test_the_flags_outlast_peft_checkpointing_and_the_programs_own_patch(saved, 
         safeq.patch(model)
     printed = capsys.readouterr().err
     assert printed.count("safeq run: ") == 1 and f"safeq run: {saved / 'moe'}\n" in printed
-    assert "2 layers: safeq runs the weight with its adapter fused" in printed and "training: " in printed
+    assert (
+        "2 layers: safeq runs the weight with its adapter fused" in printed
+        and "training: " in printed
+    )
     safeq.patch(model, graphs=False)
-    assert not Graphs.found_in(model)
+    assert not options_of(model).graphs
 
 
 def test_a_second_patch_keeps_the_firsts_repairs(capsys):
@@ -220,7 +223,10 @@ def test_a_freed_model_is_reported_with_its_adapter_and_only_once(saved, capsys)
     gc.collect()
     step()
     printed = capsys.readouterr().err
-    assert printed.count("2 layers: safeq runs the weight with its adapter fused") == 1 and "no longer exists" in printed
+    assert (
+        printed.count("2 layers: safeq runs the weight with its adapter fused") == 1
+        and "no longer exists" in printed
+    )
 
 
 def test_copies_and_pickles_hold_nothing_of_the_run(saved):

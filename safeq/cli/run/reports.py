@@ -32,7 +32,7 @@ class _Entry:
     def text(self) -> str:
         findings = [*self.earlier_repairs, *self.report.findings]
         report = Report(findings, self.report.routes, [lambda: self.report.notes])
-        return f"safeq run: {self.name}\n{report}"
+        return f"safeq run: {self.name}\n{report}\n\n{self.report.tip}".rstrip()
 
 
 _waiting: list[_Entry] = []
