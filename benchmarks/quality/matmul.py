@@ -17,7 +17,7 @@ from torch import Tensor
 import safeq
 from benchmarks.quality import finetune
 from benchmarks.records import RESULTS, describe_machine
-from safeq.ops import Matmul
+from safeq.options import Matmul
 
 CPU = torch.device("cpu")
 OPTIONS: tuple[Matmul | None, ...] = (None, "int8-backward", "int8")

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 import safeq
 from benchmarks.quality import dpo, finetune
-from safeq.checkpoints.merging import merge_checkpoint
+from safeq.merging.offline import merge_checkpoint
 
 LEAST_MARGIN = 0.95
 DEFAULT = "merge onto the 16-bit original"

@@ -1,7 +1,5 @@
-"""Turning a quantized model and its adapters into one model, dense or quantized, all or nothing."""
+"""All merging: in place, into a new model, and in `offline` from file to file."""
 
-from safeq.merging.layers import Mergeable
 from safeq.merging.model import merge
-from safeq.nn import LoraModel  # whole-model pickles from 0.2.0 look for it here
 
-__all__ = ["LoraModel", "Mergeable", "merge"]
+__all__ = ["merge"]

@@ -1,4 +1,4 @@
-"""The walk that replaces every wrapped or quantized module by a stock one."""
+"""`safeq.merge`: the walk that replaces every wrapped or quantized module by a stock one."""
 
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
@@ -6,20 +6,20 @@ from typing import Any
 
 import torch
 from accelerate.utils import extract_model_from_parallel
-from peft import PeftMixedModel, PeftModel
 from peft.tuners.trainable_tokens import TrainableTokensLayer
-from peft.tuners.tuners_utils import BaseTuner
 from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from torch import nn
 from tqdm import tqdm
 
-from safeq.installed_graphs import remove_stand_ins
-from safeq.merging import dtypes, layers, placement, refusals, saving
-from safeq.merging.record import Record
-from safeq.merging.requantizing import adapters_rounded_in
+from safeq import blocks
+from safeq.merging import checks, config, dense, placement
+from safeq.merging.math import Tally
+from safeq.merging.quantized import adapters_rounded_in
+from safeq.merging.sites import is_quantized, naming_layer, stays_quantized, unwrapped
 from safeq.nn.hooks import share_hooks
-from safeq.nn.merge_steps import base_of, is_adapter_layer, naming_layer
-from safeq.nn.rollback import signals_deferred, undone_on_error
+from safeq.nn.swap import adapter_layers, base_of, is_adapter_layer
+from safeq.repairs.watching import stop_watching
+from safeq.weights.snapshot import signals_deferred, undone_on_error
 
 
 def merge(
@@ -59,12 +59,10 @@ def merge_model(
     device: torch.device | None = None,
     progressbar: bool = False,
 ) -> nn.Module:
-    from safeq.diagnosis.watching import stop_watching  # that package builds on this one
-
-    refusals.check_model(model, names, quantized)
-    precision = dtypes.Precision(model, dtype)
+    checks.check_model(model, names, quantized)
+    precision = placement.Precision(model, dtype)
     placement.check_fit(model, precision.dtype, device, quantized)
-    saves = bool(saving.pretrained_parts(model))
+    saves = bool(config.pretrained_parts(model))
     with (
         ExitStack() as ending,
         adapters_rounded_in(model, names, saves) if quantized else nullcontext(),
@@ -74,19 +72,19 @@ def merge_model(
         walk = _Walk(names, quantized, precision, device, saves, progress)
         merged = walk.visit(model, "")
         if saves:
-            refusals.check_loadable(merged, quantized)
+            checks.check_loadable(merged, quantized)
         if device is not None:
             placement.gather(merged, device)
         precision.cast(merged, "")
-        saving.settle_ties(merged)
+        config.reconcile_ties(merged)
         if quantized:
-            saving.forget_adapters(merged, precision.dtype)
+            config.forget_adapters(merged, precision.dtype)
         else:
-            saving.forget_quantization_and_adapters(merged, precision.dtype)
-        saving.leave_record(merged, walk.record.entry())
+            config.forget_quantization_and_adapters(merged, precision.dtype)
+        config.leave_record(merged, walk.tally.record())
         # From here on, Ctrl-C would undo only a part: it waits until every rollback is given up.
         ending.enter_context(signals_deferred())
-        remove_stand_ins(model)
+        blocks.remove(model)
         if not quantized:
             stop_watching(merged)
     return merged
@@ -96,11 +94,11 @@ def merge_model(
 class _Walk:
     names: list[str] | None  # None stands for each layer's active adapters
     quantized: bool  # whether the quantized weights stay, their adapters being in them by now
-    precision: dtypes.Precision
+    precision: placement.Precision
     device: torch.device | None
     saves: bool  # whether a config describes the model, so that its layers must stay as described
     progress: Any
-    record: Record = field(default_factory=Record)
+    tally: Tally = field(default_factory=Tally)
     done: dict[nn.Module, nn.Module] = field(default_factory=dict)  # a module may be used twice
 
     def visit(self, module: nn.Module, path: str) -> nn.Module:
@@ -110,25 +108,23 @@ class _Walk:
         return self.done[module]
 
     def _replacement(self, module: Any, path: str) -> nn.Module:
-        if isinstance(module, PeftModel | PeftMixedModel):
-            return self.visit(module.base_model, path)
-        if isinstance(module, BaseTuner):
-            return self.visit(module.model, path)
+        if (inner := unwrapped(module)) is not module:
+            return self.visit(inner, path)
         if isinstance(module, AuxiliaryTrainingWrapper):
             inner = self.visit(self._trained_copy(module, path), path)
-        elif self.quantized and layers.stays_quantized(base_of(module)):
+        elif self.quantized and stays_quantized(base_of(module)):
             inner = base_of(module)
-            for layer in layers.adapter_layers(module)[::-1]:
+            for layer in adapter_layers(module)[::-1]:
                 share_hooks(layer, inner)
             return inner
-        elif is_adapter_layer(module) or layers.is_quantized(module):
+        elif is_adapter_layer(module) or is_quantized(module):
             inner = self.visit(self._merged_layer(module, path), path)
         else:
             for name, child in list(module._modules.items()):
                 if child is not None:
                     module._modules[name] = self.visit(child, f"{path}.{name}".lstrip("."))
             return module
-        if not layers.is_quantized(module):  # whose hooks its dense form already has
+        if not is_quantized(module):  # whose hooks its dense form already has
             share_hooks(module, inner)
         return inner
 
@@ -143,17 +139,15 @@ class _Walk:
         with naming_layer(path):
             if len(chosen) > 1:
                 raise ValueError(f"The adapters {chosen} each have their own copy of it.")
-            layers.require_finite(wrapper.modules_to_save[chosen[0]])
+            checks.require_finite(wrapper.modules_to_save[chosen[0]])
         return wrapper.modules_to_save[chosen[0]]
 
     def _merged_layer(self, layer: nn.Module, path: str) -> nn.Module:
-        if isinstance(layer, TrainableTokensLayer) and layers.is_quantized(layer.base_layer):
+        if isinstance(layer, TrainableTokensLayer) and is_quantized(layer.base_layer):
             # A tied head that the skip list missed is dense, but still of bitsandbytes' class.
             layer.base_layer = self.visit(layer.base_layer, path)
         with naming_layer(path):
-            refusals.check_layer(layer, self.names, self.saves)
-            merged = layers.merged(
-                layer, self.names, self.precision, self.device, path, self.record
-            )
+            checks.check_layer(layer, self.names, self.saves)
+            merged = dense.merged(layer, self.names, self.precision, self.device, path, self.tally)
         self.progress.update()
         return merged

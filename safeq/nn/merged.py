@@ -1,6 +1,6 @@
-"""A quantized layer while adapters are merged into it.
+"""A quantized layer while adapters are merged into it. The merging itself is in `safeq.merging`.
 
-Whoever reads its parameters gets the adapters, rounded without bias into the packed bytes. The
+Whoever reads its parameters gets the adapters, rounded stochastically into the packed bytes. The
 layer itself computes with the original weight and copies of the adapters, so its outputs are exact.
 """
 
@@ -8,27 +8,67 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from accelerate.utils import has_offloaded_params
-from torch import Tensor
+from torch import Tensor, nn
 
+from safeq.backends.adapter import Adapter, with_biases
 from safeq.errors import QuantStateError
-from safeq.nn.sums import Sum
-from safeq.nn.terms import Merged, merged_bias
+from safeq.nn.swap import base_of, install
 from safeq.weights import (
     Format,
     GuardedLayer,
     QuantizedWeight,
     current_weight,
-    is_sharded,
     replace_weight,
     traced,
 )
-from safeq.weights.moving import carry
-from safeq.weights.narrowing import narrow
+from safeq.weights.bnb.write import carry
 from safeq.weights.rounding import fingerprint
+
+
+class Merged(NamedTuple):
+    """A merged adapter: the weight W stands for `dora_scale * (W + scaling * B @ A)`."""
+
+    name: str
+    A: torch.Tensor
+    B: torch.Tensor
+    scaling: float
+    bias: torch.Tensor | None  # B's, not yet scaled
+    dora_scale: torch.Tensor | None  # DoRA's factor for each output
+    # What peft's other methods add, which is no product: A and B then have rank 0. Only a merge
+    # reads it, so such a term never stays in a layer.
+    change: torch.Tensor | None = None
+
+    def term(self) -> Adapter:
+        return Adapter(self.A, self.B, self.scaling, bias=self.bias)
+
+    def map(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> "Merged":
+        parts: list[Any] = [fn(part) if isinstance(part, torch.Tensor) else part for part in self]
+        return Merged(*parts)
+
+
+def merged_bias(bias: torch.Tensor | None, terms: Sequence[Merged]) -> torch.Tensor | None:
+    """The layer's bias plus the adapters'. As in peft, a DoRA scales those before it."""
+    added = None
+    for term in terms:
+        added = with_biases(added, [term.term()])
+        if added is not None and term.dora_scale is not None:
+            added = added * term.dora_scale.to(added)
+    if bias is None or added is None:
+        return added if bias is None else bias
+    return bias + added.to(bias.device)
+
+
+def own_terms(layer: Any, terms: tuple[Merged, ...]) -> list[int]:
+    """Where among its base layer's `terms` the adapters that `layer` has merged are.
+
+    The others were left by an adapter layer that has been unloaded, and may have the same names.
+    """
+    last = {term.name: index for index, term in enumerate(terms)}
+    return [last[name] for name in layer.merged_adapters if name in last]
 
 
 class Original(NamedTuple):
@@ -37,6 +77,11 @@ class Original(NamedTuple):
     weight: QuantizedWeight | None  # None if the layer keeps floats
     fingerprint: int | None  # of the weight that took its place
     floats: dict[str, tuple[Tensor, Tensor]]  # each changed float parameter, before and after
+
+
+def _not_supplied(*args: Any, **kwargs: Any) -> None:
+    """`safeq.swapping` replaces this. Without it, peft's merge would round the adapter away."""
+    raise RuntimeError("safeq's layers merge only once safeq.patch(model) has been called.")
 
 
 class MergeTarget(GuardedLayer):
@@ -50,6 +95,8 @@ class MergeTarget(GuardedLayer):
     _checked: Callable[[], Tensor | None] | None = None
     _checked_scales: Tensor | None = None
 
+    set_terms = _not_supplied
+
     def unmerged_weight(self, visible: QuantizedWeight | None) -> QuantizedWeight | None:
         """The weight that `merged_terms` add to. If someone has replaced `visible`, theirs wins."""
         original = self._original
@@ -60,7 +107,7 @@ class MergeTarget(GuardedLayer):
                 return _check_outside_graph(self)
         elif not self._is_checked(visible):
             if original.fingerprint != (fingerprint(visible) if visible else None):
-                self.overwritten = tuple(step.name for step in self.merged_terms)
+                self.overwritten = tuple(term.name for term in self.merged_terms)
                 self._forget_merge()
                 return visible
             self._mark_checked(visible)
@@ -84,42 +131,29 @@ class MergeTarget(GuardedLayer):
             self.unmerged_weight(current_weight(self))
         return self.merged_terms
 
-    def set_terms(self, steps: tuple[Merged, ...]) -> None:
-        """Make `steps` the merged adapters. If it raises, nothing has changed."""
-        if is_sharded(self) or has_offloaded_params(self):
-            raise RuntimeError(
-                "Cannot merge or unmerge in place while FSDP has sharded the layer or accelerate "
-                "has offloaded it: whoever reads its weight would not see the change. Leave the "
-                "adapter unmerged, which is as fast, or call safeq.merge on a whole model."
-            )
-        with torch.inference_mode(False), torch.no_grad():
-            weight = self.unmerged_weight(current_weight(self))
-            names = ["weight", "bias"] if weight is None else ["bias"]
-            before = {name: self.unmerged_float(name) for name in names}
-            before = {name: value.data for name, value in before.items() if value is not None}
-            after = _with_steps(before, steps)
-            visible = weight
-            if weight is not None and steps:
-                visible = self.sum_of(weight, steps).quantized()
-
-            restored = {name: before[name] for name in before if self._has_changed(name)}
-            self._forget_merge()
-            if visible is not None:
-                replace_weight(self, visible)
-            for name, value in (restored | after).items():
-                parameter = getattr(self, name)
-                with torch.inference_mode(parameter.is_inference()):
-                    parameter.data = value.clone()
-            if steps:
-                shown = current_weight(self)
-                floats = {name: (before[name], after[name]) for name in after}
-                self._original = Original(weight, fingerprint(shown) if shown else None, floats)
-                self._mark_checked(shown)
-                self.merged_terms = steps
-
-    def sum_of(self, weight: QuantizedWeight | Tensor, steps: tuple[Merged, ...]) -> Sum:
-        """`steps` on a weight that is laid out as this layer's."""
-        return Sum(weight, steps)
+    def hold(
+        self,
+        terms: tuple[Merged, ...],
+        weights: tuple[QuantizedWeight | None, QuantizedWeight | None],
+        floats: tuple[dict[str, Tensor], dict[str, Tensor]],
+    ) -> None:
+        """Take `terms` as the merged adapters. Each pair has the values without and with them."""
+        (weight, visible), (before, after) = weights, floats
+        earlier = self._original.floats if self._original else {}
+        restored = {name: before[name] for name in before if name in earlier}
+        self._forget_merge()
+        if visible is not None:
+            replace_weight(self, visible)
+        for name, value in (restored | after).items():
+            parameter = getattr(self, name)
+            with torch.inference_mode(parameter.is_inference()):
+                parameter.data = value.clone()
+        if terms:
+            shown = current_weight(self)
+            changed = {name: (before[name], after[name]) for name in after}
+            self._original = Original(weight, fingerprint(shown) if shown else None, changed)
+            self._mark_checked(shown)
+            self.merged_terms = terms
 
     def merge_state(self) -> dict[str, Any]:
         return {
@@ -131,9 +165,6 @@ class MergeTarget(GuardedLayer):
         self._forget_merge()
         vars(self).update(state)
         self._check_now()
-
-    def _has_changed(self, name: str) -> bool:
-        return self._original is not None and name in self._original.floats
 
     def _is_checked(self, visible: QuantizedWeight | None) -> bool:
         return visible is not None and self._checked is not None and self._checked() is visible.data
@@ -165,7 +196,7 @@ class MergeTarget(GuardedLayer):
             floats = {name: (fn(before), fn(after)) for name, (before, after) in floats.items()}
             weight = weight and map_weight(weight, lambda tensor: carry(tensor, fn))
             self._original = Original(weight, total, floats)
-            self.merged_terms = tuple(step.map(fn) for step in self.merged_terms)
+            self.merged_terms = tuple(term.map(fn) for term in self.merged_terms)
             self._check_now()
         return self
 
@@ -187,15 +218,16 @@ class MergeTarget(GuardedLayer):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        install()  # this process may never call `patch`
         super().__setstate__(state)
-        steps = tuple(Merged(*step) for step in self.merged_terms)
+        terms = tuple(Merged(*term) for term in self.merged_terms)
         if "_original" in state:
             parts, *rest = state["_original"]
             weight = parts and QuantizedWeight(Format(**parts[0]), *parts[1:])
-            self._original, self.merged_terms = Original(weight, *rest), steps
+            self._original, self.merged_terms = Original(weight, *rest), terms
             self._check_now()
-        elif steps and not (self.weight.is_meta or has_offloaded_params(self)):
-            self.set_terms(steps)  # pickled by 0.2.0, which left the bytes without the adapters
+        elif terms and not (self.weight.is_meta or has_offloaded_params(self)):
+            self.set_terms(terms)  # pickled by 0.2.0, which left the bytes without the adapters
 
 
 @torch.compiler.disable(reason="a merged layer's weight was replaced: call the model once eagerly")
@@ -208,14 +240,30 @@ def map_weight(weight: QuantizedWeight, fn: Callable[[Tensor], Tensor]) -> Quant
     return replace(weight, data=fn(weight.data), scales=fn(weight.scales), tables=tables)
 
 
-def _with_steps(floats: dict[str, Tensor], steps: Sequence[Merged]) -> dict[str, Tensor]:
-    """Those of a layer's float parameters that `steps` change, with the change."""
-    changed: dict[str, Any] = {}
-    if steps and "weight" in floats:
-        changed["weight"] = Sum(floats["weight"], tuple(steps)).dense(floats["weight"].dtype)
-    if "bias" in floats and any(step.bias is not None for step in steps):
-        changed["bias"] = merged_bias(floats["bias"], steps)
-    changed = {name: narrow(v, floats[name].dtype).to(floats[name]) for name, v in changed.items()}
-    if not all(value.isfinite().all() for value in changed.values()):
-        raise ValueError("NaNs detected in the merged weights: the sum is not finite.")
-    return changed
+class MergingLayer(nn.Module):
+    """A LoRA layer around a `MergeTarget`. List it before peft's class."""
+
+    lora_A: nn.ModuleDict
+    merged_adapters: list[str]
+    merge = unmerge = _not_supplied
+
+    def merge_target(self) -> Any:
+        """The layer that holds the merged adapters."""
+        return base_of(self)
+
+    def target_key(self) -> str:
+        """Its weight's key in this layer's state dict."""
+        return "base_layer.weight"
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        terms, key = getattr(self.merge_target(), "merged_terms", ()), prefix + self.target_key()
+        if own_terms(self, terms) and key in state_dict:
+            refuse_load(self, key)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def refuse_load(layer: Any, key: str) -> NoReturn:
+    raise RuntimeError(
+        f"Cannot load {key} while {layer.merged_adapters} is merged into it. Call "
+        "unmerge_adapter() first."
+    )

@@ -5,7 +5,7 @@ import pytest
 from benchmarks import merging
 from benchmarks.models import checkpoints
 from benchmarks.models.cases import Model
-from safeq.checkpoints.merging import merge_checkpoint
+from safeq.merging.offline import merge_checkpoint
 
 pytestmark = pytest.mark.slow
 

@@ -1,7 +1,6 @@
 """What cannot be merged into a model that computes the same, and why."""
 
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,26 +13,26 @@ from torch import nn
 from torch.nn import functional as F
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-from safeq.merging import layers
-from safeq.nn import adoption, merge_steps
+from safeq.diagnosis.parents import bypassed_lora
+from safeq.experts import Experts
+from safeq.merging import sites
+from safeq.merging.sites import LINEAR_LORA, is_quantized, naming_layer, unloads_itself
 from safeq.nn.hooks import forward_replaced, loaded
-from safeq.nn.merge_steps import LINEAR_LORA, base_of, is_adapter_layer
-from safeq.nn.merging_layer import MergingLayer
-from safeq.private import NO_MERGE, require
-from safeq.weights import is_sharded
+from safeq.nn.merged import MergeTarget, MergingLayer
+from safeq.nn.swap import STOCK, SWAP_IN, adapter_layers, base_of, is_adapter_layer
+from safeq.private import diffusers
+from safeq.weights import LAYER_TYPES, is_finite, is_packed, is_sharded
 
 _SPLIT_EXPERTS = [entry["module_name"] for entry in MODULES_TO_PATCH_FOR_QUANTIZATION.values()]
 _LIBRARIES = ("transformers.", "peft.", "accelerate.", "safeq.")  # whose hooks change no output
 
 
 def check_model(model: nn.Module, names: list[str] | None, quantized: bool = False) -> None:
-    require(NO_MERGE)
-    if isinstance(names, str):
-        raise TypeError(f"adapter_names must be a list of names, not the string {names!r}.")
+    _check_names(names)
     uses = Counter(module for _, module in model.named_modules(remove_duplicate=False))
     for path, module in model.named_modules():
         state, base = vars(module), base_of(module)
-        in_place = quantized or not layers.is_quantized(base)
+        in_place = quantized or not is_quantized(base)
         if isinstance(module, lora.LoraLayer) and in_place and uses[base] > uses[module]:
             raise ValueError(f"Cannot merge {path}: the model also calls it without its adapter.")
         if type(module) in _SPLIT_EXPERTS and not quantized:
@@ -62,52 +61,39 @@ def check_model(model: nn.Module, names: list[str] | None, quantized: bool = Fal
             )
         # `bias="all"` and new heads train parameters that no adapter layer holds.
         for name, parameter in module.named_parameters(recurse=False):
-            plain = not (parameter.is_meta or layers.is_packed(parameter) or ".lora_" in path)
+            plain = not (parameter.is_meta or is_packed(parameter) or ".lora_" in path)
             if plain and (name == "bias" or parameter.requires_grad) and parameter.isnan().any():
                 raise ValueError(f"NaNs detected in {path}.{name}, so it cannot be merged.")
     _check_bypasses(model, names)
 
 
-def _check_bypasses(model: nn.Module, names: list[str] | None) -> None:
-    from safeq.diagnosis.parents import bypassed_lora  # that package builds on this one
-
-    for path, read in bypassed_lora(model).items():
-        layer: Any = read.layer
-        if not (isinstance(layer, LINEAR_LORA) and isinstance(base_of(layer), nn.Linear)):
-            continue
-        if any(
-            step.B.any()
-            for step in merge_steps.copy_adapters(layer, merge_steps.pending(layer, names))
-        ):
-            raise ValueError(
-                f"Cannot merge {path}: {read.reader} uses its .weight directly, so the adapter has "
-                "no effect now and would have one afterwards. Leave it out of target_modules."
-            )
-
-
 def check_layer(layer: Any, names: list[str] | None, saves: bool) -> None:
-    """For an adapter layer or a bare quantized module."""
-    base, around = base_of(layer), layers.adapter_layers(layer)
-    if isinstance(base, layers.BITSANDBYTES_LAYERS):
+    """What every merge into a new model asks of a site."""
+    base, around = base_of(layer), adapter_layers(layer)
+    if isinstance(base, LAYER_TYPES):
         if len(around) > 1:
             raise TypeError("peft has wrapped it twice. Load the adapters onto one peft model.")
-        if around and layers.unloads_itself(layer):
+        if around and unloads_itself(layer):
             kind = f"{type(layer).__module__}.{type(layer).__name__}"
             raise TypeError(f"A {kind} cannot be merged into a quantized layer.")
-        if type(base) not in adoption.SWAP_IN | adoption.STOCK or forward_replaced(base):
+        if type(base) not in SWAP_IN | STOCK or forward_replaced(base):
             raise _own_code("It")
     if not around:
         return
     if not type(layer).__module__.startswith(("peft.", "safeq.")) or forward_replaced(layer):
         raise _own_code("Its adapter layer")
-    if not (pending := merge_steps.pending(layer, names)):
+    for wrapper in around if isinstance(base, Experts) else ():
+        if not isinstance(wrapper, MergingLayer):
+            target = getattr(wrapper, "parameter_name", "the whole layer")
+            raise TypeError(f"safeq.merge takes adapters on the experts' stacks, not on {target}.")
+    if not (pending := sites.pending(layer, names)):
         return
-    if not layers.is_quantized(base):
+    if not is_quantized(base):
         _check_dense(base, vars(layer).get("parameter_name", "weight"))
     if isinstance(layer, TrainableTokensLayer) and getattr(base, "bias", None) is not None:
         _check_bias_is_used(layer, base)
     if saves:
-        merge_steps.require_bias(layer, pending)
+        require_bias(layer, pending)
     parts = [base] if isinstance(base, nn.Linear) else []
     for name in pending if isinstance(layer, LINEAR_LORA) else ():
         parts += [layer.lora_A[name], layer.lora_B[name]]
@@ -118,28 +104,47 @@ def check_layer(layer: Any, names: list[str] | None, saves: bool) -> None:
         )
 
 
-def check_stays_quantized(layer: Any, names: list[str] | None) -> None:
-    """What a quantized merge asks of a layer, beyond `check_layer`."""
-    base, around = base_of(layer), layers.adapter_layers(layer)
+def check_stays_quantized(site: nn.Module) -> None:
+    """What a quantized merge asks of a site, beyond `check_layer`."""
+    base = base_of(site)
     if any(parameter.is_meta for parameter in base.parameters()):
         raise RuntimeError(
             "Its weight is offloaded or was never loaded, so it cannot be replaced. Load the whole "
             "model, or save the adapter and run `safeq merge --quantized`."
         )
-    if isinstance(base, layers.BITSANDBYTES_LAYERS):
-        return
-    if not hasattr(base, "stacks"):
-        raise TypeError(f"A {type(base).__name__} can be merged only into a dense model.")
-    check_on_stacks(around)
-    if around and forward_replaced(base):
+    if base is not site and forward_replaced(base):
         raise _own_code("It")
 
 
-def check_on_stacks(around: Sequence[Any]) -> None:
-    for layer in around:
-        if not isinstance(layer, MergingLayer):
-            target = getattr(layer, "parameter_name", "the whole layer")
-            raise TypeError(f"safeq.merge takes adapters on the experts' stacks, not on {target}.")
+def check_in_place(model: nn.Module, layers: dict[Any, str], names: list[str] | None) -> None:
+    """What `merge_adapter` asks of the adapter layers before it changes the first."""
+    _check_names(names)
+    uses: Counter[int] = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    places = Counter(module for _, module in model.named_modules(remove_duplicate=False))
+    for layer, path in layers.items():
+        pending = sites.pending(layer, names)
+        shared = uses[id(getattr(base_of(layer), "weight", None))] > places[layer]
+        with naming_layer(path):
+            if pending and shared and isinstance(layer, lora.LoraLayer):
+                raise RuntimeError(
+                    "Its weight is tied to another layer's, which merging in place would change "
+                    "too. Call safeq.merge(model), which unties them."
+                )
+            require_bias(layer, pending)
+            for name in pending:
+                own = (p for key, p in layer.named_parameters() if name in key.split(".")[1:2])
+                sites.require_finite(name, (p for p in own if not p.is_meta))
+
+
+def check_target(base: nn.Module) -> None:
+    """Whether a quantized layer can hold merged adapters."""
+    # diffusers' hooks replace the forward, but only to move or cast the weights.
+    replaced = forward_replaced(base) and not diffusers.has_hook(base)
+    if replaced or not isinstance(base, MergeTarget):
+        raise TypeError(
+            f"The base layer, a {type(base).__name__}, has a class or a forward of its own, "
+            "which would then apply to the adapter too. Keep the adapter unmerged."
+        )
 
 
 def check_loadable(model: nn.Module, quantized: bool) -> None:
@@ -150,10 +155,42 @@ def check_loadable(model: nn.Module, quantized: bool) -> None:
                 f"Cannot merge {name}: it is quantized, but not in a linear layer, so the saved "
                 "model could not be loaded. If these are experts, call safeq.patch(model) first."
             )
-        if layers.is_packed(parameter) and not quantized:
+        if is_packed(parameter) and not quantized:
             raise TypeError(
                 f"Cannot merge {name}: it is quantized, but not in a linear layer, so the saved "
                 "model could not be loaded as a dense one. Keep the adapter unmerged."
+            )
+
+
+def require_bias(layer: Any, names: list[str]) -> None:
+    biased = [name for name in names if getattr(layer, "lora_bias", {}).get(name)]
+    if biased and getattr(base_of(layer), "bias", None) is None:
+        raise RuntimeError(
+            f"The adapter {biased[0]!r} has lora_bias=True, but the base layer has no bias to hold "
+            "it, so saving would drop it. Keep the adapter unmerged."
+        )
+
+
+def require_finite(module: nn.Module) -> None:
+    for name, parameter in module.named_parameters():
+        if not (parameter.is_meta or is_packed(parameter) or is_finite(parameter)):
+            raise ValueError(f"NaNs detected in the merged weights: {name} is not finite.")
+
+
+def _check_names(names: list[str] | None) -> None:
+    if isinstance(names, str):
+        raise TypeError(f"adapter_names must be a list of names, not the string {names!r}.")
+
+
+def _check_bypasses(model: nn.Module, names: list[str] | None) -> None:
+    for path, read in bypassed_lora(model).items():
+        layer: Any = read.layer
+        if not (isinstance(layer, LINEAR_LORA) and isinstance(base_of(layer), nn.Linear)):
+            continue
+        if any(term.B.any() for term in sites.copy_adapters(layer, sites.pending(layer, names))):
+            raise ValueError(
+                f"Cannot merge {path}: {read.reader} uses its .weight directly, so the adapter has "
+                "no effect now and would have one afterwards. Leave it out of target_modules."
             )
 
 
@@ -164,7 +201,7 @@ def _check_dense(base: Any, name: str) -> None:
             f"Its {name} is computed on each call, as by weight_norm. Remove that first, or for "
             "4-bit experts call safeq.patch(model)."
         )
-    if layers.is_packed(getattr(base, name, None)):
+    if is_packed(getattr(base, name, None)):
         raise TypeError("It is quantized, but not a linear layer. Keep the adapter unmerged.")
     inherited = type(base).forward.__module__.startswith("torch.nn.")
     if inherited and not forward_replaced(base):

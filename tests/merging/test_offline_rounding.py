@@ -9,8 +9,8 @@ import safeq
 from safeq.errors import CheckpointError
 from tests.builders import quantization_config
 from tests.checkpoints.saved import codes, dense_model
-from tests.checkpoints.tuned import Tuned, config_in, tensors_in
 from tests.experts import models as experts
+from tests.merging.tuned import Tuned, config_in, tensors_in
 
 ENDS = ["embed_tokens", "lm_head"]
 STOCK = transformers.AutoModelForCausalLM.from_pretrained

@@ -9,6 +9,7 @@ import weakref
 
 import accelerate
 import bitsandbytes as bnb
+import numpy as np
 import peft
 import pytest
 import torch
@@ -16,8 +17,8 @@ import transformers
 from torch import nn
 
 import safeq
-from safeq.merging import journal, saving
-from safeq.nn.sums import Sum
+from safeq.merging import config
+from safeq.merging.math import Sum
 from tests.builders import (
     FORMATS,
     TINY_SIZES,
@@ -154,8 +155,8 @@ def test_a_merge_that_fails_changes_nothing(device, kind, state, monkeypatch):
     parts = [*model.modules(), *model.parameters()]
     for call, owner, name, error in [
         (2, Sum, "quantized", KeyboardInterrupt),
-        (11, journal.np, "save", OSError),
-        (0, saving, "leave_record", torch.OutOfMemoryError),
+        (11, np, "save", OSError),
+        (0, config, "leave_record", torch.OutOfMemoryError),
     ]:
         with monkeypatch.context() as patches, pytest.raises(error):
             fail_at(call, patches, owner, name, error)

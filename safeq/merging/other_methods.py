@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safeq.nn.dense import unmerged
+from safeq.merging.math import Sum
 from safeq.nn.hooks import FORWARD_SLOTS, loaded
-from safeq.nn.mixins import stock_class
-from safeq.nn.terms import Merged
+from safeq.nn.merged import Merged
+from safeq.nn.swap import stock_class
 from safeq.private.accelerate import HOOK
 
 _TOLERANCE = 0.05  # of the adapter's effect, by which the merged layer's output may differ
@@ -30,11 +30,10 @@ def merged_copy(layer: Any, names: list[str]) -> nn.Module:
 
 
 @torch.no_grad()
-def step_of(layer: Any, names: list[str]) -> Merged:
-    """What OFT, VeRA, RoAd and the like add to a quantized layer's weight and bias."""
-    total, bias = unmerged(layer.get_base_layer())
+def term_of(layer: Any, names: list[str], total: Sum, bias: Tensor | None) -> Merged:
+    """What OFT, VeRA, RoAd and the like add to a quantized layer's `total` and `bias`."""
     weight = total.dense(torch.float32)
-    dense = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    dense: Any = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
     dense.weight = nn.Parameter(weight.clone(), False)
     dense.bias = None if bias is None else nn.Parameter(bias.clone(), False)
     twin = _twin(layer, dense)

@@ -3,6 +3,7 @@
 import copy
 import signal
 import threading
+from contextlib import ExitStack
 from unittest import mock
 
 import peft
@@ -11,9 +12,8 @@ import torch
 from torch import nn
 
 import safeq
-from safeq.merging import requantizing
+from safeq.merging.in_place import DenseLora
 from safeq.nn import merged
-from safeq.nn.dense_lora import DenseLora
 from tests.builders import (
     Projection,
     quantized_layer,
@@ -240,7 +240,7 @@ def test_ctrl_c_between_the_two_rollbacks_of_a_merge_loses_no_adapter(ctrl_c):
     """By then the adapter layers are gone, so the weights must keep what was rounded in."""
     model = network(dtype=torch.float32)
     expected = output(safeq.merge(copy.deepcopy(model), quantized=True))
-    with ctrl_c_after(requantizing.ExitStack, "pop_all"), pytest.raises(KeyboardInterrupt):
+    with ctrl_c_after(ExitStack, "pop_all"), pytest.raises(KeyboardInterrupt):
         safeq.merge(model, quantized=True)
     assert torch.equal(output(safeq.merge(model, quantized=True)), expected)
 

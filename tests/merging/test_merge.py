@@ -10,7 +10,7 @@ import transformers
 from peft.utils.integrations import dequantize_module_weight
 
 import safeq
-from safeq.memory import meters
+from safeq.backends import memory as meters
 from safeq.merging import placement
 from tests.builders import (
     FORMATS,

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import safeq
-from safeq.merging import saving
+import safeq.merging.config
 from tests.builders import (
     VOCABULARY,
     Projection,
@@ -303,7 +303,7 @@ def test_disabled_adapters_are_not_merged_behind_the_users_back(device):
 @pytest.mark.filterwarnings("ignore")
 def test_an_interrupt_in_the_last_step_changes_nothing(device, monkeypatch):
     model = llama(device, True, target_modules=["q_proj", "embed_tokens"], modules_to_save=["norm"])
-    forget = saving.forget_quantization_and_adapters
+    forget = safeq.merging.config.forget_quantization_and_adapters
 
     def interrupted(*arguments):
         forget(*arguments)
@@ -311,7 +311,7 @@ def test_an_interrupt_in_the_last_step_changes_nothing(device, monkeypatch):
 
     expected = logits(train(model))
     with monkeypatch.context() as patch:
-        patch.setattr(saving, "forget_quantization_and_adapters", interrupted)
+        patch.setattr(safeq.merging.config, "forget_quantization_and_adapters", interrupted)
         assert_refused(model, KeyboardInterrupt, None, lambda m: safeq.merge(m, dtype=torch.half))
     torch.testing.assert_close(logits(safeq.merge(model)), expected)
 

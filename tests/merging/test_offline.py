@@ -9,13 +9,13 @@ from safetensors.torch import load_file, save_file
 
 import safeq
 from safeq.checkpoints import check_checkpoint, shards
-from safeq.nn.sums import Sum
-from safeq.nn.terms import Merged
+from safeq.merging.math import Sum
+from safeq.nn.merged import Merged
 from safeq.weights import rounding
 from tests.builders import TINY_SIZES, VOCABULARY, relative_error
 from tests.checkpoints.saved import codes, dense_model, edit_json, rewrite, tiling
-from tests.checkpoints.tuned import bits, config_in, tensors_in, tuned
 from tests.experts import models as experts
+from tests.merging.tuned import bits, config_in, tensors_in, tuned
 
 ADAPTER = "adapter_model.safetensors"
 ENDS = ["embed_tokens", "lm_head"]

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 import safeq
-from safeq.checkpoints.merging import merge_checkpoint
+from safeq.merging.offline import merge_checkpoint
 from tests.builders import quantization_config
 from tests.checkpoints.saved import dense_model
 from tests.experts.models import randomized

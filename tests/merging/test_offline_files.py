@@ -16,7 +16,7 @@ from safeq.checkpoints.shards import Shards
 from safeq.cli import main
 from tests.builders import VOCABULARY
 from tests.checkpoints.saved import contents, dense_model, edit_json, put, rewrite
-from tests.checkpoints.tuned import Tuned, config_in, tensors_in, tuned, word_tokenizer
+from tests.merging.tuned import Tuned, config_in, tensors_in, tuned, word_tokenizer
 
 ADAPTER, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 LAYER = "base_model.model.model.layers.0.self_attn.q_proj"

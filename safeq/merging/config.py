@@ -8,12 +8,15 @@ from peft import PeftMixedModel, PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 
-from safeq.merging.layers import is_packed
-from safeq.merging.record import RECORD
+from safeq.diagnosis.erased import RECORD
+from safeq.diagnosis.rebuilding import MERGED_FROM
+from safeq.experts.interface import save_as_they_are
 from safeq.nn.hooks import loaded
-from safeq.nn.rollback import configs_within
 from safeq.private.diffusers import LOADED_DTYPE, drop_from_config
 from safeq.private.transformers import CONVERSIONS, HAS_ADAPTER, IS_QUANTIZED, declare_ties
+from safeq.repairs.skip_list import record_dense_layers
+from safeq.weights import is_packed
+from safeq.weights.snapshot import configs_within
 
 # What the loaders of transformers and diffusers leave on a quantized model.
 _LEFTOVERS = (
@@ -48,9 +51,6 @@ def forget_quantization_and_adapters(model: nn.Module, dtype: torch.dtype) -> No
 
 def forget_adapters(model: nn.Module, dtype: torch.dtype) -> None:
     """Make a model that stays quantized save as itself, with a true list of its dense layers."""
-    from safeq.diagnosis.skip_list import record_dense_layers  # these build on this package
-    from safeq.experts.saving import save_as_they_are
-
     _forget(model, dtype, ())
     record_dense_layers(model, always=True)
     for part in model.modules():
@@ -68,8 +68,6 @@ def _packed_names(model: nn.Module) -> list[str]:
 
 
 def _forget(model: nn.Module, dtype: torch.dtype, leftovers: tuple[str, ...]) -> None:
-    from safeq.diagnosis.rebuilding import MERGED_FROM  # that package builds on this one
-
     for module in model.modules():
         state = vars(module)
         if isinstance(module, PreTrainedModel) and "peft_config" in state:
@@ -93,7 +91,7 @@ def leave_record(model: nn.Module, entry: dict[str, Any] | None) -> None:
             setattr(part.config, RECORD, entry)
 
 
-def settle_ties(model: nn.Module) -> None:
+def reconcile_ties(model: nn.Module) -> None:
     """Untie the weights that now differ, and share no others than the config declares."""
     parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
     declared = [(part, part.get_expanded_tied_weights_keys()) for part in parts]

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 from tests.builders import VOCABULARY, relative_error
 from tests.checkpoints.saved import contents, dense_model, edit_json, multimodal, put
-from tests.checkpoints.tuned import Tuned, bits, config_in, tensors_in, tuned
 from tests.experts.models import logits
+from tests.merging.tuned import Tuned, bits, config_in, tensors_in, tuned
 
 DRAFT = "mtp.layers.0.mlp.up_proj"
 ROPE = dict(rope_type="linear", factor=4.0, rope_theta=1e4)

@@ -1,4 +1,4 @@
-"""Unbiased rounding, judged on float64 values that bitsandbytes' own state decodes to."""
+"""Stochastic rounding, judged on float64 values that bitsandbytes' own state decodes to."""
 
 import pytest
 import torch

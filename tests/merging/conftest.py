@@ -1,0 +1,1 @@
+from tests.experts.conftest import checkpoints, dense, folder  # noqa: F401 (fixtures)
