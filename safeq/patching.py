@@ -1,15 +1,13 @@
 """Swapping a model's layers for safeq's, and back."""
 
 import warnings
-from typing import Any
 
 from torch import nn
 
-from safeq import blocks, experts
+from safeq import blocks, experts, swapping
 from safeq.diagnosis.patch_report import PatchReport
-from safeq.nn import LoraLinear, QuantizedLinear, adoption
-from safeq.nn.merge_steps import adapters_of, base_of, is_adapter_layer
-from safeq.nn.tuner import unmerge
+from safeq.merging import in_place
+from safeq.nn import QuantizedLinear
 from safeq.options import Matmul, Options
 from safeq.repairs import repair, set_up_checkpointing
 from safeq.repairs.watching import stop_watching, watch
@@ -45,7 +43,7 @@ def patch(
         return Report([*set_up_checkpointing(model), finding])
 
     for module in model.modules():
-        adoption.swap(module)
+        swapping.swap(module)
     _set_matmul(model, options.matmul)
     plan.apply()
     stacks.apply()
@@ -65,53 +63,20 @@ def unpatch(model: nn.Module) -> None:
     """
     _check_model(model, "unpatch")
     experts.check_release(model)
-    merged = _merged_layers(model)
+    merged = in_place.merged_layers(model)
     with signals_deferred():
-        unmerge(model, merged)
+        in_place.unmerge(model, merged)
         blocks.remove(model)
         stop_watching(model)
         _set_matmul(model, None)
         for module in model.modules():
             if isinstance(module, QuantizedLinear):
                 release(module)
-                vars(module).pop("overwritten", None)
-            adoption.restore(module)
+            swapping.restore(module)
             _restore_quantizer(module)
         for _, stack in experts.stacks(model):
             release(stack)
         experts.release(model)
-
-
-def _merged_layers(model: nn.Module) -> list[Any]:
-    """The adapter layers that `unpatch` unmerges. Raises if that would change any output."""
-    modules: dict[str, Any] = dict(model.named_modules())
-    holders = {name: m for name, m in modules.items() if vars(m).get("merged_terms")}
-    if not (holders or any(vars(module).get("merge_backup") for module in modules.values())):
-        return []  # what peft has merged stays so
-    layers = {
-        name: layer
-        for name, layer in modules.items()
-        if is_adapter_layer(layer) and layer.merged
-        if not isinstance(layer, LoraLinear) or f"{name}.base_layer".lstrip(".") in holders
-    }
-    owned = {base_of(layer): layer.merged_adapters for layer in layers.values()}
-    changing = [
-        name
-        for name, layer in layers.items()
-        if set(layer.merged_adapters) != adapters_of(layer) & set(layer.active_adapters)
-    ]
-    changing += [  # an adapter layer that has been unloaded or deleted left these
-        name
-        for name, base in holders.items()
-        if [step.name for step in base.merged_terms] != owned.get(base)
-    ]
-    if changing:
-        raise RuntimeError(
-            f"Unpatching would change the outputs of {changing[0] or 'the layer'}: its merged "
-            "adapters are not its active ones. Call safeq.merge(model) for a dense model, or "
-            "unmerge_adapter() first."
-        )
-    return list(layers.values())
 
 
 def _restore_quantizer(module: nn.Module) -> None:

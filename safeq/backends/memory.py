@@ -190,18 +190,13 @@ class HostMeter(_Ceiling):
 def free_bytes(device: torch.device) -> int:
     """What this process alone could still allocate, within a container's limits too."""
     if device.type != "cuda":
-        return host_free_bytes()
+        is_linux = sys.platform == "linux"
+        return int(HostMeter().room_within(1.0)) if is_linux else psutil.virtual_memory().available
     try:
         return int(meter_for(device).read(1.0).room)
     except Unmetered:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-
-
-def host_free_bytes() -> int:
-    if sys.platform != "linux":
-        return psutil.virtual_memory().available
-    return int(HostMeter().room_within(1.0))
 
 
 def _field(text: str, name: str) -> int:

@@ -72,22 +72,24 @@ class SavedOptions(Placed):
     def origin(self) -> tuple[list[nn.Module], dict[str, Any]]:
         return [] if self._model is None else [self._model], self._options
 
-    def restore(self) -> bool:
+    def restore(self) -> None:
+        """Install new wrappers, unless that has been done, or the options have been removed."""
         hosts, options = self.origin()
-        if hosts:
-            install(hosts[0], Options(**options))
-        return bool(hosts)
-
-    @torch.compiler.disable
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.name is not None:
-            with _RESTORING:
-                restored = vars(self.module).get(self.name) is self and self.restore()
-            return (getattr(self.module, self.name) if restored else self.stock())(*args, **kwargs)
-        hooks = args[0]._forward_pre_hooks
         with _RESTORING:
-            restored = self in hooks.values() and self.restore()
-        if restored:  # torch has already listed the hooks that it runs in this call
+            if hosts and any(isinstance(each, SavedOptions) for each in vars(hosts[0]).values()):
+                install(hosts[0], Options(**options))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        is_idle = torch.compiler.is_compiling() or not self.origin()[0]
+        if self.name is not None:
+            if not is_idle and vars(self.module).get(self.name) is self:
+                self.restore()
+                if vars(self.module).get(self.name) is not self:
+                    return getattr(self.module, self.name)(*args, **kwargs)
+            return self.stock()(*args, **kwargs)
+        if not is_idle and self in (hooks := args[0]._forward_pre_hooks).values():
+            self.restore()
+            # torch has already listed the hooks that it runs in this call.
             for hook in [hook for hook in hooks.values() if isinstance(hook, Hook)]:
                 hook(*args)
         return None
@@ -258,10 +260,9 @@ def remove(model: nn.Module) -> None:
 
 def wrappers_in(model: nn.Module) -> list[ModelWrapper]:
     """Usually one or none. A copy gets its own now, if it has not been used yet."""
-    with _RESTORING:
-        for saved in _attributes(model):
-            if isinstance(saved, SavedOptions) and saved in _attributes(model):
-                saved.restore()
+    for each in _placed(model):
+        if isinstance(each, SavedOptions):
+            each.restore()
     return _installed(model)
 
 
@@ -299,18 +300,19 @@ def _embeddings(stack: nn.Module) -> list[nn.Embedding]:
     return [child for child in stack.children() if isinstance(child, nn.Embedding)]
 
 
-def _attributes(model: nn.Module) -> list[Placed]:
+def _placed(model: nn.Module) -> list[Placed]:
+    """The attributes. Pre-hooks are left out, since models may share an embedding or a head."""
     values = (value for module in model.modules() for value in vars(module).values())
     return list(dict.fromkeys(value for value in values if issubclass(type(value), Placed)))
 
 
 def _installed(model: nn.Module) -> list[ModelWrapper]:
-    return [each for each in _attributes(model) if isinstance(each, ModelWrapper) and each.hosts]
+    return [each for each in _placed(model) if isinstance(each, ModelWrapper) and each.hosts]
 
 
 def _roots(model: nn.Module) -> list[nn.Module]:
     """The models that were patched: this one, parts of it, or one around it."""
-    return list(dict.fromkeys(root for each in _attributes(model) for root in each.origin()[0][:1]))
+    return list(dict.fromkeys(root for each in _placed(model) for root in each.origin()[0][:1]))
 
 
 def _detach(model: nn.Module) -> list[ModelWrapper]:

@@ -36,21 +36,12 @@ def _method(name: str | None = None) -> property:
     return property(lambda wrapper: _Method(wrapper, name))
 
 
-class _Move(Attached):
-    """It stood in a `partial` with a stack, as that stack's `_apply`."""
-
-    def __call__(self, stack: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return type(stack)._apply(stack, *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (nn.Module, "_apply")
-
-
 class Installation(SavedOptions):
     """The graphs or the budget of a model. That of a copied part has no attributes."""
 
     begin_pass = announce = _method()
-    move = _Move()
+    # It stands in a `partial` with a stack, as that stack's `_apply`.
+    move = SavedOptions(None, {}, nn.Module, "_apply", nn.Module._apply)
 
     def origin(self) -> tuple[list[nn.Module], dict[str, Any]]:
         hosts, options = list(vars(self).get("_hosts", ())), {}
