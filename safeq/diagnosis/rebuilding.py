@@ -47,10 +47,11 @@ def _unsaved(part: Adapted) -> Iterator[Finding]:
 def _outside_adapters(part: Adapted) -> dict[str, tuple[nn.Module, nn.Parameter]]:
     """The parameters that an adapter's file leaves out, each with its module."""
     saved: set[nn.Parameter] = set()
+    module: Any
     for module in part.model.modules():
         if isinstance(module, ModulesToSaveWrapper):  # its copy stands in for the original
             saved.update(module.parameters())
-        elif isinstance(module, nn.Module) and isinstance(module, BaseTunerLayer):
+        elif isinstance(module, BaseTunerLayer):
             own = (child for role, child in module.named_children() if role != "base_layer")
             saved.update(p for child in own for p in child.parameters())
             saved.update(module.parameters(recurse=False))
