@@ -60,7 +60,7 @@ class QuantizedLinear(MergeTarget, torch.nn.Linear):
             if original is None:
                 return self._dense(x)
             weight, bias, steps = original, self.unmerged_float("bias"), self._merged_on(x.device)
-            adapters, scales = [step.term() for step in steps], [step.gain for step in steps]
+            adapters, scales = [step.term() for step in steps], [step.dora_scale for step in steps]
             if any(scale is not None for scale in scales):
                 options = compute_dtype(self, x), self.matmul, x.dtype, are_few(x)
                 return scaled_output(x, weight, bias, adapters, scales, *options)
@@ -92,7 +92,7 @@ class QuantizedLinear(MergeTarget, torch.nn.Linear):
         merged = self._merged_on(x.device)
         for step in merged:
             y = y + F.linear(F.linear(x.to(step.A.dtype), step.A), step.B) * step.scaling
-            y = y if step.gain is None else y * step.gain
+            y = y if step.dora_scale is None else y * step.dora_scale
         bias = merged_bias(self.unmerged_float("bias"), merged)
         return (y if bias is None else y + bias).to(x.dtype)
 

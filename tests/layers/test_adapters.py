@@ -7,7 +7,7 @@ from peft.helpers import rescale_adapter_scale
 from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotswap
 
 import safeq
-from safeq.nn import replay_key
+from safeq.graphs.key import linear_key
 from tests.builders import (
     exact_output,
     lora_model,
@@ -188,10 +188,10 @@ def test_the_replay_key_changes_with_whatever_a_graph_bakes_in(device):
     layer = projection(model)
     base, up = layer.base_layer, layer.lora_B["default"]
     add(model, "other")
-    keys = [replay_key(layer)]
+    keys = [linear_key(layer)]
     with torch.no_grad():
         up.weight.mul_(2)  # a graph reads values afresh
-    assert replay_key(layer) == keys[0]
+    assert linear_key(layer) == keys[0]
     old = up.weight.data, base.bias.data  # so that their addresses are not reused
     for change in (
         model.eval,
@@ -208,7 +208,7 @@ def test_the_replay_key_changes_with_whatever_a_graph_bakes_in(device):
         lambda: (model.base_model.enable_adapter_layers(), model.merge_adapter()),
     ):
         change()
-        keys.append(replay_key(layer))
+        keys.append(linear_key(layer))
     assert len(set(keys)) == len(keys) and all(isinstance(key, tuple) for key in keys)
     base.register_forward_hook(lambda *_: None)
-    assert "hooked" in replay_key(layer)
+    assert "hooked" in linear_key(layer)

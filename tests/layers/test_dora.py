@@ -10,8 +10,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import safeq
-from safeq import backends, dropout
-from safeq.nn import replay_key
+from safeq import backends
+from safeq.backends import dropout
+from safeq.graphs.key import linear_key
 from tests.builders import (
     autocast_as_on_cuda,
     quantized_layer,
@@ -54,7 +55,7 @@ def test_on_a_card(on_card, card, kind):
         for rows in (3, 70):
             twins = Twins(kind, device, [DORA], FP16)
             twins.assert_accurate(twins.input(1, rows))
-        assert backends.set_aside() == []
+        assert backends.disabled() == []
     library = "torch" if kind == "int8" else "bitsandbytes"
     assert launched.count(("norms", "triton" if card == "A100" else library)) == 2
 
@@ -250,9 +251,9 @@ def test_copies_empty_inputs_and_bad_magnitudes(device):
         assert torch.equal(run(twin, x, ["fused"]), y)
     assert not any(t.any() for t in results(model, twins.input(2, 0)).values())
     magnitude = floats(model)["lora_magnitude_vector.a.weight"]
-    key, old = replay_key(projection(model)), magnitude.data
+    key, old = linear_key(projection(model)), magnitude.data
     magnitude.data = old[:-1].clone()
-    assert replay_key(projection(model)) != key
+    assert linear_key(projection(model)) != key
     with pytest.raises(ValueError, match=r"magnitude has shape \[95\]"):
         model(x)
 
@@ -263,7 +264,7 @@ def test_the_int8_product_serves_the_rows_and_not_the_norms():
     safeq.patch(twins.ours, matmul="int8")
     with backends.record() as launched:
         ours = results(twins.ours, x)
-    assert launched.count(("multiply_int8", "torch")) == 2
+    assert launched.count(("matmul_int8", "torch")) == 2
     for name, exact in results(twins.exact, x.double()).items():
         assert relative_error(ours[name], exact) < 0.02
 

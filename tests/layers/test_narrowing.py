@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import safeq
-from safeq.merging.math import Kept, Sum
+from safeq.merging.math import Sum, Tally
 from safeq.nn.merged import Merged
 from safeq.weights import rounding
 from safeq.weights.rounding import HALVES, narrow, round_stochastically
@@ -80,7 +80,7 @@ def test_narrow_keeps_a_small_change_and_otherwise_only_casts(dtype):
 
 def test_the_reported_share_and_noise_are_those_of_the_result():
     total = Sum(torch.randn(SIZE, SIZE).bfloat16(), (step := step_of(3e-4),))
-    (kept := Kept()).add(total, torch.bfloat16)
+    (kept := Tally()).add(total, torch.bfloat16)
     change = step.scaling * step.B @ step.A
     error = total.dense(torch.bfloat16).float() - total.base - change
     assert kept.share == pytest.approx(1, abs=0.1)
