@@ -50,7 +50,7 @@ def merged(
     if isinstance(base, LAYER_TYPES):
         result = _from_linear(site, names, precision.dtype, device or home, tally)
     elif isinstance(base, Experts):
-        result = _from_experts(site, names, precision.dtype, device or home)
+        result = dense_experts(site, names, precision.dtype, device or home)
     else:
         if offloaded:
             bring_in(base, home)
@@ -62,6 +62,25 @@ def merged(
     if hooked and device is None and HOOK not in vars(base_of(result)):
         add_hook_to_module(base_of(result), AlignDevicesHook(home, io_same_device=offloaded))
     return result
+
+
+@torch.no_grad()
+def dense_experts(
+    site: Any, names: list[str] | None, dtype: torch.dtype, device: torch.device
+) -> nn.Module:
+    """A site of 4-bit experts as the module that transformers builds."""
+    experts = base_of(site)
+    experts.drop_liger()
+    if forward_replaced(experts):
+        raise TypeError("Its forward is replaced, and may expect packed stacks. Restore it first.")
+    dense = object.__new__(experts.stock_class)
+    for key, value in vars(experts).items():
+        if key not in _DROPPED:
+            vars(dense)[key] = copy.copy(value) if isinstance(value, dict | set) else value
+    for stack in experts.stacks():
+        total, _ = sites.with_pending(site, stack, names, device)
+        setattr(dense, stack.name, nn.Parameter(total.dense(dtype).view(stack.shape), False))
+    return dense
 
 
 def merged_values(
@@ -117,24 +136,6 @@ def _from_linear(
             dense = nn.Linear(base.in_features, base.out_features, bias=False)
     dense.requires_grad_(False)
     rebind(dense, weight=weight, bias=merged_bias(bias, total.terms))
-    return dense
-
-
-def _from_experts(
-    site: Any, names: list[str] | None, dtype: torch.dtype, device: torch.device
-) -> nn.Module:
-    """The module that transformers builds."""
-    experts = base_of(site)
-    experts.drop_liger()
-    if forward_replaced(experts):
-        raise TypeError("Its forward is replaced, and may expect packed stacks. Restore it first.")
-    dense = object.__new__(experts.stock_class)
-    for key, value in vars(experts).items():
-        if key not in _DROPPED:
-            vars(dense)[key] = copy.copy(value) if isinstance(value, dict | set) else value
-    for stack in experts.stacks():
-        total, _ = sites.with_pending(site, stack, names, device)
-        setattr(dense, stack.name, nn.Parameter(total.dense(dtype).view(stack.shape), False))
     return dense
 
 

@@ -129,12 +129,8 @@ class Sum:
                 left, right = (term.A.T, term.B.T) if self.transposed else (term.B, term.A)
                 wide = _wide(part)  # the in-place product is exempt from autocast
                 part.copy_(wide.addmm_(left[own].to(wide), right.to(wide), alpha=term.scaling))
-                if term.dora_scale is not None:
-                    part.mul_(
-                        (term.dora_scale if self.transposed else term.dora_scale[own, None]).to(
-                            part
-                        )
-                    )
+                if (scale := term.dora_scale) is not None:
+                    part.mul_((scale if self.transposed else scale[own, None]).to(part))
 
     def parts(self, sample: bool = False, every: int = 1) -> Iterator[tuple[slice, Tensor]]:
         """Copies of the base's rows: one part in `every`, or a small `sample` spread evenly."""

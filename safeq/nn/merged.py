@@ -42,7 +42,7 @@ class Merged(NamedTuple):
     # reads it, so such a term never stays in a layer.
     change: torch.Tensor | None = None
 
-    def term(self) -> Adapter:
+    def as_adapter(self) -> Adapter:
         return Adapter(self.A, self.B, self.scaling, bias=self.bias)
 
     def map(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> "Merged":
@@ -54,7 +54,7 @@ def merged_bias(bias: torch.Tensor | None, terms: Sequence[Merged]) -> torch.Ten
     """The layer's bias plus the adapters'. As in peft, a DoRA scales those before it."""
     added = None
     for term in terms:
-        added = with_biases(added, [term.term()])
+        added = with_biases(added, [term.as_adapter()])
         if added is not None and term.dora_scale is not None:
             added = added * term.dora_scale.to(added)
     if bias is None or added is None:

@@ -2,6 +2,8 @@
 
 import copy
 import signal
+import subprocess
+import sys
 import threading
 from contextlib import ExitStack
 from unittest import mock
@@ -311,3 +313,25 @@ def test_a_parent_that_mentions_the_weight_and_calls_the_layer_merges():
     safeq.patch(model := with_lora(Parent(layer), target_modules=["proj"]))
     expected = model(x)
     torch.testing.assert_close(safeq.merge(model)(x), expected)
+
+
+@pytest.mark.slow
+def test_a_pickled_layer_unmerges_and_merges_in_a_process_that_never_patches(tmp_path):
+    safeq.patch(model := with_lora(Projection(quantized_layer()), target_modules=["proj"]))
+    layer = model.base_model.model.proj
+    before = layer.base_layer.weight.data.clone()
+    layer.merge()
+    torch.save((layer, before, layer.base_layer.weight.data.clone()), tmp_path / "layer.pt")
+    code = """
+import sys, pytest, torch, safeq.nn
+assert "safeq.merging" not in sys.modules
+with pytest.raises(RuntimeError, match="safeq.patch"):
+    safeq.nn.lora.Linear4bit.merge(None)
+layer, before, after = torch.load(sys.argv[1], weights_only=False)
+assert not before.equal(after)
+layer.unmerge()
+assert layer.base_layer.weight.data.equal(before)
+layer.merge()
+assert layer.base_layer.weight.data.equal(after)
+"""
+    subprocess.run([sys.executable, "-c", code, tmp_path / "layer.pt"], check=True)

@@ -96,6 +96,15 @@ def lora_config(name, option, extra):
     return peft.LoraConfig(**config)
 
 
+def not_offered(name, option, extra):
+    """What peft says of a combination that it does not offer."""
+    if option == "lora_bias" and extra in ("embedding", "both"):
+        return "lora_bias=True is not supported for Embedding"
+    if option in ("dora", "lora_bias") and (name, extra) == ("qwen3_moe", "all"):
+        return "ParamWrapper does not work with"
+    return None
+
+
 def train(model):
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -162,15 +171,13 @@ def test_the_saved_model_is_the_adapted_one_or_nothing_changes(
     options = dict(quantization_config=quantization, dtype=torch.float32, device_map={"": device})
     model = ARCHITECTURES[name][0].from_pretrained(checkpoint(name), **options)
     warnings.simplefilter("ignore")
-    try:
-        config = lora_config(name, option, extra)
-        if api == "peft":
-            model = peft.get_peft_model(model, config)
-        else:
-            model.add_adapter(config)
-    except (ValueError, TypeError):  # peft does not offer this combination
-        assert option in ("dora", "lora_bias") or extra.startswith(("saved", "tokens"))
+    config = lora_config(name, option, extra)
+    adapt = functools.partial(peft.get_peft_model, model) if api == "peft" else model.add_adapter
+    if message := not_offered(name, option, extra):
+        with pytest.raises(ValueError, match=message):
+            adapt(config)
         return
+    model = adapt(config) or model
     safeq.patch(model)
     untrained = logits(model)
     expected = logits(train(model))
