@@ -12,6 +12,7 @@ from safeq.backends.adapter import Adapter
 from safeq.backends.specs import ComputeDtypes
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_UNIFORM = {dtype: ComputeDtypes.uniform(dtype) for dtype in FLOATS}  # quicker to find than to make
 _TAKEN = "safeq takes bfloat16, float16 or float32"
 _CAST_TO_STORAGE = (
     ". If the caller casts it to the dtype of this layer's .weight, name the layer in "
@@ -65,10 +66,10 @@ def dtypes_of(
         autocast = torch.get_autocast_dtype(device_type)
         # peft casts the adapter's term to the base's dtype unless CUDA's autocast is on.
         promotes = adapter is not None and x != autocast and torch.is_autocast_enabled()
-        return ComputeDtypes(
-            autocast, autocast, autocast, autocast
-        ), torch.float32 if promotes else x
+        dtypes = _UNIFORM.get(autocast) or ComputeDtypes.uniform(autocast)
+        return dtypes, torch.float32 if promotes else x
     compute = compute or x
     # Only adapters that are float16 themselves pass through it: others' gradients would underflow.
-    narrow = compute == torch.float16 and adapter not in (None, torch.float16)
-    return ComputeDtypes(compute, compute, compute, torch.float32 if narrow else compute), x
+    if compute == torch.float16 and adapter not in (None, torch.float16):
+        return ComputeDtypes(compute, compute, compute, torch.float32), x
+    return _UNIFORM.get(compute) or ComputeDtypes.uniform(compute), x

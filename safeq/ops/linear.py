@@ -116,18 +116,18 @@ def linear(
     A = B = factor_dtype = None
     epilogue: Epilogue | None = None
     if adapter is not None:
-        A, B, a_shape = adapter.A, adapter.B, adapter.A.shape
+        A, B = adapter.A, adapter.B
+        a_shape, factor_dtype, b_dtype = A.shape, A.dtype, B.dtype
         fits = len(a_shape) == 2 and a_shape[1] == k and a_shape[0]
-        if not fits or A.dtype not in FLOATS or A.device != device:
+        if not fits or factor_dtype not in FLOATS or A.device != device:
             raise refuse("A", A, f"[rank, {k}]", device)
-        if B.shape != (n, a_shape[0]) or B.dtype not in FLOATS or B.device != device:
+        if B.shape != (n, a_shape[0]) or b_dtype not in FLOATS or B.device != device:
             raise refuse("B", B, f"[{n}, {a_shape[0]}]", device)
         if adapter.bias is not None:
             bias = with_biases(bias, [adapter])
-        if adapter.dropout or type(adapter.scaling) is not float or A.dtype != B.dtype:
+        if adapter.dropout or type(adapter.scaling) is not float or factor_dtype != b_dtype:
             adapter = resolve(adapter, x)
-            A, B = adapter.A, adapter.B
-        factor_dtype = A.dtype
+            A, B, factor_dtype = adapter.A, adapter.B, adapter.A.dtype
         needs_grad = needs_grad or A.requires_grad or B.requires_grad
         epilogue = None if adapter.magnitude is None else "dora_scale"
     if bias is not None:
@@ -135,7 +135,7 @@ def linear(
             raise refuse("the bias", bias, f"[{n}]", device)
         needs_grad = needs_grad or bias.requires_grad
 
-    device_type = "cuda" if x.is_cuda else device.type  # the former is quicker to ask
+    device_type = "cuda" if x.is_cuda else "cpu" if x.is_cpu else device.type  # the last is slow
     dtypes, dtype = dtypes_of(x_dtype, compute_dtype, factor_dtype, device_type)
     dtype, traced = out_dtype or dtype, tracer(x, A, B, bias)
     if traced == "transform":
@@ -153,8 +153,10 @@ def linear(
             x, bias, A, B, (weight, adapter, xa, dtypes, dtype, matmul is not None)
         )
     else:
-        y = torch.empty(*shape[:-1], n, dtype=dtype, device=device)
+        y = x.new_empty(*shape[:-1], n, dtype=dtype)
     if y.numel():
-        launch = Launch(x, (Segment(y, weight, bias, adapter, xa),), None, epilogue)
+        # As their constructors do, without the Python call in each.
+        segment = tuple.__new__(Segment, (y, weight, bias, adapter, xa))
+        launch = tuple.__new__(Launch, (x, (segment,), None, epilogue))
         run_matmul(launch, dtypes, False, matmul == "int8")
     return y

@@ -48,6 +48,9 @@ class Fused:
     add_term: Kernel | None = None
 
     def run(self, launch: Launch) -> None:
+        if launch.x.dtype == self.input_dtype and not (self.project or self.add_term):
+            self.matmul.run(launch)
+            return
         x, [(out, _, _, adapter, xa)], groups, _ = launch
         if x.dtype != self.input_dtype:
             launch = Launch(x.detach().to(self.input_dtype), launch.segments, groups)
