@@ -25,6 +25,7 @@ from safeq.experts.module import Experts, swap_in
 from safeq.loading.keys import HEADS, SavedParameters, refuse_missing, scan_headers
 from safeq.loading.readers import LoadOp, Quantize, with_readers
 from safeq.loading.settings import METHOD_4BIT, METHOD_INT8
+from safeq.merging.dense import dense_experts
 from safeq.merging.sites import device_of
 from safeq.merging.config import leave_record
 from safeq.private.transformers import CONVERSIONS
@@ -211,7 +212,7 @@ class Quantizer(_Selective, Bnb4BitHfQuantizer):
         if any(name.endswith(".base_layer") for name, _ in layers):
             raise RuntimeError("Cannot dequantize experts that have adapters: call safeq.merge.")
         for name, layer in layers:
-            model.set_submodule(name, layer.to_dense((), None, dtype, device_of(layer)))
+            model.set_submodule(name, dense_experts(layer, None, dtype, device_of(layer)))
         model = super()._dequantize(model, dtype)
         vars(model).pop(CONVERSIONS, None)  # so that it saves as its architecture does
         return model

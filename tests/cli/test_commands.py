@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import safeq
 from safeq import backends
+from safeq.backends.dispatch import TITLES
 from safeq.cli import main
 from tests import builders
 
@@ -43,7 +44,9 @@ def test_info_gives_each_backend_or_its_reason(device, capsys):
     for backend, reason in reasons.items():
         assert f"{backend} {f'no: {reason}' if reason else 'yes'}" in " ".join(out.split())
     best = next(backend for backend, reason in reasons.items() if reason is None)
-    assert f"4-bit {best}" in out and f"int8  {best}" in out
+    for name in "4-bit", "int8":
+        (line,) = (line for line in out.splitlines() if line.startswith(f"    {name} "))
+        assert TITLES[best] in line.partition(" (")[0]
 
 
 def test_info_says_why_a_forced_backend_cannot_run(capsys, monkeypatch):

@@ -6,9 +6,9 @@ import pytest
 import tokenizers
 import transformers
 
-from safeq import backends, demo
+from safeq import backends
 from safeq.backends import cpu
-from safeq.cli import main
+from safeq.cli import demo, main
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def test_the_demo_learns_and_agrees_with_stock(folder, quant, device, capsys):
 def test_the_two_sides_take_turns():
     calls = []
     jobs = [lambda batch, side=side: calls.append((side, batch)) for side in ("safeq", "stock")]
-    assert len(demo._race("Timing", jobs, [1, 2])) == 2
+    assert len(demo._time_in_turns("Timing", jobs, [1, 2])) == 2
     assert calls == [("safeq", 1), ("stock", 1), ("safeq", 2), ("stock", 2)]
 
 

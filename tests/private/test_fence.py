@@ -29,8 +29,10 @@ OWN_IN_STRINGS = {
     "_copied",
     "_hash",
     "_stacks",
+    "_own_forward",
+    "_previous",
 }
-NOT_NAMES = {"_A", "_B"}  # the ends of peft's keys
+NOT_NAMES = {"_A", "_B", "_like"}  # the ends of peft's keys, and of torch's functions
 
 
 def defined(tree):
