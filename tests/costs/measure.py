@@ -23,8 +23,8 @@ from tests.virtual_gpu import device
 
 GPU = torch.device("cuda", 0)
 TOKENS = 4
-# Token ids, masks and routing need values. Checks of a model's state need its small floats too.
-LOADING, RUNNING = dict(floats=2**16, integers=2**20), dict(floats=0, integers=2**20)
+# The largest results that get values: for checks of a model's state; for ids, masks and routing.
+LOADING, RUNNING = dict(floats=2**16, integers=2**14), dict(floats=0, integers=2**20)
 
 
 def trust_kernels() -> None:

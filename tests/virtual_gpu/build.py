@@ -83,7 +83,8 @@ def _operators() -> Path:
 
 def _real_launchers() -> Path:
     """`safeq._C` again, without the CUDA runtime that setup.py links into it."""
-    if not (objects := sorted(ROOT.glob("build/temp.*/*.o"))):
+    sources = {path.stem for path in (ROOT / "csrc").iterdir()}
+    if not (objects := sorted(p for p in ROOT.glob("build/temp.*/*.o") if p.stem in sources)):
         sys.exit("Counting needs the CUDA kernels: run `make extension`, with nvcc installed.")
     return _library("_C.so", objects)
 
