@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from statistics import geometric_mean
 
-from benchmarks import tables, targets
+from benchmarks import contenders, tables, targets
 from benchmarks.layers.cases import EXPERT_GROUPS
 from benchmarks.records import Run
 
@@ -29,6 +29,7 @@ CONFIGURATIONS = {
     "unsloth": "Unsloth",
     "unsloth+uncheckpointed": "Unsloth, no checkpointing",
 }
+README_PEERS = ("peft", "unsloth")
 GPU_LAYERS = {
     "4-bit, 1 to 32 rows": ("forward", (1, 32), "4-bit"),
     "4-bit, 33 to 256 rows": ("forward", (33, 256), "4-bit"),
@@ -53,15 +54,43 @@ def where(run: Run) -> str:
     return f"{name}, safeq {run.machine['versions']['safeq']}"
 
 
-def _cases(runs: Sequence[Run], group: str, pattern: str = "", brief: bool = False) -> str:
-    """If `brief`, a later run's row appears only where it has a contender that the others lack."""
-    pairs, seen = [], set[tuple[str, str]]()
+def _beside_peers(runs: Sequence[Run]) -> str:
+    """The README's table: of the first run that has any, the NF4 cases that both peers ran."""
     for run in runs:
-        for outcome in (o for o in run.outcomes if o.group == group and re.match(pattern, o.label)):
-            entries = {(outcome.label, name) for name in outcome.records}
-            if not (brief and entries <= seen):
-                pairs.append((run, outcome))
-            seen |= entries
+        outcomes = [
+            outcome
+            for outcome in run.outcomes
+            if outcome.group == "model"
+            and outcome.label.startswith("nf4 ")
+            and all(map(outcome.us, README_PEERS))
+        ]
+        rows = [
+            [
+                _job(outcome.label),
+                CONFIGURATIONS.get(ours, ours).removeprefix("safeq").lstrip(", "),
+                *(tables.cell(outcome, name) for name in (ours, *README_PEERS)),
+            ]
+            for outcome in sorted(outcomes, key=lambda outcome: outcome.label.split()[:2])
+            for ours in filter(contenders.is_ours, tables.columns([outcome]))
+        ]
+        if rows:
+            peers = [CONFIGURATIONS[name] for name in README_PEERS]
+            return tables.markdown([f"On {where(run)}", "safeq's setting", "safeq", *peers], rows)
+    return ""
+
+
+def _job(label: str) -> str:
+    label = re.sub(r"nf4 step (\d+)x(\d+)", r"Training step, \1 x \2 tokens", label)
+    return label.replace("nf4 token batch", "Generated token, batch of")
+
+
+def _cases(runs: Sequence[Run], group: str, pattern: str = "") -> str:
+    pairs = [
+        (run, outcome)
+        for run in runs
+        for outcome in run.outcomes
+        if outcome.group == group and re.match(pattern, outcome.label)
+    ]
     names = tables.columns([outcome for _, outcome in pairs])
     rows = [
         [outcome.label, where(run), *(tables.cell(outcome, name) or NOT_RUN for name in names)]
@@ -90,7 +119,7 @@ def blocks(runs: Sequence[Run]) -> dict[str, str]:
     gpus, cpus = [run for run in runs if run.on_gpu], [run for run in runs if not run.on_gpu]
     found = {
         "machines": "\n".join(f"- {tables.hardware(run)}" for run in runs),
-        "nf4 model": _cases(gpus, "model", "nf4", brief=True),
+        "nf4 model": _beside_peers(gpus),
         "dense models": _cases(gpus, "model", "nf4|int8"),
         "gpu layers": _layers(gpus, GPU_LAYERS),
         "cpu layers": _layers(cpus, CPU_LAYERS),

@@ -12,6 +12,8 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
 LOCAL_LINK = re.compile(r"\]\((?!\w+:)([^)#\s]+)")
+SECTION_LINK = re.compile(r"\]\((?!\w+:)([^)#\s]*)#([^)\s]+)\)")
+HEADING = re.compile(r"^#+ (.*)", re.MULTILINE)
 
 
 def text_of(page):
@@ -40,3 +42,14 @@ def test_examples_run(page, device, tmp_path, monkeypatch):
 def test_links_lead_to_files(page):
     targets = LOCAL_LINK.findall(CODE.sub("", text_of(page)))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def anchors(page):
+    headings = HEADING.findall(text_of(page))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pages(PAGES)
+def test_links_lead_to_sections(page):
+    links = SECTION_LINK.findall(CODE.sub("", text_of(page)))
+    assert [(to, at) for to, at in links if at not in anchors(page.parent / (to or page))] == []

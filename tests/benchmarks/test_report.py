@@ -121,8 +121,17 @@ def test_runs_are_joined_within_a_machine_and_a_version_and_the_later_record_cou
 def test_what_did_not_run_gets_no_number():
     other = Run(machine("Other GPU"), records("model", "nf4 step 2x256", {"peft+liger": 4e5}))
     blocks = headlines.blocks([Run(machine(), RECORDS), other])
-    assert blocks["nf4 model"].splitlines()[-1].count("not run") == 4
+    assert blocks["dense models"].splitlines()[-1].count("not run") == 4
     assert blocks["experts model"] == "Not measured."
+
+
+def test_the_readme_shows_only_cases_that_both_peers_ran():
+    alone = records("model", "nf4 token batch 1", dict(safeq=1e4, peft=3e4))
+    table = headlines.blocks([Run(machine(), [*RECORDS, *alone])])["nf4 model"]
+    assert table.splitlines()[2:] == [
+        "| Training step, 2 x 256 tokens | plain patch | 300 | 600 | 250 |",
+        "| Training step, 2 x 256 tokens | with graphs and Liger | 100 | 600 | 250 |",
+    ]
 
 
 def test_figures_are_redrawn_between_their_markers(tmp_path):
