@@ -18,8 +18,7 @@ from transformers import GenerationMixin
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from safeq.blocks.block import Attached, BlockWrapper, Features, call_directly, checkpoint
-from safeq.blocks.budget import Budget, RecomputeCounts, announce
-from safeq.graphs.cache import ReplayCounts
+from safeq.blocks.budget import Budget, announce
 from safeq.graphs.decode import Generation
 from safeq.graphs.training import TrainingGraphs
 from safeq.options import Options
@@ -167,7 +166,7 @@ class StackWrapper:
             tables = [module] if isinstance(module, nn.Embedding) else _embeddings(module)
             vocabulary = max((table.num_embeddings for table in tables), default=0)
             features.graphs.begin_pass(uncheckpointed, vocabulary)
-            for generation in owner.generations:  # training needs the key-value cache's memory
+            for generation in owner.generations.values():  # training needs their memory
                 generation.make_room()
 
     def move(self, stock: Callable[..., nn.Module], /, *args: Any, **kwargs: Any) -> nn.Module:
@@ -183,36 +182,39 @@ class ModelWrapper(Placed):
     """A model's stacks, and what they share. Making one installs it."""
 
     def __init__(self, model: nn.Module, options: Options, old: "ModelWrapper | None") -> None:
-        """It takes over the graphs, measurements and counts of the `old` one."""
-        self.options, self.features = options, Features()
+        """It takes from the `old` one the graphs, measurements and counts that stay in use."""
         stacks = stacks_of(model)
         blocks = [block for blocks in stacks.values() for block in blocks]
         generators = [m for m in model.modules() if isinstance(m, GenerationMixin)]
         self.hosts: list[nn.Module] = [model, *generators, *stacks]  # none once it is removed
-        self.generations: list[Generation] = []
-        if old is not None and blocks != [wrapper.block for wrapper in old.blocks]:
-            old = None
-        features, kept = self.features, old.features if old else Features()
-        counters = features.counters
+        self.options, self.features = options, Features()
+        self.generations: dict[nn.Module, Generation] = {}
+        features, counters = self.features, self.features.counters
+        kept, known = Features(), {}
+        if old is not None and blocks == [wrapper.block for wrapper in old.blocks]:
+            kept, known = old.features, old.generations
         if options.memory is not None:
-            counters.memory = kept.counters.memory if kept.budget else RecomputeCounts()
+            if kept.budget:
+                counters.memory = kept.counters.memory
             features.budget = kept.budget or Budget()
             features.budget.configure(options.memory, model, blocks)
         if options.graphs:
-            counters.training = kept.counters.training if kept.graphs else ReplayCounts()
-            counters.generation = kept.counters.generation if kept.graphs else ReplayCounts()
+            if kept.graphs:
+                counters.training = kept.counters.training
+                counters.generation = kept.counters.generation
             features.graphs = kept.graphs or TrainingGraphs(counters.training, checkpoint)
-            known = {each.model: each for each in old.generations} if old else {}
-            self.generations = [
-                known.get(m) or Generation(m, counters.generation) for m in generators
-            ]
+            kept.graphs = None
+            for each in generators:
+                self.generations[each] = known.pop(each, None) or Generation(
+                    each, counters.generation
+                )
 
         self.stacks = [StackWrapper(self, stack, blocks) for stack, blocks in stacks.items()]
         self.blocks = [block for stack in self.stacks for block in stack.blocks]
         self._with_heads: list[Any] = [
             m for m in model.modules() if hasattr(type(m), "get_output_embeddings")
         ]
-        for generation in self.generations:
+        for generation in self.generations.values():
             for name, method in generation.hooks().items():
                 Hook(self, generation.model, method, name).attach()
         for host in self.hosts:
@@ -231,12 +233,13 @@ class ModelWrapper(Placed):
                 Hook(self, head, announce).attach()
 
     def free_graphs(self) -> None:
-        for part in filter(None, (self.features.graphs, *self.generations)):
+        for part in filter(None, (self.features.graphs, *self.generations.values())):
             part.free()
 
     def close(self) -> None:
+        self.free_graphs()
         self.features.graphs = self.features.budget = None
-        self.hosts, self.generations, self._with_heads = [], [], []
+        self.hosts, self.generations, self._with_heads = [], {}, []
 
 
 def install(model: nn.Module, options: Options) -> None:
