@@ -108,9 +108,9 @@ class Bench:
         _, layers, exact = self._stack(case, depth)
         chosen = list(layers)[:depth]
         if case.group == "dequantize":
-            decoders = [calls.dequantize(self.contender, case, layer) for layer in chosen]
+            dequantizers = [calls.dequantize(self.contender, case, layer) for layer in chosen]
             return (
-                lambda: [[decode()] for decode in decoders],
+                lambda: [[run()] for run in dequantizers],
                 lambda: [Expected("weight", exact.weight)],
             )
         forwards = [calls.forward(self.contender, case, layer, exact) for layer in chosen]

@@ -17,7 +17,7 @@ Module = Any  # peft and bitsandbytes add their attributes at run time
 
 
 class Parameters(NamedTuple):
-    """One layer in float32, its weight decoded by bitsandbytes: what results are checked with."""
+    """One layer in float32, its weight dequantized by bitsandbytes, to check results with."""
 
     weight: torch.Tensor
     bias: torch.Tensor | None
@@ -36,7 +36,7 @@ def build(case: Case, depth: int, device: torch.device) -> Stack:
     k, n, dtypes = case.in_features, case.out_features, case.dtypes
     bias = torch.randn(n, device=device, dtype=dtypes.compute).mul_(0.3) if case.bias else None
     layers: Module = nn.ModuleList(_frozen_layer(case, bias, device) for _ in range(depth))
-    exact = Parameters(_decode(layers[0]), None if bias is None else bias.float(), None, None)
+    exact = Parameters(_dequantize(layers[0]), None if bias is None else bias.float(), None, None)
     model: nn.Module = nn.ModuleDict({"layers": layers})
     if case.rank:
         model = _add_adapters(model, case, device)
@@ -96,7 +96,7 @@ def _add_adapters(model: nn.Module, case: Case, device: torch.device) -> nn.Modu
         return peft.get_peft_model(model, config)
 
 
-def _decode(layer: Module) -> torch.Tensor:
+def _dequantize(layer: Module) -> torch.Tensor:
     if layer.weight.dtype == torch.int8:
         return F.int8_vectorwise_dequant(layer.weight.data, layer.weight.SCB)
     state = copy.copy(layer.weight.quant_state)

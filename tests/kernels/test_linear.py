@@ -286,3 +286,11 @@ def test_folding_keeps_a_nan(backend):
     case.B.data[3, 0] = torch.nan
     assert case.ours(case.input(MANY))[:, 3].isnan().all()
     backend.assert_ran("fold")
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int64], ids=str)
+def test_an_input_cast_to_the_storage_dtype_is_explained(device, dtype):
+    case = Case("nf4", device)
+    with pytest.raises(TypeError, match=f"the input is {dtype}") as refusal:
+        case.ours(case.input(2).to(dtype))
+    assert ("llm_int8_skip_modules" in str(refusal.value)) == (dtype != torch.int64)

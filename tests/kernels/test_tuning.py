@@ -141,7 +141,7 @@ def test_real_experts_are_fused_up_to_512_tokens(gpu, shape, experts, choices):
     assert "cuBLAS is faster" in tuning.choose(spec._replace(rows=32768 * choices))
 
 
-def test_random_products_are_right_and_fit_the_device(gpu, emulate):
+def test_random_matmuls_are_right_and_fit_the_device(gpu, emulate):
     architecture, draw, launched = 90 if gpu.capability >= 90 else 80, random.Random(1), set()
     emulate(architecture)
     for _ in range(60):
@@ -161,6 +161,6 @@ def test_random_products_are_right_and_fit_the_device(gpu, emulate):
         )
         if not isinstance(variant := tuning.choose(spec), str):
             launched.add(variant.tile)
-            for size in (spec, self_test.miniature(spec)):
+            for size in (spec, spec.miniature()):
                 assert launch_emulated(size, variant, architecture) <= gpu.shared_bytes
     assert len(launched) >= 3

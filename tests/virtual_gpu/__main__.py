@@ -35,7 +35,7 @@ def pytest(markers: str, *paths: str) -> list[str]:
 def suites(folder: str) -> dict[str, Suite]:
     """The longest first. A T4 takes no emulated kernel, and so is the quickest card."""
     on_a_t4 = ["tests/graphs", "tests/memory"]
-    on_a_t4 += ["tests/layers/test_mixed_batches.py", "tests/experts/test_merging.py"]
+    on_a_t4 += ["tests/layers/test_mixed_batches.py", "tests/merging/test_experts.py"]
     elsewhere = [f"--ignore={path}" for path in (*on_a_t4, "tests/gpu_check")]
     streams = ["tests/graphs/test_with_cuda.py", "tests/graphs/test_experts.py"]
     check = ["-m", "tests.gpu_check", f"--folder={folder}", "--budget=3000"]

@@ -9,7 +9,7 @@ import safeq
 from safeq import backends, ops
 from safeq.backends import bitsandbytes_ops, cuda, oracle
 from safeq.backends.device import profile_of
-from safeq.merging.placement import free_bytes
+from safeq.backends.memory import free_bytes
 from safeq.weights.schemes import FourBit
 from tests.builders import relative_error
 from tests.kernels.cards import profile

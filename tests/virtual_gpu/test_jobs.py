@@ -164,7 +164,11 @@ def test_so_they_do_under_graphs_and_a_memory_budget(device, card, family, tmp_p
     used = {backend for _, backend in launched}
     assert used == ({"bitsandbytes", "torch"} if card == "T4" else {"cuda", "triton"})
     replays = card != "T4" or family == "llama"  # bitsandbytes' experts are routed on the host
-    counts = training_of(model).replayed, generation_of(model).replayed, budget_counts_of(model).kept
+    counts = (
+        training_of(model).replayed,
+        generation_of(model).replayed,
+        budget_counts_of(model).kept,
+    )
     assert counts == (3 * replays, 2 * replays, 2), str(report)
 
 

@@ -20,7 +20,7 @@ from tests.graphs.models import (
     training_of,
 )
 from tests.memory.counting import allocator_limited_to
-from tests.memory.jobs import model_with, budget_counts_of, train
+from tests.memory.jobs import budget_counts_of, model_with, train
 
 pytestmark = pytest.mark.virtual_gpu
 MIB, GIB = 2**20, 2**30
