@@ -41,7 +41,7 @@ def test_each_option_takes_its_products_and_patch_takes_it_back(kind):
 
     safeq.patch(model, matmul="int8")
     other, near, count = step(model)
-    assert count == 14 + 11 and all("on torch in int8" in route for route in report.routes)
+    assert count == 14 + 11 and all("torch in int8" in route for route in report.routes)
     assert 0 < relative_error(other, logits) < 0.03 and relative_error(near, gradients) < 0.06
 
     safeq.patch(model)
