@@ -25,9 +25,9 @@ from safeq.experts.module import Experts, swap_in
 from safeq.loading.keys import HEADS, SavedParameters, refuse_missing, scan_headers
 from safeq.loading.readers import LoadOp, Quantize, with_readers
 from safeq.loading.settings import METHOD_4BIT, METHOD_INT8
+from safeq.merging.config import leave_record
 from safeq.merging.dense import dense_experts
 from safeq.merging.sites import device_of
-from safeq.merging.config import leave_record
 from safeq.private.transformers import CONVERSIONS
 from safeq.repairs.skip_list import skipping_only, usual_skips
 from safeq.weights import quantized_layers

@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 import safeq
 from safeq import backends
 from safeq.blocks import options_of
+from safeq.cli.run import reports
 from safeq.errors import CheckpointError
 from safeq.nn import QuantizedLinear
 from tests import builders
@@ -55,6 +56,7 @@ def saved(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def earlier_reports(saved, capsys):
     step()
+    reports._printed.clear()  # or a report like an earlier test's would be left out
     capsys.readouterr()
 
 
@@ -203,7 +205,7 @@ def test_the_flags_outlast_peft_checkpointing_and_the_programs_own_patch(saved, 
     assert printed.count("safeq run: ") == 1 and f"safeq run: {saved / 'moe'}\n" in printed
     assert (
         "2 layers: safeq runs the weight with its adapter fused" in printed
-        and "training: " in printed
+        and " in training" in printed
     )
     safeq.patch(model, graphs=False)
     assert not options_of(model).graphs
