@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from safeq import QuantStateError
 from safeq.checkpoints import check_checkpoint
 from tests.checkpoints.saved import codes, edit_json, rewrite
-from tests.checkpoints.tuned import tensors_in, tuned
+from tests.merging.tuned import tensors_in, tuned
 from tests.experts.models import STACKS, dense_model
 
 ADAPTER, RANK = "adapter_model.safetensors", 4
