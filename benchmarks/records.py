@@ -120,7 +120,7 @@ def by_machine(runs: Iterable[Run]) -> list[Run]:
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
-    from safeq import info
+    from safeq.cli import info
 
     cpuinfo = Path("/proc/cpuinfo").read_text()
     named = re.search(r"model name\s*: (.+)", cpuinfo)

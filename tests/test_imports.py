@@ -1,10 +1,12 @@
-"""Imports go one way, wherever in a file they stand. Run as a script, it lists those that do not."""
+"""Imports go one way, wherever in a file they stand."""
 
 import ast
 import graphlib
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 PACKAGE = Path(__file__).parents[1] / "safeq"
 # Each may import only those after it.
@@ -111,12 +113,9 @@ def test_only_one_folder_knows_bitsandbytes_classes():
     assert strays == []
 
 
+@pytest.mark.slow
 def test_patch_does_not_import_the_loader():
     script = "import sys, safeq; safeq.patch; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "safeq.patching" in loaded
     assert not {"safeq.loading", "safeq.checkpoints", "safeq.merging.offline"} & set(loaded)
-
-
-if __name__ == "__main__":
-    print(*faults(), sep="\n")

@@ -80,7 +80,6 @@ class CudaMeter(_Ceiling):
         super().__init__()
         self._device = device
         self._pools = (0, 0)  # how many segments had been made, and what graphs' pools then held
-        self._excess = 0.0
 
     def read(self, share: float) -> Reading:
         stats = torch.cuda.memory_stats_as_nested_dict(self._device)
@@ -89,8 +88,8 @@ class CudaMeter(_Ceiling):
         gaps = stats["inactive_split_bytes"]["all"]["current"]
         used, room = allocated["current"], self._room(share, allocated["current"])
         cached = stats["reserved_bytes"]["all"]["current"] - used - self._pools[1]
-        self._excess = max(cached - room, 0)
-        return Reading(used, allocated["peak"], allocated["allocated"], room - gaps, self._excess)
+        excess = max(cached - room, 0)
+        return Reading(used, allocated["peak"], allocated["allocated"], room - gaps, excess)
 
     def _measure_room(self, share: float) -> float:
         stats = torch.cuda.memory_stats_as_nested_dict(self._device)
@@ -103,9 +102,7 @@ class CudaMeter(_Ceiling):
         return ceiling - self._pools[1] - stats["allocated_bytes"]["all"]["current"]
 
     def release(self) -> None:
-        """torch gives up its cache only when it needs memory itself, not when NCCL does."""
-        if self._excess:
-            torch.cuda.empty_cache()
+        """The allocator's cache counts as room already."""
 
 
 def idle_in_pools(index: int) -> int:

@@ -252,7 +252,7 @@ class TrainingStep:
         before, now = self._reading, self._meter.read(self._share)
         self._reading, unread, self._unread = now, self._unread, 0
         if now.excess and self._kept:
-            self._meter.release()
+            torch.cuda.empty_cache()  # torch does so when it needs memory, but not when NCCL does
         if before is None or unread:
             return 0
         least, most = now.rise_since(before)

@@ -39,7 +39,7 @@ class Stack(Linear4bit):
         """The validated weight, and one adapter for `adapter` and the merged ones."""
         weight = self.traced() if torch.compiler.is_compiling() else current_weight(self)
         if self.merged_terms and (weight := self.unmerged_weight(weight)):
-            merged = [step.term() for step in self._merged_on(weight.data.device)]
+            merged = [step.as_adapter() for step in self._merged_on(weight.data.device)]
             adapter = self.joined(merged if adapter is None else [*merged, adapter])
         assert weight is not None, "A stack is never dense."
         return weight, adapter

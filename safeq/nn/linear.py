@@ -60,7 +60,10 @@ class QuantizedLinear(MergeTarget, torch.nn.Linear):
             if original is None:
                 return self._dense(x)
             weight, bias, steps = original, self.unmerged_float("bias"), self._merged_on(x.device)
-            adapters, scales = [step.term() for step in steps], [step.dora_scale for step in steps]
+            adapters, scales = (
+                [step.as_adapter() for step in steps],
+                [step.dora_scale for step in steps],
+            )
             if any(scale is not None for scale in scales):
                 options = compute_dtype(self, x), self.matmul, x.dtype, are_few(x)
                 return scaled_output(x, weight, bias, adapters, scales, *options)

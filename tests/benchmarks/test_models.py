@@ -80,13 +80,15 @@ def test_the_graphs_contender_replays(device):
 def test_graphs_replay_without_checkpointing(device):
     case = ModelCase("nf4 step", "steps", ("safeq+graphs+uncheckpointed",), 2, 24, 1)
     [record] = run(device, case).values()
-    assert record.facts["graphs"] == ["training: 6 block calls replayed, 2 captures"]
+    assert record.facts["graphs"] == [
+        "CUDA graphs replayed 6 block calls in training, from 2 captures."
+    ]
 
 
 def test_each_option_takes_effect(device):
     names = "safeq+int8+memory", "safeq+int8-backward"
     both, backward = run(device, ModelCase("nf4 step", "steps", names, 2, 24, 1)).values()
-    assert "kept 2 of 2 blocks" in both.facts["memory"][0]
+    assert "2 of 2 blocks kept" in both.facts["memory"][0]
     assert "matmul='int8':" in both.facts["matmul"][0]
     assert (
         "matmul='int8-backward':" in backward.facts["matmul"][0] and "memory" not in backward.facts

@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 from safeq import QuantStateError
 from safeq.checkpoints import check_checkpoint
 from tests.checkpoints.saved import codes, edit_json, rewrite
-from tests.merging.tuned import tensors_in, tuned
 from tests.experts.models import STACKS, dense_model
+from tests.merging.tuned import tensors_in, tuned
 
 ADAPTER, RANK = "adapter_model.safetensors", 4
 

@@ -39,6 +39,7 @@ def trust_kernels() -> None:
 
 def counted(work: Callable[[], object]) -> list[float]:
     """Launches, graphs, waits and the host's milliseconds."""
+    torch.cuda.synchronize()  # or the CPU would compute earlier operators' values in this time
     before, start = device.counts(), time.process_time()
     work()
     counts = [now - then for now, then in zip(device.counts(), before, strict=True)]

@@ -44,6 +44,7 @@ def test_a_copy_runs_alike_and_shares_nothing(duplicate, folder):
     assert torch.equal(logits(model), expected)
 
 
+@pytest.mark.slow
 def test_a_pickled_model_takes_an_adapter_in_a_fresh_process(folder, tmp_path):
     torch.save(load(folder), tmp_path / "model.pt")
     code = f"""

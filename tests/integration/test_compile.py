@@ -59,6 +59,7 @@ def test_forward_and_backward_with_dynamic_lengths(device, kind):
     assert calls_safeq(counter)
 
 
+@pytest.mark.slow
 def test_a_whole_model_compiles_to_one_graph(device):
     model = tiny_llama("nf4_nested", device, dtype=torch.float32, num_hidden_layers=1)
     model = with_lora(model, task_type="CAUSAL_LM").train()

@@ -165,6 +165,7 @@ def test_liger_composes_in_either_order(device, liger_first):
     torch.testing.assert_close(ours, stock)
 
 
+@pytest.mark.slow
 def test_the_accelerate_example_trains_an_adapter(tmp_path):
     safeq.merge(tiny_llama()).save_pretrained(tmp_path / "model")
     tokenizer().save_pretrained(tmp_path / "model")

@@ -137,6 +137,7 @@ def test_torch_takes_long_inputs_where_it_has_wider_instructions(instruction_set
     assert "torch's matmul is faster" in cpu.choose(spec._replace(rows=40))
 
 
+@pytest.mark.slow
 def test_torchs_variable_caps_the_instruction_set(cpu_kernels):
     program = "from safeq.backends import cpu; print(cpu.instruction_set())"
     environment = os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}

@@ -250,6 +250,7 @@ def fine_tuned(job, loader, folder, device):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow
 def test_merged_models_load_in_stock_without_safeq(device, tmp_path):
     ids, expected = token_batch(device, shape=(32, 8))["input_ids"], {}
     for job in JOBS:

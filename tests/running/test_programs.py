@@ -14,7 +14,9 @@ from tests.running.processes import HERE, ROOT, SAFEQ_RUN, finish
 # The user's own sitecustomize. Each process that trains notes its kernels, without a change to it.
 RECORDER = """
 import sys
-if sys.orig_argv[1:] and any(a.endswith(("train.py", "sft.py")) for a in sys.orig_argv[1:3]):
+
+pytestmark = pytest.mark.slow
+f sys.orig_argv[1:] and any(a.endswith(("train.py", "sft.py")) for a in sys.orig_argv[1:3]):
     import atexit, json, os
     from safeq import backends
     recording = backends.record()

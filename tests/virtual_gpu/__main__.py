@@ -18,18 +18,8 @@ class Suite(NamedTuple):
 
 
 def pytest(markers: str, *paths: str) -> list[str]:
-    return [
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "-rsf",
-        "-p",
-        "no:cacheprovider",
-        "-m",
-        markers,
-        *paths,
-    ]
+    options = ["-q", "--tb=short", "-rsf", "-p", "no:cacheprovider"]
+    return ["-m", "pytest", *options, "-m", markers, *paths]
 
 
 def suites(folder: str) -> dict[str, Suite]:
