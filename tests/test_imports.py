@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -37,6 +38,8 @@ LAYERS = [
     "errors",
     "private",
 ]
+# A process that gets its layers from a pickle imports only their classes, which must still merge.
+BY_NAME = {("nn.swap", "safeq.swapping")}
 
 
 def modules():
@@ -85,6 +88,15 @@ def faults():
 
 def test_imports_go_one_way():
     assert list(faults()) == []
+
+
+def test_no_other_module_is_imported_by_name():
+    found = {
+        (name, target)
+        for name, path in modules().items()
+        for target in re.findall(r'import_module\("(safeq\.[a-z][\w.]*)"', path.read_text())
+    }
+    assert found == BY_NAME
 
 
 def test_every_layer_exists():

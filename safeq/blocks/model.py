@@ -157,9 +157,8 @@ class StackWrapper:
             if uncheckpointed == len(owner.blocks):
                 features.budget.warn_that_checkpointing_is_off()
         if features.graphs:
-            if (
-                module is self.stack or module in self.stack.children()
-            ):  # not a DataParallel replica
+            is_replica = module is not self.stack and module not in self.stack.children()
+            if not is_replica:  # of DataParallel
                 for hook in self._forwards:
                     if not hook.module.gradient_checkpointing:
                         hook.attach()
@@ -190,7 +189,8 @@ class ModelWrapper(Placed):
         self.options, self.features = options, Features()
         self.generations: dict[nn.Module, Generation] = {}
         features, counters = self.features, self.features.counters
-        kept, known = Features(), {}
+        kept = Features()
+        known: dict[nn.Module, Generation] = {}
         if old is not None and blocks == [wrapper.block for wrapper in old.blocks]:
             kept, known = old.features, old.generations
         if options.memory is not None:
@@ -205,12 +205,11 @@ class ModelWrapper(Placed):
             features.graphs = kept.graphs or TrainingGraphs(counters.training, checkpoint)
             kept.graphs = None
             for each in generators:
-                self.generations[each] = known.pop(each, None) or Generation(
-                    each, counters.generation
-                )
+                generation = known.pop(each) if each in known else None
+                self.generations[each] = generation or Generation(each, counters.generation)
 
         self.stacks = [StackWrapper(self, stack, blocks) for stack, blocks in stacks.items()]
-        self.blocks = [block for stack in self.stacks for block in stack.blocks]
+        self.blocks: list[BlockWrapper] = [each for stack in self.stacks for each in stack.blocks]
         self._with_heads: list[Any] = [
             m for m in model.modules() if hasattr(type(m), "get_output_embeddings")
         ]

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -11,7 +10,7 @@ from transformers import PreTrainedModel
 
 from safeq.diagnosis.adapters import Adapted, adapted_parts, adapter_parameters, plain_name
 from safeq.diagnosis.saved_files import saved_keys
-from safeq.nn.swap import base_of
+from safeq.nn.swap import base_of, is_adapter_layer
 from safeq.private.transformers import is_initialized
 from safeq.report import Finding
 from safeq.weights import holds_floats, layers_and_stacks
@@ -47,11 +46,10 @@ def _unsaved(part: Adapted) -> Iterator[Finding]:
 def _outside_adapters(part: Adapted) -> dict[str, tuple[nn.Module, nn.Parameter]]:
     """The parameters that an adapter's file leaves out, each with its module."""
     saved: set[nn.Parameter] = set()
-    module: Any
     for module in part.model.modules():
         if isinstance(module, ModulesToSaveWrapper):  # its copy stands in for the original
             saved.update(module.parameters())
-        elif isinstance(module, BaseTunerLayer):
+        elif is_adapter_layer(module):
             own = (child for role, child in module.named_children() if role != "base_layer")
             saved.update(p for child in own for p in child.parameters())
             saved.update(module.parameters(recurse=False))

@@ -59,7 +59,8 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def quantized_sites(model: nn.Module) -> dict[Any, str]:
     """The sites that stay quantized, and their names."""
-    module, found = unwrapped(model), {}
+    module = unwrapped(model)
+    found: dict[Any, str] = {}
     if stays_quantized(base_of(module)):
         return {module: ""}
     for name, child in module.named_children():

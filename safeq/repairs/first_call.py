@@ -67,8 +67,8 @@ def stop_watching_calls(model: nn.Module) -> None:
 def rehearse(module: nn.Module, args: Any, kwargs: Any) -> None:
     """A forward pre-hook that removes itself."""
     if (trial := undo_after_trial.get()) is not None:  # the next call is the first again
-        for watched in filter(_is_watched, module.modules()):
-            trial.callback(_watch, watched, None)
+        for each in filter(_is_watched, module.modules()):
+            trial.callback(_watch, each, None)
     _unwatch(module)
     parent = module.model if isinstance(module, BaseTuner) else module
     if parent is not module and not _is_watched(parent):
