@@ -8,6 +8,8 @@ from tests import emulator
 from tests.kernels.oracle import MANY
 
 CPU = torch.device("cpu")
+# Its interpreter takes as long as all other quick tests together.
+TRITON = pytest.param("triton", marks=() if torch.cuda.is_available() else pytest.mark.slow)
 
 
 class Backend:
@@ -54,7 +56,7 @@ def cpu_kernels():
         pytest.skip(reason)
 
 
-@pytest.fixture(params=["cuda", "triton", "cpu", "torch"])
+@pytest.fixture(params=["cuda", TRITON, "cpu", "torch"])
 def backend(request, device, emulate, monkeypatch):
     name = request.param
     if name == "cuda" and device == CPU:

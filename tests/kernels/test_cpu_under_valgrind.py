@@ -14,7 +14,6 @@ import array, itertools, sys
 sys.path.insert(0, sys.argv[1])
 import _cpu
 
-pytestmark = pytest.mark.slow
 assert _cpu.instruction_sets() == ["AVX2"]
 try:
     _cpu.select("AVX512-BF16")
@@ -53,6 +52,7 @@ print("all ran")
 """
 
 
+@pytest.mark.slow
 def test_avx2_needs_no_avx512_and_stays_inside_its_buffers():
     extension = importlib.util.find_spec("safeq._cpu")
     if extension is None or shutil.which("valgrind") is None:

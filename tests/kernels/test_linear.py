@@ -256,10 +256,17 @@ def test_float16_outliers_do_not_overflow_under_a_large_scaling(backend, rows, d
         assert relative_error(got, exact) <= 2 * torch.finfo(torch.float16).eps
 
 
+@pytest.fixture
+def in_16_bits(fresh_dispatcher):
+    """As on a GPU. A CPU with only AVX2 multiplies in float32, and so never folds."""
+    profile = fresh_dispatcher.profile
+    fresh_dispatcher.profile = lambda device: profile(device)._replace(fast_16_bit_matmul=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("backend", ["cuda", "triton"], indirect=True)
-def test_a_small_adapter_survives_folding(backend, kind, dtype):
+def test_a_small_adapter_survives_folding(in_16_bits, backend, kind, dtype):
     """It moves a weight by a hundredth of its last bit. The identity as input shows the weight."""
     backend.require(dtype)
     case = Case(kind, backend.device, shape=(1024, 256), dtype=dtype, adapter_dtype=dtype)
@@ -281,7 +288,7 @@ def test_a_small_adapter_survives_folding(backend, kind, dtype):
 
 
 @pytest.mark.parametrize("backend", ["cuda", "triton"], indirect=True)
-def test_folding_keeps_a_nan(backend):
+def test_folding_keeps_a_nan(in_16_bits, backend):
     case = Case("fp4", backend.device, adapter_dtype=torch.float16)
     case.B.data[3, 0] = torch.nan
     assert case.ours(case.input(MANY))[:, 3].isnan().all()

@@ -15,6 +15,7 @@ from safeq.backends.specs.weight import WeightSpec, rotated_matmul
 from safeq.backends.triton import tuning
 from safeq.weights import Format, dequantize, rotation
 from tests.builders import autocast_as_on_cuda, relative_error
+from tests.kernels.conftest import TRITON
 from tests.kernels.oracle import Case
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -30,7 +31,7 @@ FORMATS = {
 }
 
 
-@pytest.fixture(params=["triton", "torch"])
+@pytest.fixture(params=[TRITON, "torch"])
 def run(request, device, fresh_dispatcher, monkeypatch):
     """Forces the backend, and has int8 take every call, as it does on a CPU."""
     if device.type == "cuda":

@@ -11,12 +11,12 @@ from tests.experts.models import dense_model
 from tests.integration.test_training import tokenizer
 from tests.running.processes import HERE, ROOT, SAFEQ_RUN, finish
 
+pytestmark = pytest.mark.slow
+
 # The user's own sitecustomize. Each process that trains notes its kernels, without a change to it.
 RECORDER = """
 import sys
-
-pytestmark = pytest.mark.slow
-f sys.orig_argv[1:] and any(a.endswith(("train.py", "sft.py")) for a in sys.orig_argv[1:3]):
+if sys.orig_argv[1:] and any(a.endswith(("train.py", "sft.py")) for a in sys.orig_argv[1:3]):
     import atexit, json, os
     from safeq import backends
     recording = backends.record()

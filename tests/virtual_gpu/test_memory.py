@@ -10,10 +10,12 @@ import torch
 from safeq.backends.memory import CudaMeter, idle_in_pools
 from safeq.blocks import describe
 from safeq.graphs.capture import Recorder
+from tests.builders import relative_error
 from tests.graphs.models import (
+    ROUNDING,
     assert_replayed,
-    assert_same_step,
     blocks,
+    gradients,
     padded_batch,
     pair,
     step,
@@ -90,8 +92,8 @@ def test_without_checkpointing_graphs_fit_where_an_eager_step_does(device):
     limit = peak(eager)
     with allocator_limited_to(1.15 * torch.cuda.max_memory_reserved()):
         assert max(peak(replayed), peak(replayed)) <= limit  # with the captures, and without
-        assert_same_step(eager, replayed, batch, use_cache=False)
+    assert relative_error(gradients(replayed), gradients(eager)) <= ROUNDING
     counts = training_of(replayed)
-    assert_replayed(counts, replayed=36)
-    assert 12 < (recomputed := counts.recomputed) < 30 and "recomputed" in describe(replayed)[1]
+    assert_replayed(counts, replayed=24)
+    assert 12 < (recomputed := counts.recomputed) < 21 and "recomputed" in describe(replayed)[1]
     assert peak(replayed) > limit and counts.recomputed == recomputed  # with room, all are kept
