@@ -70,7 +70,9 @@ def sentences(seed):
 
 def make_trainer(name, kind, device, folder, *, prepare, patch):
     """Trainer gets a peft model; TRL gets a quantized one, and calls `get_peft_model` itself."""
-    model = tiny_llama(kind, device)
+    # TRL defaults to bfloat16, which a T4 lacks.
+    has_bf16 = device.type == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False)
+    model = tiny_llama(kind, device, dtype=torch.bfloat16 if has_bf16 else torch.float32)
     if prepare:
         model = peft.prepare_model_for_kbit_training(model)
     if patch:
@@ -84,6 +86,7 @@ def make_trainer(name, kind, device, folder, *, prepare, patch):
         per_device_train_batch_size=2,
         use_cpu=device.type == "cpu",
         disable_tqdm=True,
+        **({} if has_bf16 else {"bf16": False}),
     )
     torch.manual_seed(0)
     if name == "Trainer":

@@ -62,6 +62,11 @@ def _log_softmax_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -
     return torch._log_softmax_backward_data(dy, y, dim, y.dtype)
 
 
+@substitute("log_sigmoid_backward")
+def _log_sigmoid_backward(dy: Tensor, x: Tensor, unused: Tensor) -> Tensor:
+    return dy * (-x).sigmoid()
+
+
 @substitute("histc")
 def _histc(x: Tensor, *bins: int) -> Tensor:
     return torch.histc(x.double(), *bins)
