@@ -58,7 +58,8 @@ class Session:
         # What the report says shows whether an option took effect.
         graphs = "in generation" if case.activity == "tokens" else "in training"
         marks = dict(graphs=graphs, memory="memory=", matmul="matmul=")
-        paragraphs = re.split(r"\n(?! )", "\n".join(self.report.notes))  # details are indented
+        notes = self.report.notes if contenders.is_ours(self.contender) else []
+        paragraphs = re.split(r"\n(?! )", "\n".join(notes))  # details are indented
         for option in contenders.patch_options(self.contender):
             about = [text.splitlines() for text in paragraphs if marks[option] in text]
             result["facts"][option] = [line for lines in about for line in lines]

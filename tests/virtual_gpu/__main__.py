@@ -24,10 +24,9 @@ def pytest(markers: str, *paths: str) -> list[str]:
 
 def suites(folder: str) -> dict[str, Suite]:
     """The longest first. A T4 takes no emulated kernel, and so is the quickest card."""
-    on_a_t4 = ["tests/graphs", "tests/memory"]
+    on_a_t4 = ["tests/graphs", "tests/memory", "tests/loading/test_hub_kernels.py"]
     on_a_t4 += ["tests/layers/test_mixed_batches.py", "tests/merging/test_experts.py"]
     elsewhere = [f"--ignore={path}" for path in (*on_a_t4, "tests/gpu_check")]
-    streams = ["tests/graphs/test_with_cuda.py", "tests/graphs/test_experts.py"]
     check = ["-m", "tests.gpu_check", f"--folder={folder}", "--budget=3000"]
     return {
         "graphs-and-memory": Suite(["T4"], pytest("not virtual_gpu", *on_a_t4)),
@@ -36,8 +35,8 @@ def suites(folder: str) -> dict[str, Suite]:
             pytest("virtual_gpu"),
         ),
         "gpu-only": Suite(["H100"], pytest("gpu and not virtual_gpu", *elsewhere)),
-        "graphs-with-kernels": Suite(["A100"], pytest("gpu", *streams)),
-        "gpu-check": Suite(["H100"], [*check, "--steps", "info", "first-run"]),
+        "graphs-with-experts": Suite(["A100"], pytest("gpu", "tests/graphs/test_experts.py")),
+        "gpu-check": Suite(["T4"], [*check, "--steps", "info", "first-run"]),
     }
 
 
