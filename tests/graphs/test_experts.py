@@ -5,8 +5,8 @@ import torch
 
 import safeq
 from safeq.backends.device import profile_of
-from tests.builders import with_lora
-from tests.experts.models import STACKS, dense_model, load
+from tests.builders import quantization_config, with_lora
+from tests.experts.models import STACKS, dense_model
 from tests.graphs.models import (
     assert_eager,
     assert_replayed,
@@ -25,18 +25,24 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("experts")
-    # In float32, a GPU's grouped kernels take only 8 rows an expert, and a padded batch has 224.
+    # In float32, a GPU's grouped kernels take only 8 rows an expert.
     sizes = dict(num_hidden_layers=1, num_local_experts=32, moe_intermediate_size=64)
     dense_model(**sizes).save_pretrained(folder)
     return folder
 
 
 @pytest.fixture
-def models(folder, device):
+def dtype():
+    return torch.float32
+
+
+@pytest.fixture
+def models(folder, device, dtype):
     pair = []
     for replayed in (False, True):
         torch.manual_seed(0)
-        base = load(folder, device_map={"": device})
+        config = quantization_config("nf4_nested", dtype)
+        base = safeq.load(folder, dtype=dtype, device_map={"": device}, quantization_config=config)
         targets = dict(target_modules=["q_proj"], target_parameters=[*STACKS, "gate.weight"])
         model = with_lora(base, **targets)
         safeq.patch(model, graphs=replayed)
@@ -51,15 +57,17 @@ def routing_on_the_device(device):
         pytest.skip(f"experts are routed on the host, since {reason}")
 
 
+@pytest.mark.parametrize("dtype", [torch.float16], ids=str)
 @pytest.mark.parametrize("checkpointing", [True, False])
-def test_training_replays(models, device, routing_on_the_device, checkpointing):
+def test_training_replays(routing_on_the_device, models, device, repeatable, checkpointing):
     for model in () if checkpointing else models:
         model.gradient_checkpointing_disable()
     for seed in range(2):
-        assert_same_step(*models, padded_batch(device, (20, 9), seed=seed))
+        assert_same_step(*models, padded_batch(device, [56], seed=seed), tolerance=0)
     assert_replayed(training_of(models[1]), replayed=2, captured=1)
 
 
+@pytest.mark.real_gpu("float32 experts take many minutes in Triton's interpreter")
 def test_generation_replays_and_follows_the_adapter(models, device, routing_on_the_device):
     inputs = prompt(device)
     assert_same_text(*(model.eval() for model in models), inputs, max_new_tokens=3)

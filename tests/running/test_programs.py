@@ -77,7 +77,7 @@ def test_two_ranks_train_together(folder, launch):
     command = [part.format(port=free_port()) for part in LAUNCHES[launch]]
     command[:2] = SAFEQ_RUN if command[0] == "safeq" else command[:2]
     report = train([*command, HERE / "train.py", "model"], folder, ranks=2)
-    assert "training: " in report  # of the graphs
+    assert "CUDA graphs" in report, report
     assert ("2 of 2 blocks kept" in report) == (launch == "torchrun"), report
     assert torch.equal(adapter(folder / "adapter0"), adapter(folder / "adapter1"))
 
