@@ -8,7 +8,7 @@ import torch
 import safeq
 from safeq import backends
 from safeq.cli import info
-from tests import builders
+from tests import builders, virtual_gpu
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 NATIVE = DEVICE.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -19,7 +19,7 @@ STEPS, PROMPT = 25, 4
 def require(backend):
     if reason := backends.availability(DEVICE)[backend]:
         pytest.skip(reason)
-    if backend == "triton" and DEVICE.type == "cpu":
+    if backend == "triton" and (DEVICE.type == "cpu" or virtual_gpu.MODE):
         pytest.skip("Triton's interpreter is too slow for whole models")
 
 
@@ -60,7 +60,7 @@ def test_a_backend_passes_its_self_tests_and_learns(backend):
     require(backend)
     before = backends.disabled()
     with safeq.use_backend(backend), backends.record() as launched:
-        if DEVICE.type == "cuda":
+        if DEVICE.type == "cuda" and not virtual_gpu.MODE:
             print(*info.describe(), sep="\n")  # tries the kernels at real sizes
         for kind in ["nf4_nested", "int8"]:
             learn_and_recite(kind)

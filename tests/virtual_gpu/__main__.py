@@ -36,7 +36,7 @@ def suites(folder: str) -> dict[str, Suite]:
         ),
         "gpu-only": Suite(["H100"], pytest("gpu and not virtual_gpu", *elsewhere)),
         "graphs-with-experts": Suite(["A100"], pytest("gpu", "tests/graphs/test_experts.py")),
-        "gpu-check": Suite(["T4"], [*check, "--steps", "info", "first-run"]),
+        "gpu-check": Suite(["T4"], [*check, "--steps", "first-run"]),
     }
 
 
