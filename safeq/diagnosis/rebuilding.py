@@ -47,6 +47,7 @@ def _unsaved(part: Adapted) -> Iterator[Finding]:
 def _outside_adapters(part: Adapted) -> dict[str, tuple[nn.Module, nn.Parameter]]:
     """The parameters that an adapter's file leaves out, each with its module."""
     saved: set[nn.Parameter] = set()
+    module: Any
     for module in part.model.modules():
         if isinstance(module, ModulesToSaveWrapper):  # its copy stands in for the original
             saved.update(module.parameters())

@@ -57,7 +57,7 @@ def reorient(
         return []
     for layer, a, b in layers.values():
         # A's rows go expert by expert, and B's columns rank by rank.
-        A, B, experts = tensors[a], tensors[b], layer.num_experts
+        A, B, experts = tensors[a], tensors[b], layer.num_experts  # type: ignore[union-attr]
         tensors[a] = B.unflatten(1, (-1, experts)).permute(2, 1, 0).reshape(len(A), -1)
         tensors[b] = A.unflatten(0, (experts, -1)).permute(2, 1, 0).reshape(-1, len(A))
     return list(layers)

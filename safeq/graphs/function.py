@@ -43,7 +43,10 @@ class _Replay(torch.autograd.Function):
 
         # Masks and positions serve every block, so offloading hooks had better not see them.
         ctx.extras = [(e.role, e.dims) if e.tensor.requires_grad else e for e in extras]
-        saved = [x, *(extra.tensor for extra in extras if extra.tensor.requires_grad)]
+        saved: list[Tensor | None] = [
+            x,
+            *(extra.tensor for extra in extras if extra.tensor.requires_grad),
+        ]
         if stash:
             ctx.slot = stash.hold(activations)
         elif not plan.checkpointed:  # with the parameters, so that autograd notices an update

@@ -18,7 +18,7 @@ _DEVICE_TYPES = ("cuda", "rocm", "xpu", "cpu")
 def kernels_around(model: nn.Module, name: str) -> set[str]:
     """The names of the kernels that can replace the `forward` of a module, or of its parents."""
     steps = name.split(".")
-    modules = (model.get_submodule(".".join(steps[:end])) for end in range(len(steps) + 1))
+    modules: Any = (model.get_submodule(".".join(steps[:end])) for end in range(len(steps) + 1))
     return {module.kernel_layer_name for module in modules if hasattr(module, "kernel_layer_name")}
 
 

@@ -23,7 +23,7 @@ class Mixin(nn.Module):
 
 def mix_in(module: nn.Module) -> None:
     """Give one of peft's modules its mixin, if there is one."""
-    stock = type(module)
+    stock: Any = type(module)
     if stock.__module__.startswith("peft.") and not isinstance(module, Mixin):
         set_class(module, _mixed(stock))
 
@@ -34,7 +34,7 @@ def stock_class(module: nn.Module) -> type[nn.Module]:
     return module.stock_class if mixed else type(module)  # type: ignore[return-value]
 
 
-def blank_module(stock: type[nn.Module]) -> nn.Module:
+def blank_module(stock: Any) -> nn.Module:
     """An instance without state. A pickle names this, since the class is made at run time."""
     return object.__new__(_mixed(stock))
 

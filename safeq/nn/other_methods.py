@@ -34,7 +34,7 @@ def step_of(layer: Any, names: list[str]) -> Merged:
     """What OFT, VeRA, RoAd and the like add to a quantized layer's weight and bias."""
     total, bias = unmerged(layer.get_base_layer())
     weight = total.dense(torch.float32)
-    dense = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    dense: Any = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
     dense.weight = nn.Parameter(weight.clone(), False)
     dense.bias = None if bias is None else nn.Parameter(bias.clone(), False)
     twin = _twin(layer, dense)

@@ -50,7 +50,7 @@ def _without_merges(model: Any, state: Mapping[str, Tensor]) -> Mapping[str, Ten
         embeddings.append(model.get_input_embeddings())
         embeddings.append(model.get_output_embeddings())
     saves_biases = any(getattr(c, "bias", "none") != "none" for c in model.peft_config.values())
-    unmerged = {}
+    unmerged: dict[str, Any] = {}
     for path, layer in layers.items():
         whole, biased = layer in embeddings, getattr(base_of(layer), "bias", None) is not None
         if whole or (saves_biases and biased):

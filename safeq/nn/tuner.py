@@ -26,7 +26,8 @@ class LoraModel(peft.LoraModel):
     ) -> None:
         from safeq.diagnosis import watching  # that package builds on this one
 
-        targets = self.peft_config[adapter_name].target_modules  # peft spells "all-linear" out
+        config: Any = self.peft_config[adapter_name]
+        targets = config.target_modules  # peft spells "all-linear" out
         super().inject_adapter(model, adapter_name, *args, **kwargs)
         for layer in _layers_of(model):  # no hook sees those around dense layers
             mix_in(layer)

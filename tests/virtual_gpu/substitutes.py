@@ -36,7 +36,7 @@ def _mm(a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> 
 @substitute("addmm.dtype", "addmm.dtype_out")
 def _addmm(
     start: Tensor, a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor | None = None,
-    **factors: float,
+    **factors: Any,
 ) -> Tensor:  # fmt: skip
     total = torch.addmm(start.float(), a.float(), b.float(), **factors)
     return total if out is None else out.copy_(total)

@@ -165,7 +165,7 @@ def _language_model(model: Any, modules: set[str]) -> dict[str, str]:
     names = {module: name for name, module in model.named_modules()}
     if model.config.get_text_config() is model.config or modules <= {*names.values()}:
         return {}
-    parts = {
+    parts: dict[str, Any] = {
         "model": names.get(model.get_decoder()),
         "lm_head": names.get(model.get_output_embeddings()),
     }
