@@ -216,8 +216,8 @@ def test_check_names_experts_that_would_overflow_float16(up, down, tmp_path):
     dense.model.layers[1].mlp.experts.down_proj.data *= down
     model = with_adapter(load(saved(dense, tmp_path)))
     places = [f.where for f in safeq.check(model, token_batch()).findings]
-    with torch.autocast("cpu", torch.float16):
-        overflows = not model(**token_batch()).loss.isfinite()
+    with torch.autocast("cpu", torch.float16):  # on some CPUs, safeq would multiply in float32
+        overflows = not dense(**token_batch()).loss.isfinite()
     assert overflows == (up * down != 1) == len(places)
     assert all("layers.1.mlp.experts" in place for place in places)
 

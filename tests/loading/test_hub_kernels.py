@@ -1,6 +1,7 @@
 """Models with transformers' Hub kernels, as online users get them. The Hub is a stand-in."""
 
 import copy
+import logging
 from collections import Counter
 
 import pytest
@@ -17,6 +18,9 @@ from tests.experts.models import dense_model, load, logits
 
 kernels = pytest.importorskip("kernels")
 CALLS = Counter()
+# Kernels count their calls through it, since graphs refuse code that changes a global.
+LOG = logging.Logger("kernels")
+LOG.addFilter(lambda record: CALLS.update([record.msg]))
 
 
 class Repository:
@@ -36,20 +40,20 @@ class Unreachable:
 
 class RMSNorm(nn.Module):
     def forward(self, hidden_states):
-        CALLS["RMSNorm"] += 1
-        shape = self.weight.shape
-        return nn.functional.rms_norm(hidden_states, shape, self.weight, self.variance_epsilon)
+        LOG.info("RMSNorm")
+        mean_square = hidden_states.square().mean(-1, keepdim=True)
+        return hidden_states * self.weight / (mean_square + self.variance_epsilon).sqrt()
 
 
 class SiLU(nn.Module):
     def forward(self, x):
-        CALLS["SiLU"] += 1
+        LOG.info("SiLU")
         return x * x.sigmoid()
 
 
 class Rope(nn.Module):
     def forward(self, q, k, cos, sin, unsqueeze_dim=1):
-        CALLS["Rope"] += 1
+        LOG.info("Rope")
         cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
         halves = (x.chunk(2, -1) for x in (q, k))
         turned = (torch.cat([-second, first], -1) for first, second in halves)
@@ -58,7 +62,7 @@ class Rope(nn.Module):
 
 class DenseExperts(nn.Module):
     def forward(self, hidden_states):
-        CALLS["DenseExperts"] += 1
+        LOG.info("DenseExperts")
         return hidden_states
 
 
@@ -136,7 +140,7 @@ def test_an_adapter_on_mambas_projection_trains(hub, tmp_path):
     module = transformers.models.mamba.modeling_mamba
 
     def whole_mixer(self, xz, *weights, **options):
-        CALLS["whole mixer"] += 1
+        LOG.info("whole mixer")
 
     whole_mixer.__signature__ = type(module.mamba_inner_fn).forward.__signature__
     hub["mamba_inner_fn"] = Repository(type("Mixer", (nn.Module,), {"forward": whole_mixer}))
@@ -171,7 +175,7 @@ def test_patch_trains_and_generates_beside_the_kernels(hub, graphs, device, tmp_
     assert launched and CALLS.keys() == {"RMSNorm", "SiLU", "Rope"}
     CALLS.clear()
     step(model, device)
-    assert bool(CALLS) != graphs, report  # a replay runs no Python
+    assert bool(CALLS["Rope"]) != graphs, report  # a replay runs no Python
     CALLS.clear()
     assert torch.equal(model.eval().generate(**prompt), tokens)
     assert CALLS["Rope"] < 2 * 6 if graphs else CALLS["Rope"] == 2 * 6, report
