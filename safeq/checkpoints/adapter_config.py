@@ -29,7 +29,10 @@ def parse_config(saved: dict[str, Any]) -> Any:
 
 def load_failed(failure: LoadFailure, alternative: str = "") -> Finding:
     message = f"peft cannot load this adapter. {failure}"
-    return Finding("load-failed", CONFIG, message, f"{RESTORE} {alternative}".strip())
+    fix = f"{RESTORE} {alternative}".strip()
+    if "distributed_operation" in str(failure):  # peft 0.19 passes what transformers has dropped
+        fix = "peft 0.19 cannot load adapters on this architecture. Upgrade to peft 0.20 or later."
+    return Finding("load-failed", CONFIG, message, fix)
 
 
 def unknown_options(saved: dict[str, Any], config: Any) -> Iterator[Finding]:

@@ -84,7 +84,9 @@ def _other_classes(
 ) -> Iterator[Finding]:
     """The likelier classes than that of `model`, on which peft would drop the adapter's keys."""
     names = [c.__name__ for c, fs in tried.items() if any(f.code == "unused-tensor" for f in fs)]
-    if names and config.task_type != "FEATURE_EXTRACTION":  # that task names the bare model
+    # That task names the bare model, and the causal class is the one that `safeq.load` builds.
+    causal = type(model).__name__.endswith("ForCausalLM")
+    if names and not causal and config.task_type != "FEATURE_EXTRACTION":
         fitting = type(model).__name__
         message = (
             f"Its keys are those of a {fitting}. On a {' or a '.join(names)}, peft would not "

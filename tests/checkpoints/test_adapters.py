@@ -192,9 +192,10 @@ def test_keys_of_another_class_are_named(base, tmp_path):
     multimodal("qwen3_5").save_pretrained(tmp_path / "base")
     model = load(tmp_path / "base")
     save(with_lora(model, task_type="CAUSAL_LM", target_modules=["q_proj"]), tmp_path / "text")
-    for name, fitting in ("bare", "LlamaModel"), ("text", "Qwen3_5ForCausalLM"):
-        (finding,) = check_checkpoint(tmp_path / name).findings
-        assert finding.code == "other-class" and fitting in finding.fix
+    (finding,) = check_checkpoint(tmp_path / "bare").findings
+    assert (finding.code, finding.severity) == ("other-class", "warning")
+    assert "LlamaModel" in finding.fix
+    assert check_checkpoint(tmp_path / "text").findings == []  # as `safeq.load` builds it
 
 
 @pytest.mark.parametrize("also_saved", [[], ["pooler"]])
