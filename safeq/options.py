@@ -4,6 +4,7 @@ import dataclasses
 import numbers
 from typing import Any, Literal, get_args
 
+Graphs = bool | Literal["auto"]
 Matmul = Literal["int8-backward", "int8"]
 
 
@@ -11,13 +12,18 @@ Matmul = Literal["int8-backward", "int8"]
 class Options:
     """Making one raises for a value that `patch` does not take."""
 
-    graphs: bool = False
+    dedup: bool = True
+    fuse: bool = True
+    graphs: Graphs = "auto"
     matmul: Matmul | None = None
     memory: float | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.graphs, bool):
-            raise TypeError(f"graphs must be True or False, not {self.graphs!r}.")
+        for name in ("dedup", "fuse"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}.")
+        if not (isinstance(self.graphs, bool) or self.graphs == "auto"):
+            raise TypeError(f'graphs must be "auto", True or False, not {self.graphs!r}.')
         if self.matmul is not None and self.matmul not in get_args(Matmul):
             raise ValueError(
                 f'matmul must be None, "int8-backward" or "int8", not {self.matmul!r}.'

@@ -8,7 +8,7 @@ from safeq import blocks, experts, swapping
 from safeq.diagnosis.patch_report import PatchReport
 from safeq.merging import in_place
 from safeq.nn import QuantizedLinear
-from safeq.options import Matmul, Options
+from safeq.options import Graphs, Matmul, Options
 from safeq.repairs import repair, set_up_checkpointing
 from safeq.repairs.watching import stop_watching, watch
 from safeq.report import Finding, Report
@@ -19,21 +19,26 @@ from safeq.weights.snapshot import signals_deferred
 def patch(
     model: nn.Module,
     *,
-    graphs: bool = False,
+    dedup: bool = True,
+    fuse: bool = True,
+    graphs: Graphs = "auto",
     matmul: Matmul | None = None,
     memory: float | None = None,
 ) -> Report:
     """Validate every bitsandbytes layer of `model`, then move them all onto safeq's kernels.
 
     Works in place, before or after `get_peft_model`, and may be called again. On a
-    `QuantStateError` nothing has changed. With `graphs`, blocks in training and decoding steps are
-    replayed as CUDA graphs. `matmul` lets the frozen products of long inputs run in int8, going
+    `QuantStateError` nothing has changed. Print the report to see what runs where, and why.
+
+    `dedup` computes each distinct token of a batch once, without padding or repeated prefixes.
+    `fuse` computes the loss without the logits, and fuses the operations of a block. `graphs`
+    replays blocks in training and decoding steps as CUDA graphs: "auto" where that pays and is
+    safe, True wherever it can. `matmul` lets the frozen products of long inputs run in int8, going
     back ("int8-backward") or both ways ("int8"). With `memory`, a share of the device's such as
-    0.9, checkpointed blocks keep the activations that fit in it. Print the report to see what runs
-    where, and why.
+    0.9, checkpointed blocks keep the activations that fit in it.
     """
     _check_model(model, "patch")
-    options = Options(graphs=graphs, matmul=matmul, memory=memory)
+    options = Options(dedup=dedup, fuse=fuse, graphs=graphs, matmul=matmul, memory=memory)
     plan, stacks = plan_repairs(model), experts.plan_adoption(model)
     if not (plan.formats or stacks.layers or stacks.findings):
         message = "The model has no bitsandbytes layers, so safeq has nothing to run."

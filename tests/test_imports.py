@@ -25,6 +25,8 @@ LAYERS = [
     "diagnosis",
     "blocks",
     "graphs",
+    "dedup",
+    "fuse",
     "experts",
     "nn",
     "functional",

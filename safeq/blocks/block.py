@@ -21,6 +21,7 @@ from safeq.blocks.budget import Budget, RecomputeCounts, TrainingStep
 from safeq.graphs.cache import ReplayCounts
 from safeq.graphs.capture import NotReplayable
 from safeq.graphs.training import TrainingGraphs
+from safeq.nn.hooks import Attached
 from safeq.private.torch import saved_tensor_hooks
 from safeq.private.transformers import CHECKPOINT_FUNCTION
 
@@ -45,12 +46,6 @@ class Features:
     counters: Counters = dataclasses.field(default_factory=Counters)
     budget: Budget | None = None
     graphs: TrainingGraphs | None = None
-
-
-class Attached:
-    """Something that safeq has put on a module, as an attribute or as a forward pre-hook."""
-
-    previous: Any = None  # the attribute whose place it took
 
 
 class BlockWrapper(Attached):

@@ -6,6 +6,8 @@ first of those to be used installs new wrappers.
 
 import contextlib
 import copy
+import dataclasses
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,15 +19,21 @@ from torch.utils.hooks import RemovableHandle
 from transformers import GenerationMixin
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from safeq.blocks.block import Attached, BlockWrapper, Features, call_directly, checkpoint
+from safeq.blocks.block import BlockWrapper, Features, call_directly, checkpoint
 from safeq.blocks.budget import Budget, announce
+from safeq.dedup import Dedup
+from safeq.fuse.loss import ChunkedLoss
+from safeq.fuse.operations import FusedOperations
 from safeq.graphs.decode import Generation
 from safeq.graphs.training import TrainingGraphs
+from safeq.nn.hooks import Attached
+from safeq.nn.optimization import Optimization
 from safeq.options import Options
 from safeq.private.torch import call_hook_tables
 from safeq.private.transformers import CHECKPOINT_FUNCTION
 
 _ATTRIBUTE = "_safeq_wrapper"
+_WHEN_UNNAMED: dict[str, Any] = {"dedup": False, "fuse": False, "graphs": False}  # in a pickle
 _RESTORING = threading.RLock()  # DataParallel's threads share their hooks
 
 
@@ -43,6 +51,11 @@ class Placed(Attached):
         """The method that the module would have without this."""
         assert self.name is not None
         return self.previous or getattr(type(self.module), self.name).__get__(self.module)
+
+    @property
+    def __signature__(self) -> inspect.Signature | None:
+        """Trainer, `generate` and peft choose their arguments by that of `forward`."""
+        return None if self.name is None else inspect.signature(self.stock())
 
     def __reduce__(self) -> tuple[Any, ...]:
         hosts, options = self.origin()
@@ -76,7 +89,7 @@ class SavedOptions(Placed):
         hosts, options = self.origin()
         with _RESTORING:
             if hosts and any(isinstance(each, SavedOptions) for each in vars(hosts[0]).values()):
-                install(hosts[0], Options(**options))
+                install(hosts[0], Options(**_WHEN_UNNAMED | options))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         is_idle = torch.compiler.is_compiling() or not self.origin()[0]
@@ -122,10 +135,16 @@ class Hook(Placed):
             return None if is_idle else self.function(*args)
         if is_idle:
             return self.stock()(*args, **kwargs)
-        # For one call only, so that generation, compilers and DataParallel find the stock block.
-        if self.name == "forward" and vars(self.module).get("forward") is self:
-            _put_back(self.module, "forward")
         return self.function(self.stock(), *args, **kwargs)
+
+
+class HookForOneCall(Hook):
+    """So that generation and compilers find the stock block."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and vars(self.module).get("forward") is self:
+            _put_back(self.module, "forward")
+        return super().__call__(*args, **kwargs)
 
 
 class StackWrapper:
@@ -134,7 +153,7 @@ class StackWrapper:
     def __init__(self, owner: "ModelWrapper", stack: nn.Module, blocks: list[nn.Module]) -> None:
         self.owner, self.stack = owner, stack
         self.blocks = [BlockWrapper(blocks, index, owner.features) for index in range(len(blocks))]
-        self._forwards = [Hook(owner, b.block, b.forward, "forward") for b in self.blocks]
+        self._forwards = [HookForOneCall(owner, b.block, b.forward, "forward") for b in self.blocks]
         # peft calls a bare stack's `forward` directly, past its hooks, but not its embedding's.
         for module in (stack, *_embeddings(stack)):
             Hook(owner, module, self.begin_pass).attach()
@@ -216,11 +235,21 @@ class ModelWrapper(Placed):
         for generation in self.generations.values():
             for name, method in generation.hooks().items():
                 Hook(self, generation.model, method, name).attach()
+        self.optimizations: list[Optimization] = []
+        if options.fuse:
+            self.optimizations += FusedOperations(model, stacks), ChunkedLoss(model, stacks)
+        if options.dedup:
+            self.optimizations.append(Dedup(model, stacks))
+        methods = [method for each in self.optimizations for method in each.methods()]
+        for module, name, function in methods:
+            Hook(self, module, function, name).attach()
+        for module in dict.fromkeys(method.module for method in methods):
+            Hook(self, module, _replicate, "_replicate_for_data_parallel").attach()
         for host in self.hosts:
             vars(host)[_ATTRIBUTE] = self
 
     def origin(self) -> tuple[list[nn.Module], dict[str, Any]]:
-        return self.hosts, {"graphs": self.options.graphs, "memory": self.options.memory}
+        return self.hosts, dataclasses.asdict(self.options)
 
     def hook_heads(self) -> None:
         """In each pass, since peft and `resize_token_embeddings` replace a head."""
@@ -238,12 +267,12 @@ class ModelWrapper(Placed):
     def close(self) -> None:
         self.free_graphs()
         self.features.graphs = self.features.budget = None
-        self.hosts, self.generations, self._with_heads = [], {}, []
+        self.hosts, self.generations, self._with_heads, self.optimizations = [], {}, [], []
 
 
 def install(model: nn.Module, options: Options) -> None:
-    """Wrap the model's blocks as `graphs` and `memory` ask, in place of any earlier wrappers."""
-    if not options.graphs and options.memory is None:
+    """Wrap the model's blocks as the options ask, in place of any earlier wrappers."""
+    if not (options.dedup or options.fuse or options.graphs or options.memory):
         remove(model)
         return
     # A part of a patched model stands for all of it.
@@ -296,6 +325,14 @@ def stacks_of(model: nn.Module) -> dict[nn.Module, list[nn.Module]]:
 
     search(model, model)
     return stacks
+
+
+def _replicate(stock: Callable[[], nn.Module]) -> nn.Module:
+    """DataParallel copies a module's attributes, and a copied hook would run the original."""
+    replica = stock()
+    for name in [name for name, value in vars(replica).items() if isinstance(value, Hook)]:
+        _put_back(replica, name)
+    return replica
 
 
 def _embeddings(stack: nn.Module) -> list[nn.Embedding]:

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from safeq.blocks.block import Attached
 from safeq.blocks.model import SavedOptions
+from safeq.nn.hooks import Attached
 from safeq.private.transformers import PREPARE_CACHE, STOPPING_CRITERIA
 
 

@@ -16,6 +16,7 @@ from safeq.options import Options
 from safeq.private.transformers import CHECKPOINT_FUNCTION
 from safeq.weights import last_weight
 
+_OFF = Options(dedup=False, fuse=False, graphs=False)
 _NO_BLOCKS = "the model has no blocks that transformers can checkpoint"
 _NO_GPU = "the model is not on a CUDA device"
 _PRODUCTS = {"int8-backward": "backward product", "int8": "forward and backward products"}
@@ -25,6 +26,7 @@ def describe(model: nn.Module) -> list[str]:
     """What each option has done so far, or will do, and why some calls went without it."""
     lines = list(_matmul(model))
     for wrapper in wrappers_in(model):
+        lines += [line for each in wrapper.optimizations for line in each.describe()]
         if wrapper.options.graphs:
             lines += [*_training(wrapper), *_generation(wrapper)]
         if wrapper.options.memory is not None:
@@ -34,7 +36,7 @@ def describe(model: nn.Module) -> list[str]:
 
 def options_of(model: nn.Module) -> Options:
     """The options that are in effect."""
-    options = next((wrapper.options for wrapper in wrappers_in(model)), Options())
+    options = next((wrapper.options for wrapper in wrappers_in(model)), _OFF)
     matmul = next((layer.matmul for layer in _int8_layers(model)), None)
     return dataclasses.replace(options, matmul=matmul)
 

@@ -138,18 +138,18 @@ def _add_run(command: AddCommand) -> None:
         "run",
         _run,
         "Run an unchanged program, and load its bitsandbytes models as safeq.load does.",
-        "Examples: safeq run --graphs train.py; safeq run trl sft --config sft.yaml; "
+        "Examples: safeq run train.py; safeq run trl sft --config sft.yaml; "
         "safeq run accelerate launch train.py. The exit code is the program's.",
     )
     parser.usage = "%(prog)s [options] (SCRIPT | COMMAND | -m MODULE) ..."
     parser.allow_abbrev = False  # or the program's own `--m` would be an ambiguous option
     parser.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
-    parser.add_argument(
-        "--graphs",
-        action="store_const",
-        const=True,
-        help="replay training blocks and decoding steps as CUDA graphs",
-    )
+    for option, job in {
+        "dedup": "compute each distinct token of a batch once (default: on)",
+        "fuse": "compute the loss without the logits, and fuse operations (default: on)",
+        "graphs": "replay blocks and decoding steps as CUDA graphs (default: where that pays)",
+    }.items():
+        parser.add_argument(f"--{option}", action=argparse.BooleanOptionalAction, help=job)
     parser.add_argument(
         "--matmul",
         choices=get_args(Matmul),

@@ -30,7 +30,7 @@ def load(
 
     Without a `quantization_config` it takes the checkpoint's own, or else NF4 with double
     quantization. Without a `model_class` it builds the causal language model, or the checkpoint's
-    own class where there is none or that would drop the encoder. `graphs`, `matmul` and `memory` go
+    own class where there is none or that would drop the encoder. The options of `patch` go
     to `patch`, and other `kwargs` to `from_pretrained`. A setting that cannot be honoured raises
     `ValueError`, and a missing weight `CheckpointError`, before any weight is read.
     """

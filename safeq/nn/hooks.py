@@ -18,6 +18,12 @@ from safeq.private.torch import call_hook_tables
 FORWARD_SLOTS = ("forward", OLD_FORWARD)
 
 
+class Attached:
+    """Something that safeq has put on a module, as an attribute or as a forward pre-hook."""
+
+    previous: Any = None  # the attribute whose place it took
+
+
 def intercepted(*modules: nn.Module) -> bool:
     """Whether calling one of them does more than move its input and run its class's forward.
 

@@ -147,9 +147,9 @@ def test_only_modules_are_accepted(function):
 
 
 @pytest.mark.parametrize("value", ["off", "False", 0, 1, None])
-def test_graphs_takes_only_a_bool(value):
+def test_graphs_takes_only_auto_or_a_bool(value):
     layer = quantized_layer()
-    with pytest.raises(TypeError, match=f"graphs must be True or False, not {value!r}"):
+    with pytest.raises(TypeError, match=f'must be "auto", True or False, not {value!r}'):
         safeq.patch(layer, graphs=value)
     assert type(layer) is bnb.nn.Linear4bit
 

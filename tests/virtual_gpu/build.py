@@ -33,7 +33,7 @@ def python_and_torch() -> tuple[Path, Path]:
     if Path(str(torch.locate_file("torch/lib/libtorch_cuda.so"))).exists():
         return Path(sys.executable), Path(str(torch.locate_file("torch")))
     release = torch.version.partition("+")[0]
-    home = ROOT / "build" / f"torch-{release}-cuda"
+    home = (ROOT / "build" / f"torch-{release}-cuda").resolve()  # work trees may link to one
     python = home / "bin" / "python"
     site = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
     if not (home / "installed").exists():

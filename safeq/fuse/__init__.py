@@ -1,0 +1,1 @@
+"""What `patch` does for its option `fuse`."""

@@ -1,0 +1,18 @@
+"""Fusing the operations of a block."""
+
+from collections.abc import Iterable
+
+from torch import nn
+
+from safeq.nn.optimization import Method, Stacks
+
+
+class FusedOperations:
+    def __init__(self, model: nn.Module, stacks: Stacks) -> None:
+        self._model, self._stacks = model, stacks
+
+    def methods(self) -> Iterable[Method]:
+        return ()
+
+    def describe(self) -> Iterable[str]:
+        return ()
