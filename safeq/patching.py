@@ -1,7 +1,5 @@
 """Swapping a model's layers for safeq's, and back."""
 
-import warnings
-
 from torch import nn
 
 from safeq import blocks, experts, swapping
@@ -9,9 +7,9 @@ from safeq.diagnosis.patch_report import PatchReport
 from safeq.merging import in_place
 from safeq.nn import QuantizedLinear
 from safeq.options import Graphs, Matmul, Options
-from safeq.repairs import repair, set_up_checkpointing
+from safeq.repairs import repair
 from safeq.repairs.watching import stop_watching, watch
-from safeq.report import Finding, Report
+from safeq.report import Report
 from safeq.weights import plan_repairs, release, revalidate
 from safeq.weights.snapshot import signals_deferred
 
@@ -35,20 +33,15 @@ def patch(
     replays blocks in training and decoding steps as CUDA graphs: "auto" where that pays and is
     safe, True wherever it can. `matmul` lets the frozen products of long inputs run in int8, going
     back ("int8-backward") or both ways ("int8"). With `memory`, a share of the device's such as
-    0.9, checkpointed blocks keep the activations that fit in it.
+    0.9, checkpointed blocks keep the activations that fit in it. A model without quantized layers
+    gets all of these but `matmul`.
     """
     _check_model(model, "patch")
     options = Options(dedup=dedup, fuse=fuse, graphs=graphs, matmul=matmul, memory=memory)
     plan, stacks = plan_repairs(model), experts.plan_adoption(model)
-    if not (plan.formats or stacks.layers or stacks.findings):
-        message = "The model has no bitsandbytes layers, so safeq has nothing to run."
-        fix = "Load it with quantization_config=BitsAndBytesConfig(...)."
-        warnings.warn(f"{message} {fix}", stacklevel=2)
-        finding = Finding("not-quantized", "", message, fix, "warning")
-        return Report([*set_up_checkpointing(model), finding])
-
-    for module in model.modules():
-        swapping.swap(module)
+    if plan.formats or stacks.layers or stacks.findings:  # a dense model keeps peft's classes
+        for module in model.modules():
+            swapping.swap(module)
     _set_matmul(model, options.matmul)
     plan.apply()
     stacks.apply()

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 
 from torch import nn
 from torch.nn.parameter import is_lazy
+from transformers import PreTrainedModel
 
 from safeq import experts
+from safeq.configs import is_bitsandbytes, saved_quantization
 from safeq.diagnosis.adapters import saved_name
 from safeq.errors import QuantStateError
 from safeq.private.transformers import kept_in_float32
@@ -68,10 +70,30 @@ def report_state(model: nn.Module) -> Report:
             report.findings.append(Finding("edited-in-place", name, message, fix))
     _report_parametrized_experts(model, report)
     if not report.routes and not report.findings:
-        message = "The model has no bitsandbytes layers."
-        fix = "Load it with a BitsAndBytesConfig."
-        report.findings.append(Finding("not-quantized", "", message, fix, "warning"))
+        report.findings += find_missing_quantization(model)
     return report
+
+
+def find_missing_quantization(model: nn.Module) -> Iterator[Finding]:
+    """16-bit LoRA is no fault, unless a config asks for less, or safeq has nothing to work on."""
+    if any(layers_and_stacks(model)):
+        return
+    modules = list(model.modules())
+    configs = [module.config for module in modules if isinstance(module, PreTrainedModel)]
+    if any(is_bitsandbytes(saved_quantization(config)) for config in configs):
+        message = "The config asks for quantization, but the model has no bitsandbytes layers."
+        fix = (
+            "Pass quantization_config to from_pretrained, since from_config ignores it, and see "
+            "that llm_int8_skip_modules does not name every layer."
+        )
+        yield Finding("not-quantized", "", message, fix, "warning")
+    elif not configs:
+        message = (
+            "The model has no bitsandbytes layers and is not from transformers, so safeq has "
+            "nothing to run."
+        )
+        fix = "Load it with quantization_config=BitsAndBytesConfig(...)."
+        yield Finding("not-quantized", "", message, fix, "warning")
 
 
 def _report_parametrized_experts(model: nn.Module, report: Report) -> None:

@@ -14,7 +14,7 @@ from safeq.diagnosis import find_structural_faults
 from safeq.diagnosis.adapters import adapter_parameters, is_whole, read_together
 from safeq.diagnosis.bypass import find_late_repairs, taken_over
 from safeq.diagnosis.checkpointing import checkpointed, is_reentrant
-from safeq.diagnosis.layers import NOT_PATCHED
+from safeq.diagnosis.layers import NOT_PATCHED, find_missing_quantization
 from safeq.diagnosis.loaded import unplaced_keys
 from safeq.experts.lora import ParamWrapper
 from safeq.nn import LoraLinear, QuantizedLinear, swap
@@ -22,20 +22,15 @@ from safeq.nn.hooks import forward_replaced
 from safeq.nn.swap import base_of
 from safeq.private.torch import edit_count
 from safeq.report import Finding, Report
-from safeq.weights import last_weight, quantized_layers, signature
+from safeq.weights import last_weight, layers_and_stacks, quantized_layers, signature
 from safeq.weights.bnb.repair import OFFLOADED, why_unread
 
-# `matmul` changes results, so it is never suggested.
-_TIPS = {
-    "graphs": (
-        "Tip: safeq.patch(model, graphs=True) replays the model's blocks as CUDA graphs, in place "
-        "of launching each kernel from Python. That takes more GPU memory."
-    ),
-    "memory": (
-        "Tip: with memory=0.9 among safeq.patch's options, checkpointed blocks keep their "
-        "activations in up to 90% of the device's memory, and recompute only the rest."
-    ),
-}
+# `matmul` changes results, and a default is off only by choice, so neither gets a tip.
+_TIP = (
+    "Tip: with memory=0.9 among safeq.patch's options, checkpointed blocks keep their "
+    "activations in up to 90% of the device's memory, and recompute only the rest."
+)
+_DENSE = "The model has no bitsandbytes layers, so its linear layers run as they did before."
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 _DEPTH = 5  # reaches an entry of a list in an adapter's config
 
@@ -67,13 +62,13 @@ class PatchReport(Report):
     def notes(self) -> list[str]:
         if (model := self._model()) is None:
             return ["The model no longer exists. This is how it last ran.", *super().notes]
-        return [*blocks.describe(model), *super().notes]
+        dense = [] if any(layers_and_stacks(model)) else [_DENSE]
+        return [*dense, *blocks.describe(model), *super().notes]
 
     @property
     def tip(self) -> str:
         model = self._model()
-        options = [] if model is None else blocks.unused_options(model)
-        return _TIPS[options[0]] if options else ""
+        return _TIP if model is not None and "memory" in blocks.unused_options(model) else ""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Report, (self.findings, self.routes)
@@ -139,6 +134,7 @@ def _findings(model: nn.Module) -> list[Finding]:
     fix = "Use bitsandbytes' own class, and call safeq.patch before replacing any forward."
     names = [name for name, _, base in _layers_of(model) if _runs_its_own_code(base)]
     left = [Finding("not-patched", name, message, fix, "warning") for name in names]
+    left += find_missing_quantization(model)
     return [*find_late_repairs(model), *left, *find_structural_faults(model)]
 
 

@@ -30,7 +30,7 @@ from safeq.weights.bnb.layers import is_writable
 
 def repair(model: nn.Module) -> list[Finding]:
     """Make the repairs that need no call, on a model whose layers have been validated."""
-    findings = [*_dequantize_read_layers(model), *set_up_checkpointing(model)]
+    findings = [*_dequantize_read_layers(model), *_set_up_checkpointing(model)]
     record_dense_layers(model)
     return findings
 
@@ -66,7 +66,7 @@ def _dense_dtype(model: nn.Module, default: torch.dtype) -> torch.dtype:
     return max(dense, key=torch.numel).dtype if dense else default
 
 
-def set_up_checkpointing(model: nn.Module) -> list[Finding]:
+def _set_up_checkpointing(model: nn.Module) -> list[Finding]:
     """Finish setting up checkpointing wherever the flag asks for it."""
     findings = find_checkpointing_faults(model, "repaired")
     # The reentrant kind gives adapters no gradient when the embeddings are frozen.

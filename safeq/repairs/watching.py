@@ -26,6 +26,7 @@ _URGENT_WARNINGS = {
     "dense-experts",
     "experts-not-adapted",
     "merged-base",
+    "not-quantized",
     "random-layer",
     "rounded-updates",
     "unmatched-name",

@@ -32,12 +32,11 @@ def test_what_is_wrong_comes_before_what_runs():
 
 def test_the_tip_names_only_an_option_that_applies(device):
     model = with_lora(tiny_llama("nf4", device))
-    on_gpu = device.type == "cuda"
-    assert ("graphs=True" in str(safeq.patch(model))) == on_gpu
-    assert "Tip" not in str(report := safeq.patch(model, graphs=on_gpu))
+    assert "Tip" not in str(safeq.patch(model, dedup=False, fuse=False, graphs=False))
+    assert "Tip" not in str(report := safeq.patch(model))
     model.gradient_checkpointing_enable()
     assert str(report).count("Tip") == 1 and "memory=0.9" in str(report).splitlines()[-1]
-    assert "Tip" not in str(safeq.patch(model, graphs=on_gpu, memory=0.5))
+    assert "Tip" not in str(safeq.patch(model, memory=0.5))
 
 
 def lora_weight(model):
