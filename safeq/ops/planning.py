@@ -13,25 +13,22 @@ from safeq.backends.dropout import MaskKind
 from safeq.backends.launch import (
     ALIGNMENT,
     Epilogue,
-    Groups,
     Launch,
     ready,
     ready_adapter,
     ready_weight,
 )
-from safeq.backends.specs import ComputeDtypes, Grouping, ceil_div, row_bucket
+from safeq.backends.specs import ComputeDtypes, Grouping, row_bucket
 from safeq.backends.specs.adapter import AdapterSpec
 from safeq.backends.specs.dora import ScaleSpec, norms_spec
-from safeq.backends.specs.moe import MoveSpec
 from safeq.backends.specs.weight import WeightSpec
 from safeq.backends.triton.tuning import INT8_TILES
 from safeq.ops.autotune import Autotuned, AutotuneKey, AutotuneResult
+from safeq.ops.expert_plans import reads_b_in_place, unfused_experts
 from safeq.ops.plans import (
     DenseMatmul,
     Dequantized,
-    DequantizedExperts,
     DoraScale,
-    ExpertByExpert,
     Folded,
     Fused,
     InInt8,
@@ -44,7 +41,6 @@ from safeq.weights.rotation import LONGEST_SUM
 
 # Kernels change at powers of two, and a few of them serve only a little way past one.
 _LENGTHS = sorted({2**power + past for power in range(18) for past in (0, 8)})
-_DENSE_EXPERT_VALUES = 2**26  # that may be dequantized at once
 
 _DESCRIBED_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 8192)
 
@@ -182,26 +178,15 @@ class MatmulRequest(NamedTuple):
         return InInt8(kernels(matmul), self.x_dtype, self._project(spec, kernels), add_term)
 
     def _unfused_experts(self, spec: WeightSpec, kernels: Kernels) -> Plan:
-        profile, dtype, groups = spec.profile, spec.dtypes.matmul, self.groups
-        # torch's grouped matmul takes rows of whole multiples of 16 bytes.
-        if groups and groups.sorted and not (spec.x_width % 8 or spec.out_width % 8):
-            gather = kernels(MoveSpec("gather", profile, spec.x_width, self.x_dtype, dtype))
-            if gather.backend != "torch":
-                fitting = _DENSE_EXPERT_VALUES // (spec.x_width * spec.out_width)
-                return DequantizedExperts(
-                    dequantize,
-                    experts_at_once=max(min(fitting, ceil_div(groups.size, 2)), 1),
-                    dtype=dtype,
-                    transposed=self.transposed,
-                    waits=not (profile.grouped_matmul_on_device and dtype == torch.bfloat16),
-                    gather=gather,
-                    scatter=kernels(
-                        MoveSpec("scatter", profile, spec.out_width, dtype, self.out_dtype)
-                    ),
-                    project=self._project(spec, kernels),
-                    term=self._term(spec, kernels, accumulates=self.bias_dtype is not None),
-                )
-        return ExpertByExpert(partial(run_matmul, dtypes=self.dtypes, transposed=self.transposed))
+        return unfused_experts(
+            spec,
+            self.x_dtype,
+            kernels,
+            dequantize=dequantize,
+            matmul_one=partial(run_matmul, dtypes=self.dtypes, transposed=self.transposed),
+            project=partial(self._project, spec, kernels),
+            term=partial(self._term, spec, kernels),
+        )
 
     def _adapter_spec(
         self, spec: WeightSpec, width: int, dtype: torch.dtype, is_a: bool
@@ -257,9 +242,7 @@ def run_matmul(
     rank, factor_dtype, mask = 0, None, None
     if adapter is not None:
         A, B = adapter.A, adapter.B
-        in_order = A.is_contiguous() and (
-            B.is_contiguous() or _reads_b_in_place(groups, transposed)
-        )
+        in_order = A.is_contiguous() and (B.is_contiguous() or reads_b_in_place(groups, transposed))
         if not in_order or (A.data_ptr() | B.data_ptr()) % ALIGNMENT:
             launch = launch.with_segment(adapter=ready_adapter(adapter))
         rank, factor_dtype, mask = B.shape[-1], B.dtype, adapter.mask.kind if adapter.mask else None
@@ -271,11 +254,6 @@ def run_matmul(
     )  # fmt: skip
     plan: Plan = dispatcher.plans.get(request) or plan_for(MatmulRequest(*request))
     plan.run(launch)
-
-
-def _reads_b_in_place(groups: Groups | None, transposed: bool) -> bool:
-    """peft interleaves the experts' B. Sorting all of it out pays once most experts have rows."""
-    return groups is not None and not transposed and len(groups.experts) <= groups.size
 
 
 def describe_plans(

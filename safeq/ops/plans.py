@@ -10,17 +10,15 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from safeq.backends import cpu
 from safeq.backends.adapter import Adapter
-from safeq.backends.device import DeviceProfile, capturing
+from safeq.backends.device import DeviceProfile
 from safeq.backends.dispatch import Kernel, Kernels
-from safeq.backends.launch import Groups, Launch, Segment, ready
-from safeq.backends.specs.weight import WeightSpec, expert_by_expert
-from safeq.errors import BackendError
+from safeq.backends.launch import Launch, Segment
+from safeq.backends.specs.weight import WeightSpec
 from safeq.ops.checks import require_magnitude
-from safeq.weights import QuantizedWeight, row_range
+from safeq.weights import QuantizedWeight
 
 _ADAPTERS = 4  # whose DoRA scales are cached for each weight; the oldest leave first
 
@@ -236,81 +234,3 @@ class Scaled:
 
     def describe(self) -> str:
         return self.in_float32.describe()
-
-
-# Stacks of experts that no fused kernel takes
-
-
-def _refuse_capture(device: torch.device) -> None:
-    """Before CUDA does: a capture that it refuses leaves its memory behind."""
-    if capturing(device):
-        raise BackendError("at this size the experts' routing passes through the host")
-
-
-@dataclass(frozen=True, slots=True)
-class ExpertByExpert:
-    """An ordinary matmul for each expert that has rows. It waits for the device."""
-
-    matmul_one: Callable[[Launch], None]
-
-    def run(self, launch: Launch) -> None:
-        _refuse_capture(launch.x.device)
-        expert_by_expert(self.matmul_one, launch)
-
-    def describe(self) -> str:
-        return "one expert at a time"
-
-
-@dataclass(frozen=True, slots=True)
-class DequantizedExperts:
-    """Some experts at a time are dequantized for torch's grouped matmul."""
-
-    dequantize: Callable[[QuantizedWeight, torch.dtype], Tensor]
-    experts_at_once: int
-    dtype: torch.dtype
-    transposed: bool
-    waits: bool  # whether torch's grouped matmul reads the routing on the host here
-    gather: Kernel
-    scatter: Kernel
-    project: Kernel | None
-    term: Kernel | None  # it accumulates if there is a bias
-
-    def run(self, launch: Launch) -> None:
-        x, [segment], groups, _ = launch
-        out, weight = segment.out, segment.weight
-        assert groups is not None and groups.offsets is not None
-        if self.waits:
-            _refuse_capture(x.device)
-        self._start(x, segment, groups)
-        height, offsets = weight.format.out_features // groups.size, groups.offsets
-        # Only the device knows how many of these rows are in use. torch asks for one to spare.
-        rows = x.new_empty(len(out) + 1, x.shape[1], dtype=self.dtype)
-        for first in range(0, groups.size, self.experts_at_once):
-            stop = min(first + self.experts_at_once, groups.size)
-            ends = offsets[first + 1 : stop + 1] - offsets[first]
-            if self.waits and int(ends[-1]) == 0:
-                continue
-            self.gather.run(rows, x, groups, first, stop)
-            dense = self.dequantize(row_range(weight, first * height, stop * height), self.dtype)
-            dense = dense.view(stop - first, height, -1)
-            products = F.grouped_mm(rows, dense if self.transposed else dense.mT, offs=ends)
-            self.scatter.run(out, products, groups, first, stop)
-            del dense, products
-
-    def _start(self, x: Tensor, segment: Segment, groups: Groups) -> None:
-        """Writes all but the base matmul."""
-        out, _, bias, adapter, xa = segment
-        if bias is not None:
-            places = groups.experts.clamp(-1, groups.size) + 1
-            padded = F.pad(bias.detach().to(out.dtype), (0, 0, 1, 1))  # zeros, for no expert
-            torch.index_select(padded, 0, places, out=out.data)
-        if adapter and self.term:
-            adapter = adapter._replace(B=ready(adapter.B))
-            xa = self.project.run(x, adapter, groups) if self.project else xa
-            assert xa is not None
-            self.term.run(out, xa, adapter, groups)
-        elif bias is None:
-            out.data.zero_()
-
-    def describe(self) -> str:
-        return f"{self.experts_at_once} experts at a time are dequantized and torch multiplies"
