@@ -19,8 +19,9 @@ from benchmarks.layers import catalog
 from benchmarks.layers.cases import EXPERT_GROUPS, LAYER_GROUPS, Case
 from benchmarks.models.cases import model_cases
 from benchmarks.records import RESULTS, Record, Run, describe_machine
+from benchmarks.trainers.cases import trainer_cases
 
-GROUPS = ["layers", "experts", "model", "startup", "loading"]
+GROUPS = ["layers", "experts", "model", "trainers", "startup", "loading"]
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -81,6 +82,7 @@ def measure(
     published = [record for path in RESULTS.glob("*.json") for record in Run.load(path).records]
     measured = {(record.case, record.contender) for record in published}
     yield from runner.run_models(model_cases(on_gpu), device, wanted, measured)
+    yield from runner.run_trainers(trainer_cases(on_gpu), device, wanted)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

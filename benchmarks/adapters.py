@@ -23,7 +23,7 @@ from benchmarks.contenders import PEFT, SAFEQ
 from benchmarks.layers import checks, stacks
 from benchmarks.layers.cases import Case
 from benchmarks.models import loaders
-from benchmarks.models.cases import GRAPHS, MODELS
+from benchmarks.models.cases import EAGER, MODELS
 from benchmarks.records import RESULTS, Record, Run, describe_machine
 
 TARGET = 1.15  # on a CPU, times LoRA's time
@@ -194,7 +194,7 @@ def measure(
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.adapters", description=__doc__)
     parser.add_argument("--cases", default="", help="a regular expression for their labels")
-    parser.add_argument("--contenders", nargs="+", default=[SAFEQ, GRAPHS, PEFT])
+    parser.add_argument("--contenders", nargs="+", default=[SAFEQ, EAGER, PEFT])
     parser.add_argument("--rounds", type=int, default=7, help="default: %(default)s")
     parser.add_argument("--output", type=Path, help="default: in benchmarks/results/adapters/")
     options = parser.parse_args(arguments)
@@ -207,9 +207,9 @@ def main(arguments: list[str] | None = None) -> int:
         labels = {job: f"{name} {job}" for job in build.func.jobs}
         labels = {job: label for job, label in labels.items() if re.search(options.cases, label)}
         names = [c for c in options.contenders if labels and contenders.can_run(c, device)]
-        subjects = {c: build(c, device) for c in names if c != GRAPHS or build.func is WholeModel}
+        subjects = {c: build(c, device) for c in names if c != EAGER or build.func is WholeModel}
         for contender in filter(contenders.is_ours, subjects):
-            safeq.patch(subjects[contender].model, graphs=contender == GRAPHS)
+            safeq.patch(subjects[contender].model, **contenders.patch_options(contender))
         for job, label in labels.items():
             for record in measure(label, job, subjects, device, options.rounds):
                 run.records.append(record)

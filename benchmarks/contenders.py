@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-# A name may carry options, as in "safeq+graphs+liger".
+# A name may carry options, as in "safeq+int8+memory".
 SAFEQ, PEFT, UNSLOTH = "safeq", "peft", "unsloth"
+LAYERS_ONLY = "safeq+no-dedup+no-fuse"
 TRITON, OPERATORS = "safeq-triton", "safeq-bitsandbytes"  # safeq with that backend forced
 # On an AVX512-BF16 CPU, stock in eval mode rewrites a 4-bit weight for a fused kernel, which rounds
 # the scales and computes in bfloat16 whatever was asked. "peft" has that switched off.
@@ -20,8 +21,11 @@ PARAMETRIZED, EXPERTS4BIT = "replace_parameter_4bit", "experts4bit-qlora"
 FLOOR = "dense"  # an unquantized weight with no adapter, or a plain copy
 
 _PACKAGES = {UNSLOTH: "unsloth", "liger": "liger_kernel", EXPERTS4BIT: "experts4bit_qlora"}
-_NEED_A_GPU = {UNSLOTH, TRITON, "liger", "graphs"}
+_NEED_A_GPU = {UNSLOTH, TRITON, "liger", "graphs", "no-graphs"}
 _PATCH_OPTIONS: dict[str, tuple[str, Any]] = {
+    "no-dedup": ("dedup", False),
+    "no-fuse": ("fuse", False),
+    "no-graphs": ("graphs", False),
     "graphs": ("graphs", True),
     "memory": ("memory", 0.9),
     "int8": ("matmul", "int8"),

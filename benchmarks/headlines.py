@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import geometric_mean
 
 from benchmarks import contenders, tables, targets
+from benchmarks.contenders import SAFEQ
 from benchmarks.layers.cases import EXPERT_GROUPS
 from benchmarks.records import Run
 
@@ -12,17 +13,15 @@ NOT_RUN = "not run"
 # What a contender's name means to a reader who has not met the suite.
 CONFIGURATIONS = {
     "safeq": "safeq, plain patch",
-    "safeq+liger": "safeq with Liger",
-    "safeq+graphs": "safeq with graphs",
-    "safeq+graphs+liger": "safeq with graphs and Liger",
-    "safeq+liger+uncheckpointed": "safeq with Liger, no checkpointing",
-    "safeq+graphs+liger+uncheckpointed": "safeq with graphs and Liger, no checkpointing",
+    "safeq+no-dedup+no-fuse": "safeq without `dedup` and `fuse`",
+    "safeq+no-graphs": "safeq without graphs",
     "safeq+uncheckpointed": "safeq, no checkpointing",
     "safeq+memory": "safeq with `memory=0.9`",
-    "safeq+liger+memory": "safeq with Liger and `memory=0.9`",
-    "safeq+graphs+liger+memory": "safeq with graphs, Liger and `memory=0.9`",
-    "safeq+liger+int8-backward": 'safeq with Liger and `matmul="int8-backward"`',
-    "safeq+liger+int8+memory": 'safeq with Liger, `matmul="int8"` and `memory=0.9`',
+    "safeq+int8-backward": 'safeq with `matmul="int8-backward"`',
+    "safeq+int8+memory": 'safeq with `matmul="int8"` and `memory=0.9`',
+    # In the results of versions that had neither by default.
+    "safeq+liger": "safeq with Liger",
+    "safeq+graphs+liger": "safeq with graphs and Liger",
     "peft": "peft + bitsandbytes",
     "peft+liger": "peft + bitsandbytes with Liger",
     "peft-repacked": "peft + bitsandbytes, repacked",
@@ -101,6 +100,26 @@ def _cases(runs: Sequence[Run], group: str, pattern: str = "") -> str:
     return tables.markdown(["Case", "On", *(CONFIGURATIONS.get(n, n) for n in names)], rows)
 
 
+def _trainers(runs: Sequence[Run]) -> str:
+    """Of the first run that has any."""
+    for run in runs:
+        if outcomes := [o for o in run.outcomes if o.group == "trainers" and o.us(SAFEQ)]:
+            names = tables.columns(outcomes)
+            rows = [
+                [
+                    o.label.partition(" ")[2],
+                    f"{o.records[SAFEQ].facts['distinct']:.0%}",
+                    *(tables.cell(o, name) or NOT_RUN for name in names),
+                    tables.ratio(o.speedup()) or NOT_RUN,
+                ]
+                for o in outcomes
+            ]
+            titles = [CONFIGURATIONS.get(name, name) for name in names]
+            header = [f"On {where(run)}", "Distinct tokens", *titles, "Over the best peer"]
+            return tables.markdown(header, rows)
+    return ""
+
+
 def _layers(runs: Sequence[Run], kinds: dict[str, tuple]) -> str:
     def summary(run: Run, kind: tuple) -> str:
         values = targets.speedups(targets.select(run, *kind))
@@ -125,6 +144,8 @@ def blocks(runs: Sequence[Run]) -> dict[str, str]:
         "cpu layers": _layers(cpus, CPU_LAYERS),
         "cpu steps": _cases(cpus, "model", r"\S+ step"),
         "cpu models": _cases(cpus, "model", r"\S+ token"),
+        "cpu trainers": _trainers(cpus),
+        "gpu trainers": _trainers(gpus),
         "experts model": _cases(gpus, "model", "A3B"),
         **{group: _cases(runs, group) for group in [*EXPERT_GROUPS, "loading", "startup"]},
     }

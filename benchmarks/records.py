@@ -131,5 +131,7 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
         vectors = torch.backends.cpu.get_cpu_capability()
         imitated = vectors == "AVX2" and "avx512f" in cpuinfo
         name += f", {'imitated ' * imitated}{vectors}"
-    versions = info.versions([*info.PACKAGES, "unsloth", "liger_kernel", contenders.EXPERTS4BIT])
+    versions = info.versions(
+        [*info.PACKAGES, "unsloth", "liger_kernel", "trl", contenders.EXPERTS4BIT]
+    )
     return {"device": device.type, "name": name, "host": host, "versions": versions}

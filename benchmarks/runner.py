@@ -1,4 +1,4 @@
-"""Runs cases. Layers' contenders take turns in rounds; whole models come one after another."""
+"""Runs cases. Contenders take turns in rounds, but whole models' come one after another."""
 
 import collections
 import contextlib
@@ -16,9 +16,10 @@ from benchmarks.layers import catalog
 from benchmarks.layers.cases import EXPERT_GROUPS, Case
 from benchmarks.models.cases import ModelCase
 from benchmarks.records import Record
+from benchmarks.trainers.cases import TrainerCase
 from benchmarks.workers import Failure, Worker
 
-ROUNDS = 5
+ROUNDS, TRAINER_ROUNDS = 5, 3
 CASE_SECONDS = 3  # no round starts later: on a CPU, one call can take longer
 
 Wanted = Callable[[str, str, str], bool]  # of a group, a case's label and a contender
@@ -58,12 +59,39 @@ def run_layers(
                 yield _contest(case, team, threads)
 
 
-def _contest(case: Case, team: dict[str, Worker], threads: ThreadPoolExecutor) -> list[Record]:
+def run_trainers(
+    cases: Sequence[TrainerCase], device: torch.device, wanted: Wanted
+) -> Iterator[list[Record]]:
+    """One contender works at a time, since a step may take most of the device's memory."""
+    teams = {
+        case: [
+            name
+            for name in case.contenders
+            if wanted(case.group, case.label, name) and contenders.can_run(name, device)
+        ]
+        for case in cases
+    }
+    with contextlib.ExitStack() as cleanup:
+        threads, workers = cleanup.enter_context(ThreadPoolExecutor(1)), {}
+        for name in {name for team in teams.values() for name in team}:
+            workers[name] = Worker(name, "benchmarks.trainers.bench:TrainerBench", device)
+            cleanup.callback(workers[name].close)
+        for worker in workers.values():
+            worker.wait_for_imports()
+        for case, names in teams.items():
+            if team := {name: workers[name] for name in names}:
+                yield _contest(case, team, threads, TRAINER_ROUNDS, math.inf)
+
+
+def _contest(
+    case: Case | TrainerCase, team: dict[str, Worker], threads: ThreadPoolExecutor,
+    rounds: int = ROUNDS, seconds: float = CASE_SECONDS,
+) -> list[Record]:  # fmt: skip
     preparing = {name: threads.submit(team[name].call, "prepare", case) for name in team}
     failures = {name: error for name, job in preparing.items() if (error := job.exception())}
     samples: dict[str, list[float]] = {name: [] for name in team}
     order, start = collections.deque(team), time.monotonic()
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         order.rotate()  # a card that throttles slows whoever comes last
         for name in order:
             if name not in failures:
@@ -71,7 +99,7 @@ def _contest(case: Case, team: dict[str, Worker], threads: ThreadPoolExecutor) -
                     samples[name].append(team[name].call("sample"))
                 except Failure as failure:
                     failures[name] = failure
-        if time.monotonic() - start > CASE_SECONDS:
+        if time.monotonic() - start > seconds:
             break
 
     def record(name: str) -> Record:

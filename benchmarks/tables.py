@@ -9,6 +9,7 @@ from benchmarks.records import Outcome, Run
 
 TITLES = {
     "model": "Whole model, ms a step or a token (peak GiB)",
+    "trainers": "A trainer's step, ms (GiB that it adds)",
     "startup": "Start-up, ms",
     "loading": "Loading, ms (peak GiB)",
     "forward": "Forward, µs",

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from benchmarks.contenders import (
     FLOOR,
+    LAYERS_ONLY,
     OPERATORS,
     PARAMETRIZED,
     PEFT,
@@ -17,17 +18,14 @@ from benchmarks.contenders import (
 )
 from benchmarks.layers.cases import BF16, EXPERT_GROUPS, HELD_OUT, LAYER_GROUPS
 from benchmarks.models.cases import (
-    BEST,
-    BEST_UNCHECKPOINTED,
-    GRAPHS,
-    LIGER,
-    LIGER_INT8_BACKWARD,
-    LIGER_INT8_MEMORY,
-    LIGER_MEMORY,
+    INT8_BACKWARD,
+    INT8_MEMORY,
     MEMORY,
+    UNCHECKPOINTED,
     UNSLOTH_UNCHECKPOINTED,
 )
 from benchmarks.records import Outcome, Run
+from benchmarks.trainers.cases import DPO, FULL, GRPO, SFT, trainer_cases
 
 LARGE = 4096 * 14336  # weights; below it a launch's fixed cost shows
 Summary = Callable[[Iterable[float]], float]
@@ -64,7 +62,7 @@ def figures(run: Run) -> list[Figure]:
         found += _avx2(run) if run.machine["name"].endswith("AVX2") else _avx512(layers)
         steps = [o.label for o in run.outcomes if o.group == "model" and MEMORY in o.records]
         found += [_model(run, label, MEMORY, SAFEQ, 1.3) for label in steps]
-    return [figure for figure in [*found, *_experts(run)] if figure.values]
+    return [figure for figure in [*found, *_trainers(run), *_experts(run)] if figure.values]
 
 
 def select(
@@ -140,34 +138,45 @@ def _model(run: Run, label: str, ours: str, over: str | None, goal: float) -> Fi
 
 
 def _gpu_models(run: Run) -> Iterator[Figure]:
-    yield _model(run, "nf4 step 2x256", BEST, UNSLOTH, 3)
-    yield _model(run, "nf4 step 2x256", SAFEQ, PEFT, 1.8)
-    yield _model(run, "nf4 step 2x256", SAFEQ, UNSLOTH, 1)
-    yield _model(run, "nf4 step 2x256", BEST_UNCHECKPOINTED, UNSLOTH_UNCHECKPOINTED, 2)
-    yield _model(run, "nf4 step random lengths", BEST, UNSLOTH, 2)
-    yield _model(run, "nf4 step 4x2048", LIGER, UNSLOTH, 1.25)
-    for ours, goal in [(LIGER_INT8_BACKWARD, 1.25), (LIGER_MEMORY, 1.5), (LIGER_INT8_MEMORY, 2)]:
-        yield _model(run, "nf4 step 4x2048", ours, UNSLOTH, goal)
+    for label, ours, over, goal in [
+        ("nf4 step 2x256", SAFEQ, UNSLOTH, 5),
+        ("nf4 step 2x256", SAFEQ, PEFT, 1.8),
+        ("nf4 step 2x256", UNCHECKPOINTED, UNSLOTH_UNCHECKPOINTED, 2),
+        ("nf4 step random lengths", SAFEQ, UNSLOTH, 2),
+        ("nf4 step 4x2048", SAFEQ, UNSLOTH, 1.15),
+        ("nf4 step 4x2048", INT8_BACKWARD, UNSLOTH, 1.25),
+        ("nf4 step 4x2048", MEMORY, UNSLOTH, 1.5),
+        ("nf4 step 4x2048", INT8_MEMORY, UNSLOTH, 2),
+        ("nf4 token batch 1", SAFEQ, UNSLOTH, 4),
+        ("nf4 token batch 16", SAFEQ, UNSLOTH, 6),
+        ("int8 step 2x256", SAFEQ, None, 2),
+        ("int8 step 4x2048", SAFEQ, None, 2),
+        ("int8 token batch 1", SAFEQ, PEFT, 10),
+        ("A3B token batch 1", SAFEQ, None, 2),
+        ("A3B token batch 16", SAFEQ, None, 2),
+        ("A3B step 2x256", SAFEQ, None, 2),
+        ("A3B step 4x2048", SAFEQ, None, 1),
+    ]:
+        yield _model(run, label, ours, over, goal)
     # "The same memory" as without the option, but for the int8 copy of one layer's operands.
-    yield _peaks(run, f"{LIGER_INT8_BACKWARD} against {LIGER}", 1.05, (LIGER_INT8_BACKWARD, LIGER))
-    yield _model(run, "nf4 token batch 1", BEST, UNSLOTH, 2)
-    yield _model(run, "nf4 token batch 16", BEST, UNSLOTH, 2.5)
-    yield _model(run, "int8 step 2x256", BEST, None, 2)
-    yield _model(run, "int8 step 4x2048", BEST, None, 2)
-    yield _model(run, "int8 token batch 1", BEST, PEFT, 10)
-    for label in ["A3B token batch 1", "A3B token batch 16", "A3B step 2x256"]:
-        yield _model(run, label, GRAPHS, None, 2)
-    yield _model(run, "A3B step 4x2048", SAFEQ, None, 1)
-    for ours, goal in [(SAFEQ, 1.0), (GRAPHS, 1.1)]:
-        pairs = [(ours + end, PEFT + end) for end in ("", "+liger")]
-        yield _peaks(run, f"{ours} against peft", goal, *pairs)
+    yield _peaks(run, f"{INT8_BACKWARD} against {SAFEQ}", 1.05, (INT8_BACKWARD, SAFEQ))
+    yield _peaks(run, f"{SAFEQ} against {PEFT}", 1.1, (SAFEQ, PEFT))
 
 
-def _peaks(run: Run, name: str, goal: float, *pairs: tuple[str, str]) -> Figure:
-    models = [o.records for o in run.outcomes if o.group == "model"]
-    found = [
-        (records.get(ours), records.get(theirs)) for records in models for ours, theirs in pairs
-    ]
+def _trainers(run: Run) -> Iterator[Figure]:
+    over, goals = LAYERS_ONLY, {SFT: 1.6, DPO: 2.0, GRPO: 3.0, FULL: 1.0}
+    if run.on_gpu:
+        over, goals = UNSLOTH, {DPO: 2.0}
+    for case in trainer_cases(run.on_gpu):
+        if case.job in goals:
+            yield _model(run, case.label, SAFEQ, over, goals[case.job])
+    gains = [(o, o.speedup(over=LAYERS_ONLY)) for o in run.outcomes if o.group == "trainers"]
+    excess = [1 / gain / o.records[SAFEQ].facts["distinct"] for o, gain in gains if gain]
+    yield Figure("A step against what its distinct tokens predict: the worst", excess, 1.15, max)
+
+
+def _peaks(run: Run, name: str, goal: float, pair: tuple[str, str]) -> Figure:
+    found = [map(o.records.get, pair) for o in run.outcomes if o.group == "model"]
     ratios = [a.peak_gib / b.peak_gib for a, b in found if a and b and a.peak_gib and b.peak_gib]
     return Figure(f"Peak memory of {name}: the worst", ratios, goal, max)
 

@@ -63,17 +63,15 @@ class ModelCase(NamedTuple):
         return "nf4" if self.activity == "startup" else self.label.split()[0]
 
 
-GRAPHS, LIGER, BEST = "safeq+graphs", "safeq+liger", "safeq+graphs+liger"
-MEMORY, BEST_UNCHECKPOINTED = "safeq+memory", f"{BEST}+uncheckpointed"
-LIGER_INT8_BACKWARD, LIGER_MEMORY = f"{LIGER}+int8-backward", f"{LIGER}+memory"
-LIGER_INT8_MEMORY, UNSLOTH_UNCHECKPOINTED = f"{LIGER}+int8+memory", f"{UNSLOTH}+uncheckpointed"
+WARM_UP_STEPS = 16  # on a GPU, where graphs="auto" captures a shape once it has recurred
+EAGER, MEMORY = "safeq+no-graphs", "safeq+memory"
+INT8_BACKWARD, INT8_MEMORY = "safeq+int8-backward", "safeq+int8+memory"
+UNCHECKPOINTED, UNSLOTH_UNCHECKPOINTED = "safeq+uncheckpointed", "unsloth+uncheckpointed"
 _PEERS = (PEFT, "peft+liger", UNSLOTH)
-_UNCHECKPOINTED = (UNSLOTH_UNCHECKPOINTED, f"{LIGER}+uncheckpointed")
-_SHORT = (*_PEERS, *_UNCHECKPOINTED, SAFEQ, GRAPHS, BEST, BEST_UNCHECKPOINTED, f"{BEST}+memory")
-_LONG_OPTIONS = (LIGER_INT8_BACKWARD, LIGER_MEMORY, LIGER_INT8_MEMORY)
-_LONG = (*_PEERS, *_UNCHECKPOINTED, SAFEQ, LIGER, *_LONG_OPTIONS)
-_GENERATING = (*_PEERS, SAFEQ, GRAPHS, BEST)
-_EXPERTS = (SAFEQ, GRAPHS, UNSLOTH, EXPERTS4BIT, PARAMETRIZED, PEFT)
+_STEPS = (SAFEQ, *_PEERS, MEMORY, UNCHECKPOINTED, UNSLOTH_UNCHECKPOINTED)
+_SHORT, _LONG = (*_STEPS, EAGER), (*_STEPS, INT8_BACKWARD, INT8_MEMORY)
+_GENERATING = (SAFEQ, *_PEERS, EAGER)
+_EXPERTS = (SAFEQ, UNSLOTH, EXPERTS4BIT, PARAMETRIZED, PEFT)
 _LOADING = ModelCase("A3B-slice load", "loading", (SAFEQ, PEFT))
 
 
@@ -83,7 +81,7 @@ def model_cases(on_gpu: bool) -> list[ModelCase]:
         entrants = (SAFEQ, PEFT, REPACKED)
         tokens = [ModelCase(f"{n} token batch 1", "tokens", entrants, 1, 8, 24) for n in small]
         # Without checkpointing, a step is as fast as `memory` could make it.
-        entrants = (SAFEQ, MEMORY, f"{SAFEQ}+uncheckpointed")
+        entrants = (SAFEQ, MEMORY, UNCHECKPOINTED)
         steps = [
             ModelCase(f"{n} step {batch}x{length}", "steps", entrants, batch, length, repeats)
             for n in small
@@ -92,15 +90,15 @@ def model_cases(on_gpu: bool) -> list[ModelCase]:
         return [*tokens, *steps, _LOADING]
     return [
         ModelCase(
-            "nf4 step random lengths", "random_lengths", (BEST, GRAPHS, UNSLOTH), 2, 380, 240
+            "nf4 step random lengths", "random_lengths", (SAFEQ, EAGER, UNSLOTH), 2, 380, 240
         ),
         ModelCase("nf4 step 2x256", "steps", _SHORT, 2, 256, 5),
         ModelCase("nf4 step 4x2048", "steps", _LONG, 4, 2048, 3),
         ModelCase("nf4 token batch 1", "tokens", _GENERATING, 1, 32, 128),
         ModelCase("nf4 token batch 16", "tokens", _GENERATING, 16, 32, 128),
-        ModelCase("int8 step 2x256", "steps", (PEFT, UNSLOTH, SAFEQ, BEST), 2, 256, 3),
-        ModelCase("int8 step 4x2048", "steps", (*_PEERS, SAFEQ, BEST), 4, 2048, 3),
-        ModelCase("int8 token batch 1", "tokens", (PEFT, SAFEQ, BEST), 1, 32, 128),
+        ModelCase("int8 step 2x256", "steps", (PEFT, UNSLOTH, SAFEQ), 2, 256, 3),
+        ModelCase("int8 step 4x2048", "steps", (*_PEERS, SAFEQ), 4, 2048, 3),
+        ModelCase("int8 token batch 1", "tokens", (PEFT, SAFEQ), 1, 32, 128),
         ModelCase("A3B token batch 1", "tokens", _EXPERTS, 1, 32, 128),
         ModelCase("A3B token batch 16", "tokens", _EXPERTS, 16, 32, 128),
         ModelCase("A3B step 2x256", "steps", _EXPERTS, 2, 256, 3),

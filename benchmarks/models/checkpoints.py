@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from benchmarks.models.cases import Model
 
 LONGEST = 2048
+FIRST_WORD = 4  # the tokens before it are special
 
 
 def configure(model: Model) -> Any:
@@ -107,13 +108,18 @@ def _folder(config: Any) -> tempfile.TemporaryDirectory[str]:
     """All of a model's files but its weights."""
     folder = tempfile.TemporaryDirectory(prefix="random-model-")
     config.save_pretrained(folder.name)
-    # Unsloth's loader insists on a tokenizer. No text is ever tokenized.
-    special = dict(pad_token="<pad>", bos_token="<s>", eos_token="</s>", unk_token="<unk>")
-    vocabulary = {token: index for index, token in enumerate(special.values())}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special)
-    tokenizer.save_pretrained(folder.name)
+    tokenizer().save_pretrained(folder.name)  # Unsloth's loader insists on one
     return folder
+
+
+def tokenizer(size: int = FIRST_WORD) -> Any:
+    """Its words are their own numbers."""
+    special = dict(pad_token="<pad>", bos_token="<s>", eos_token="</s>", unk_token="<unk>")
+    tokens = [*special.values(), *map(str, range(FIRST_WORD, size))]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special)
 
 
 def expert_windows(config: Any, device: torch.device) -> dict[str, torch.Tensor]:

@@ -4,7 +4,6 @@ import gc
 import math
 import os
 import random
-import re
 import resource
 import statistics
 import tempfile
@@ -18,7 +17,7 @@ import torch
 import safeq
 from benchmarks import contenders, timers
 from benchmarks.models import checkpoints, loaders
-from benchmarks.models.cases import MODELS, ModelCase
+from benchmarks.models.cases import EAGER, MODELS, WARM_UP_STEPS, ModelCase
 from benchmarks.records import Record
 from safeq.backends.memory import idle_in_pools
 
@@ -55,14 +54,8 @@ class Session:
             # A graph's pool counts as reserved but not as allocated, so it is added here.
             pools = idle_in_pools(torch.cuda.current_device())
             result["peak_gib"] = (torch.cuda.max_memory_allocated() + pools) / GIB
-        # What the report says shows whether an option took effect.
-        graphs = "in generation" if case.activity == "tokens" else "in training"
-        marks = dict(graphs=graphs, memory="memory=", matmul="matmul=")
-        notes = self.report.notes if contenders.is_ours(self.contender) else []
-        paragraphs = re.split(r"\n(?! )", "\n".join(notes))  # details are indented
-        for option in contenders.patch_options(self.contender):
-            about = [text.splitlines() for text in paragraphs if marks[option] in text]
-            result["facts"][option] = [line for lines in about for line in lines]
+        if contenders.is_ours(self.contender):  # it shows whether each option took effect
+            result["facts"]["report"] = self.report.notes
         return [Record(case.group, case.label, self.contender, **result)]
 
     def _steps(self, case: ModelCase) -> Result:
@@ -75,7 +68,9 @@ class Session:
             named = [p for name, p in self.model.named_parameters() if "down_proj.lora_B" in name]
             facts["gradient"] = named[-1].grad.flatten()[:4096].tolist()
         step = self._stepper()
-        step(batch)  # creates the optimizer's state
+        # The first step creates the optimizer's state.
+        for _ in range(WARM_UP_STEPS if self.on_gpu and self._captures_late() else 1):
+            step(batch)
         times = [self._timed(lambda: step(batch)) for _ in range(case.repeats)]
         result: Result = dict(us=statistics.median(times), facts=facts)
         if not self.on_gpu:  # the process has run nothing larger
@@ -99,7 +94,8 @@ class Session:
     def _tokens(self, case: ModelCase) -> Result:
         """A whole generate() call, prompt included, over its new tokens."""
         self._patch(options=True)
-        replays = self.contender == contenders.UNSLOTH or "graphs" in self.contender
+        ours = contenders.is_ours(self.contender) and self.contender != EAGER
+        replays = ours or self.contender == contenders.UNSLOTH
         # On a GPU an eager token costs as much as the prompt, so a shorter text will do.
         count = case.repeats // 16 if self.on_gpu and not replays else case.repeats
         first = self._timed(lambda: self._generate(case, count if self.on_gpu else 2))
@@ -149,14 +145,26 @@ class Session:
 
     def _patch(self, options: bool) -> None:
         if contenders.is_ours(self.contender):
-            chosen = contenders.patch_options(self.contender) if options else {}
+            chosen = contenders.patch_options(self.contender) if options else {"graphs": False}
             self.report = safeq.patch(self.model, **chosen)
+
+    def _captures_late(self) -> bool:
+        options = contenders.patch_options(self.contender)
+        return contenders.is_ours(self.contender) and "graphs" not in options
 
     def _batch(self, lengths: list[int], seed: int = 0) -> Batch:
         """Right-padded to the longest sequence, as a collator would."""
         generator = torch.Generator().manual_seed(seed)
         mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-        ids = torch.randint(4, self.model.config.vocab_size, mask.shape, generator=generator) * mask
+        ids = (
+            torch.randint(
+                checkpoints.FIRST_WORD,
+                self.model.config.vocab_size,
+                mask.shape,
+                generator=generator,
+            )
+            * mask
+        )
         batch = dict(input_ids=ids, attention_mask=mask.long(), labels=ids.where(mask, -100))
         return {name: tensor.to(self.device) for name, tensor in batch.items()}
 

@@ -1,6 +1,7 @@
 """The whole-model benchmark, on tiny models."""
 
 import gc
+import re
 
 import pytest
 import torch
@@ -49,6 +50,10 @@ def run(device, *cases, measured=()):
     return {(r.case, r.contender): r for records in batches for r in records}
 
 
+def report_of(record):
+    return "\n".join(record.facts["report"])
+
+
 @pytest.mark.parametrize("order", [("peft", "safeq"), ("safeq", "peft")])
 def test_contenders_find_the_same_gradient_whoever_comes_first(order, device):
     records = run(device, ModelCase("nf4 step", "steps", order, 2, 8, 1))
@@ -71,8 +76,7 @@ def test_the_graphs_contender_replays(device):
     cases = [ModelCase(f"nf4 {a}", a, ("safeq+graphs",), 2, 24, 4) for a in activities]
     records = run(device, *cases)
     for record in records.values():
-        (line,) = record.facts["graphs"]
-        assert "replayed" in line
+        assert re.search(r"graphs replayed \d+ ", report_of(record))
     assert records["nf4 random_lengths", "safeq+graphs"].facts["steps"] == 4
 
 
@@ -80,19 +84,14 @@ def test_the_graphs_contender_replays(device):
 def test_graphs_replay_without_checkpointing(device):
     case = ModelCase("nf4 step", "steps", ("safeq+graphs+uncheckpointed",), 2, 24, 1)
     [record] = run(device, case).values()
-    assert record.facts["graphs"] == [
-        "CUDA graphs replayed 6 block calls in training, from 2 captures."
-    ]
+    assert "CUDA graphs replayed 6 block calls in training, from 2 captures." in report_of(record)
 
 
 def test_each_option_takes_effect(device):
     names = "safeq+int8+memory", "safeq+int8-backward"
     both, backward = run(device, ModelCase("nf4 step", "steps", names, 2, 24, 1)).values()
-    assert "2 of 2 blocks kept" in both.facts["memory"][0]
-    assert "matmul='int8':" in both.facts["matmul"][0]
-    assert (
-        "matmul='int8-backward':" in backward.facts["matmul"][0] and "memory" not in backward.facts
-    )
+    assert "2 of 2 blocks kept" in report_of(both) and "matmul='int8':" in report_of(both)
+    assert "matmul='int8-backward':" in report_of(backward) and "memory=" not in report_of(backward)
 
 
 @pytest.mark.parametrize("model", ["int8", "SmolLM2-fp32"])

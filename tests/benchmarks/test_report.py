@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks import headlines, plot, report, tables, targets
+from benchmarks.contenders import LAYERS_ONLY
 from benchmarks.records import RESULTS, Record, Run, by_machine
 
 ONE_ROW, EIGHT_ROWS = "8B 4096>14336 nf4 bf16 r16 x1", "8B 4096>14336 nf4 bf16 r16 x8"
@@ -62,7 +63,7 @@ def figure(name, where="Test GPU", more=()):
         ("GPU", "Every layer case over peft: the worst", 0.5, False),
         ("GPU", "The bitsandbytes backend over peft: the worst", 0.8, False),
         ("GPU", "4-bit, one row, large shapes: share of copy bandwidth", 0.75765, True),
-        ("GPU", "nf4 step 2x256: safeq+graphs+liger over unsloth", 2.5, False),
+        ("GPU", "nf4 step 2x256: safeq over unsloth", 2.5 / 3, False),
         ("GPU", "nf4 step 2x256: safeq over peft", 2, True),
         ("GPU", "experts-forward, rows 1 to 512: safeq over the best peer, the worst", 1.5, False),
         ("AVX2", "8B 4-bit bf16 forward, rows 1 to 4: safeq over peft, the worst", 10, True),
@@ -90,14 +91,24 @@ def test_a_target_is_missed_where_safeq_fails_but_not_where_its_peer_does():
 
 
 def test_the_options_of_a_long_step_have_their_targets():
-    label, liger = "nf4 step 4x2048", "safeq+liger"
-    taken = {"unsloth": (750, 8), liger: (650, 9), f"{liger}+int8-backward": (500, 9.9)}
-    taken |= {f"{liger}+memory": (600, 40), f"{liger}+int8+memory": (300, 40)}
+    label = "nf4 step 4x2048"
+    taken = {"unsloth": (750, 8), "safeq": (650, 9), "safeq+int8-backward": (500, 9.9)}
+    taken |= {"safeq+memory": (600, 40), "safeq+int8+memory": (300, 40)}
     more = [Record("model", label, name, us, peak_gib=gib) for name, (us, gib) in taken.items()]
-    met = [figure(f"{label}: {name} over unsloth", more=more).met for name in list(taken)[2:]]
-    assert met == [True, False, True]
-    name = f"Peak memory of {liger}+int8-backward against {liger}: the worst"
+    met = [figure(f"{label}: {name} over unsloth", more=more).met for name in list(taken)[1:]]
+    assert met == [True, True, False, True]
+    name = "Peak memory of safeq+int8-backward against safeq: the worst"
     assert figure(name, more=more).value == pytest.approx(1.1)
+
+
+def test_a_trainers_step_is_held_to_its_share_of_distinct_tokens():
+    label, times = "SmolLM2-fp32 DPO, TRL", {"safeq": 6e5, LAYERS_ONLY: 1e6, "peft": 1.5e6}
+    more = [Record("trainers", label, n, us, facts={"distinct": 0.5}) for n, us in times.items()]
+    assert not figure(f"{label}: safeq over {LAYERS_ONLY}", "AVX2", more).met
+    excess = figure("A step against what its distinct tokens predict: the worst", "AVX2", more)
+    assert excess.value == pytest.approx(1.2) and not excess.met
+    table = headlines.blocks([Run(machine("AVX2"), more)])["cpu trainers"]
+    assert table.splitlines()[2] == "| DPO, TRL | 50% | 600 | 1000 | 1500 | 2.50x |"
 
 
 def test_the_worst_ratio_comes_first():

@@ -70,6 +70,7 @@ def steps(folder: Path, gpu: tuple[int, int] | None, wheels: Path | None) -> lis
             benchmarks("models", "--groups", "model", "--cases", "^(nf4|int8)"),
             skip=no_gpu,
         ),
+        Step("trainers", benchmarks("trainers", "--groups", "trainers"), skip=no_gpu),
         Step("layers", benchmarks("layers", "--quick", *as_stock)),
         Step(
             "sanitizer",

@@ -1,0 +1,1 @@
+"""Steps of real trainers, on batches that are padded and repeat their prompts."""
