@@ -112,7 +112,7 @@ def test_many_rows_dequantize_some_experts_at_a_time(backend, monkeypatch, routi
 @pytest.mark.parametrize("backend", ["triton", "torch"], indirect=True)
 def test_a_plan_that_waits_for_the_device_refuses_a_capture(backend, monkeypatch):
     monkeypatch.setitem(tuning._VARIANTS, "matmul", lambda spec: "dequantizing is faster")
-    monkeypatch.setattr("safeq.ops.plans.capturing", lambda device: True)
+    monkeypatch.setattr("safeq.ops.expert_plans.capturing", lambda device: True)
     with pytest.raises(safeq.BackendError, match="through the host"):
         Stack(backend.device).assert_right(ROUTINGS["ragged"]())
 

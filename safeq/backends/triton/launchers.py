@@ -206,7 +206,7 @@ def matmul(spec: WeightSpec, tiles: MatmulTiles) -> Launcher:
     needs_headroom = spec.dtypes.adapter == torch.float16 and not spec.transposed
 
     def run(launch: Launch) -> None:
-        x, [(out, weight, bias, adapter, xa)], groups, _ = launch
+        x, [(out, weight, bias, adapter, xa, *_)], groups, _ = launch
         rows, fan_out = rows_and_fan_out(x, x_width, groups)
         up, headroom = None, 1.0
         if adapter is not None:
@@ -285,7 +285,7 @@ def matmul_int8(spec: WeightSpec, tiles: RotatedTiles) -> Launcher:
     needs_headroom = spec.dtypes.adapter == torch.float16 and not spec.transposed
 
     def run(launch: Launch) -> None:
-        x, [(out, weight, bias, adapter, xa)], _, _ = launch
+        x, [(out, weight, bias, adapter, xa, *_)], _, _ = launch
         rows = x.numel() // spec.x_width
         up = adapter and (adapter.A if spec.transposed else adapter.B)
         headroom = adapter.headroom if adapter and needs_headroom else 1.0
