@@ -1,7 +1,14 @@
 """Wrappers around a model's blocks and stacks, for `patch`'s options `graphs` and `memory`."""
 
 from safeq.blocks.block import checkpoint_options
-from safeq.blocks.model import SavedOptions, install, remove, without_recomputation, wrappers_in
+from safeq.blocks.model import (
+    SavedOptions,
+    install,
+    remove,
+    without_options,
+    without_recomputation,
+    wrappers_in,
+)
 from safeq.blocks.report import describe, options_of, unused_options
 
 __all__ = [
@@ -12,6 +19,7 @@ __all__ = [
     "options_of",
     "remove",
     "unused_options",
+    "without_options",
     "without_recomputation",
     "wrappers_in",
 ]

@@ -112,7 +112,7 @@ class BlockWrapper(Attached):
         saved: SavedActivations | None = None,
     ) -> Any:  # fmt: skip
         """The block's output, or None if it has to run eagerly."""
-        if (graphs := self._features.graphs) is None:
+        if (graphs := self._features.graphs) is None or graphs.is_idle:
             return None
         counts = self._features.counters.training
         try:

@@ -7,26 +7,28 @@ first of those to be used installs new wrappers.
 import contextlib
 import copy
 import dataclasses
-import inspect
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_compiling
 from torch.utils.hooks import RemovableHandle
 from transformers import GenerationMixin
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from safeq.blocks.block import BlockWrapper, Features, call_directly, checkpoint
 from safeq.blocks.budget import Budget, announce
+from safeq.blocks.methods import Replacement
 from safeq.dedup import Dedup
 from safeq.fuse.loss import ChunkedLoss
 from safeq.fuse.operations import FusedOperations
 from safeq.graphs.decode import Generation
 from safeq.graphs.training import TrainingGraphs
-from safeq.nn.hooks import Attached
+from safeq.nn.hooks import FORWARD_SLOTS, Attached
 from safeq.nn.optimization import Optimization
 from safeq.options import Options
 from safeq.private.torch import call_hook_tables
@@ -37,34 +39,26 @@ _WHEN_UNNAMED: dict[str, Any] = {"dedup": False, "fuse": False, "graphs": False}
 _RESTORING = threading.RLock()  # DataParallel's threads share their hooks
 
 
-class Placed(Attached):
+class Placed(Replacement):
     """A `module`'s attribute of that `name`, or without one its pre-hook."""
-
-    module: Any = None
-    name: str | None = None
 
     def origin(self) -> tuple[list[nn.Module], dict[str, Any]]:
         """The modules that were patched, outermost first, and their options."""
         raise NotImplementedError
 
-    def stock(self) -> Any:
-        """The method that the module would have without this."""
-        assert self.name is not None
-        return self.previous or getattr(type(self.module), self.name).__get__(self.module)
-
-    @property
-    def __signature__(self) -> inspect.Signature | None:
-        """Trainer, `generate` and peft choose their arguments by that of `forward`."""
-        return None if self.name is None else inspect.signature(self.stock())
+    def _saved_origin(self) -> tuple[list[nn.Module], dict[str, Any]]:
+        """A pickle of a block or a norm must not hold the whole model."""
+        hosts, options = self.origin()
+        return hosts if self.name is None or self.module in hosts else [], options
 
     def __reduce__(self) -> tuple[Any, ...]:
-        hosts, options = self.origin()
+        hosts, options = self._saved_origin()
         model = hosts[0] if hosts else None
         return SavedOptions, (model, options, self.module, self.name, self.previous)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SavedOptions":
         """A copy of a part, as peft makes for `modules_to_save`, must not copy the whole model."""
-        hosts, options = self.origin()
+        hosts, options = self._saved_origin()
         copied = (host for host in hosts if id(host) in memo)
         model = next((h for h in copied if self.module is None or self.module in h.modules()), None)
         fields = model, options, self.module, self.name, self.previous
@@ -91,8 +85,8 @@ class SavedOptions(Placed):
             if hosts and any(isinstance(each, SavedOptions) for each in vars(hosts[0]).values()):
                 install(hosts[0], Options(**_WHEN_UNNAMED | options))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        is_idle = torch.compiler.is_compiling() or not self.origin()[0]
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_idle = is_compiling() or not self.origin()[0]
         if self.name is not None:
             if not is_idle and vars(self.module).get(self.name) is self:
                 self.restore()
@@ -110,11 +104,15 @@ class SavedOptions(Placed):
 class Hook(Placed):
     """Calls `function`. As a method, it passes on the one that it replaced, as first argument."""
 
+    # `functools.wraps` copies a `__dict__` to the wrapper.
+    __slots__ = ("function", "module", "name", "owner", "previous")
+
     def __init__(
         self, owner: "ModelWrapper", module: nn.Module, function: Callable[..., Any],
         name: str | None = None,
     ) -> None:  # fmt: skip
         self.owner, self.module, self.function, self.name = owner, module, function, name
+        self.previous = None
 
     def origin(self) -> tuple[list[nn.Module], dict[str, Any]]:
         return self.owner.origin()
@@ -128,22 +126,23 @@ class Hook(Placed):
         elif attributes.get(self.name) is not self:
             self.previous, attributes[self.name] = attributes.get(self.name), self
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Others may have wrapped it, and so go on calling it after its removal.
-        is_idle = torch.compiler.is_compiling() or not self.owner.hosts
+        is_idle = is_compiling() or not self.owner.hosts
         if self.name is None:
             return None if is_idle else self.function(*args)
-        if is_idle:
-            return self.stock()(*args, **kwargs)
-        return self.function(self.stock(), *args, **kwargs)
+        stock = self.previous
+        if stock is None:  # `stock()`, without the call
+            stock = getattr(type(self.module), self.name).__get__(self.module)
+        return stock(*args, **kwargs) if is_idle else self.function(stock, *args, **kwargs)
 
 
 class HookForOneCall(Hook):
-    """So that generation and compilers find the stock block."""
+    """So that generation and compilers do not find it, and graphs see the block as they will."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and vars(self.module).get("forward") is self:
-            _put_back(self.module, "forward")
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling() and vars(self.module).get("forward") is self:
+            _set(self.module, "forward", self.previous)
         return super().__call__(*args, **kwargs)
 
 
@@ -154,19 +153,26 @@ class StackWrapper:
         self.owner, self.stack = owner, stack
         self.blocks = [BlockWrapper(blocks, index, owner.features) for index in range(len(blocks))]
         self._forwards = [HookForOneCall(owner, b.block, b.forward, "forward") for b in self.blocks]
-        # peft calls a bare stack's `forward` directly, past its hooks, but not its embedding's.
-        for module in (stack, *_embeddings(stack)):
-            Hook(owner, module, self.begin_pass).attach()
+        if owner.features.graphs or owner.features.budget:
+            # peft calls a bare stack's `forward` directly, past its hooks, but not its embedding's.
+            for module in (stack, *_embeddings(stack)):
+                Hook(owner, module, self.begin_pass).attach()
         if owner.features.graphs:
             Hook(owner, stack, self.move, "_apply").attach()
-        for block in self.blocks:
-            block.attach()
+        if owner.options.graphs is True or owner.features.budget:  # else when a pass needs them
+            for block in self.blocks:
+                block.attach()
 
     def begin_pass(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:
         owner, features = self.owner, self.owner.features
         if features.budget:
             announce(module, args, kwargs)
         if not (module.training and torch.is_grad_enabled()):
+            return
+        graphs = features.graphs
+        if graphs:
+            graphs.is_idle = graphs.auto and not owner.is_on_gpu()
+        if not (features.budget or (graphs and not graphs.is_idle)):
             return
         for wrapper in owner.blocks:
             wrapper.attach()
@@ -175,7 +181,7 @@ class StackWrapper:
             owner.hook_heads()
             if uncheckpointed == len(owner.blocks):
                 features.budget.warn_that_checkpointing_is_off()
-        if features.graphs:
+        if graphs and not graphs.is_idle:
             is_replica = module is not self.stack and module not in self.stack.children()
             if not is_replica:  # of DataParallel
                 for hook in self._forwards:
@@ -183,7 +189,7 @@ class StackWrapper:
                         hook.attach()
             tables = [module] if isinstance(module, nn.Embedding) else _embeddings(module)
             vocabulary = max((table.num_embeddings for table in tables), default=0)
-            features.graphs.begin_pass(uncheckpointed, vocabulary)
+            graphs.begin_pass(uncheckpointed, vocabulary)
             for generation in owner.generations.values():  # training needs their memory
                 generation.make_room()
 
@@ -212,6 +218,9 @@ class ModelWrapper(Placed):
         known: dict[nn.Module, Generation] = {}
         if old is not None and blocks == [wrapper.block for wrapper in old.blocks]:
             kept, known = old.features, old.generations
+            # A graph's key does not tell safeq's own hooks apart.
+            if dataclasses.replace(old.options, memory=options.memory) != options:
+                old.free_graphs()
         if options.memory is not None:
             if kept.budget:
                 counters.memory = kept.counters.memory
@@ -223,9 +232,11 @@ class ModelWrapper(Placed):
                 counters.generation = kept.counters.generation
             features.graphs = kept.graphs or TrainingGraphs(counters.training, checkpoint)
             kept.graphs = None
+            features.graphs.auto = auto = options.graphs == "auto"
             for each in generators:
                 generation = known.pop(each) if each in known else None
                 self.generations[each] = generation or Generation(each, counters.generation)
+                self.generations[each].auto = auto
 
         self.stacks = [StackWrapper(self, stack, blocks) for stack, blocks in stacks.items()]
         self.blocks: list[BlockWrapper] = [each for stack in self.stacks for each in stack.blocks]
@@ -250,6 +261,11 @@ class ModelWrapper(Placed):
 
     def origin(self) -> tuple[list[nn.Module], dict[str, Any]]:
         return self.hosts, dataclasses.asdict(self.options)
+
+    def is_on_gpu(self) -> bool:
+        """Whether a block is. A device map fills the GPUs first, so the first block tells."""
+        parts = [stack.blocks[0].block for stack in self.stacks] or self.hosts[:1]
+        return any(weight.is_cuda for part in parts for weight in islice(part.parameters(), 1))
 
     def hook_heads(self) -> None:
         """In each pass, since peft and `resize_token_embeddings` replace a head."""
@@ -309,6 +325,16 @@ def without_recomputation(model: nn.Module) -> Iterator[None]:
         for table in tables:
             undo.callback(table.update, {CHECKPOINT_FUNCTION: table[CHECKPOINT_FUNCTION]})
             table[CHECKPOINT_FUNCTION] = call_directly
+        yield
+
+
+@contextlib.contextmanager
+def without_options(model: nn.Module) -> Iterator[None]:
+    """Run the model's own methods and blocks, as if every option were off. Recompute nothing."""
+    with without_recomputation(model), contextlib.ExitStack() as undo:
+        for wrapper in wrappers_in(model):
+            undo.callback(setattr, wrapper, "hosts", wrapper.hosts)
+            wrapper.hosts = []  # which makes its hooks idle
         yield
 
 
@@ -374,8 +400,16 @@ def _is_attached(value: Any) -> bool:
 
 def _put_back(module: nn.Module, name: str) -> None:
     value = vars(module)[name]
+    # Another library may keep the method under a name of its own, which must stay.
+    is_kept_aside = isinstance(value, Placed) and value.name not in (None, name)
+    if is_kept_aside and isinstance(value, Hook) and name not in FORWARD_SLOTS:
+        return  # accelerate looks for this very object when it unwraps
     while _is_attached(value):
-        value = getattr(value, "previous", None)
+        value = value.stock() if is_kept_aside else getattr(value, "previous", None)
+    _set(module, name, value)
+
+
+def _set(module: nn.Module, name: str, value: Any) -> None:
     if value is None:
         del vars(module)[name]
     else:

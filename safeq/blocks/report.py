@@ -27,7 +27,7 @@ def describe(model: nn.Module) -> list[str]:
     lines = list(_matmul(model))
     for wrapper in wrappers_in(model):
         lines += [line for each in wrapper.optimizations for line in each.describe()]
-        if wrapper.options.graphs:
+        if wrapper.options.graphs is True or (wrapper.options.graphs and _has_a_use(wrapper)):
             lines += [*_training(wrapper), *_generation(wrapper)]
         if wrapper.options.memory is not None:
             lines += _memory(wrapper, wrapper.options.memory)
@@ -61,7 +61,7 @@ def _training(wrapper: ModelWrapper) -> Iterator[str]:
     counts = wrapper.features.counters.training
     if counts.replayed or counts.eager:
         yield from _replays(counts, "in training", "block call", "block call")
-    elif not (wrapper.blocks and _is_on_gpu(wrapper)):
+    elif not (wrapper.blocks and wrapper.is_on_gpu()):
         reason = _NO_GPU if wrapper.blocks else _NO_BLOCKS
         yield f"CUDA graphs are off in training, because {reason}."
     else:
@@ -72,7 +72,7 @@ def _generation(wrapper: ModelWrapper) -> Iterator[str]:
     counts = wrapper.features.counters.generation
     if counts.replayed or counts.eager:
         yield from _replays(counts, "in generation", "decoding step", "generate() call")
-    elif wrapper.generations and _is_on_gpu(wrapper):
+    elif wrapper.generations and wrapper.is_on_gpu():
         yield "CUDA graphs will replay the decoding step in generation."
     elif wrapper.generations:
         yield f"CUDA graphs are off in generation, because {_NO_GPU}."
@@ -129,8 +129,9 @@ def _int8_layers(model: nn.Module) -> list[QuantizedLinear]:
     return [m for m in model.modules() if isinstance(m, QuantizedLinear) and m.matmul]
 
 
-def _is_on_gpu(wrapper: ModelWrapper) -> bool:
-    return any(parameter.is_cuda for parameter in wrapper.hosts[0].parameters())
+def _has_a_use(wrapper: ModelWrapper) -> bool:
+    """Nobody asked for "auto", so it says nothing where graphs cannot exist."""
+    return bool(wrapper.blocks or wrapper.generations) and wrapper.is_on_gpu()
 
 
 def _count(number: int, noun: str) -> str:

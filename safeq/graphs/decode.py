@@ -29,6 +29,7 @@ class Generation:
 
     def __init__(self, model: Any, counts: ReplayCounts) -> None:
         self.model, self.counts = model, counts
+        self.auto = False  # replay only where that pays and is safe
         self._busy = threading.Lock()
         self.free()
 
@@ -52,6 +53,8 @@ class Generation:
 
     def generate(self, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         """transformers' `generate`, with its decode step replayed."""
+        if self._is_idle():
+            return stock(*args, **kwargs)
         run = _Run(self, len(args) > 2 or any(kwargs.get(name) is not None for name in _CALLBACKS))
         owner = self._busy.acquire(blocking=False)
         if not owner:
@@ -87,7 +90,7 @@ class Generation:
                 run.refusal = f"the call uses {mode.value.replace('_', ' ')}"
             elif config.is_assistant:
                 run.refusal = "the model drafts for assisted generation"
-        else:
+        elif not self._is_idle():
             self.counts.eager["generate() was called past safeq's hook on the model"] += 1
         return stock(config, model_kwargs, mode, *args, **kwargs)
 
@@ -109,6 +112,9 @@ class Generation:
                 self.counts.replayed += 1
                 return output
         return stock(*args, **kwargs)
+
+    def _is_idle(self) -> bool:
+        return self.auto and not next(self.model.parameters()).is_cuda
 
     def _run(self) -> "_Run | None":
         run = _current.get()

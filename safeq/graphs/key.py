@@ -17,8 +17,8 @@ from safeq.backends.device import capturing
 from safeq.experts.lora import ParamWrapper
 from safeq.experts.module import Experts
 from safeq.graphs.capture import NotReplayable
-from safeq.graphs.objects import WRAPPERS, Identity, Objects, Opaque
-from safeq.nn.hooks import intercepted
+from safeq.graphs.objects import Identity, Objects, Opaque
+from safeq.nn.hooks import Attached, intercepted
 from safeq.nn.linear import QuantizedLinear, parameter
 from safeq.nn.lora import LoraLinear
 from safeq.private.accelerate import HOOK
@@ -235,7 +235,7 @@ def _unsupported(module: nn.Module) -> str | None:
 def _is_inert(hook: Any) -> bool:
     """Hooks that do nothing in a call that is replayed."""
     origin, name = getattr(hook, "__module__", "") or "", getattr(hook, "__name__", "")
-    return origin.startswith(WRAPPERS) or (
+    return isinstance(hook, Attached) or (
         origin.startswith(("transformers.", "peft.", "trl."))
         and name.startswith(("make_inputs_require_grad", "output_capturing_hook"))
     )

@@ -23,8 +23,9 @@ from typing import Any
 
 import torch
 
+from safeq.nn.hooks import Attached
+
 PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.Enum)
-WRAPPERS = "safeq.blocks"  # its objects and hooks change no result
 
 _IMMUTABLE = (
     *PLAIN,
@@ -101,8 +102,11 @@ class Objects:
             return tuple(map(self._value, value))
         if isinstance(value, slice):
             return slice, self._value((value.start, value.stop, value.step))
-        if isinstance(value, _INERT) or _module_of(type(value)).startswith(WRAPPERS):
+        if isinstance(value, _INERT):
             return type(value).__name__
+        if isinstance(value, Attached):  # what counts is the method that it calls
+            runs_in_a_pass = getattr(value, "name", None) != "generate"
+            return Attached, self._value(value.previous) if runs_in_a_pass else None
         if id(value) in self._seen:
             return Identity, self._seen[id(value)][0]
         self._seen[id(value)] = len(self._seen), value
@@ -176,9 +180,9 @@ class Objects:
     def _callees(self, function: types.FunctionType) -> Hashable:
         """What a library's function wraps, and what it calls, since that gets monkeypatched."""
         cells = (cell for cell in function.__closure__ or () if cell != types.CellType())
-        wrapped = [
-            c.cell_contents for c in cells if isinstance(c.cell_contents, types.FunctionType)
-        ]
+        held = (cell.cell_contents for cell in cells)
+        held = (each.__func__ if isinstance(each, types.MethodType) else each for each in held)
+        wrapped = [each for each in held if isinstance(each, types.FunctionType | Attached)]
         look_up = function.__globals__.get
         called = [self.read(look_up, n) for n in _names(function.__code__) if callable(look_up(n))]
         return self._value(tuple(wrapped)), tuple(

@@ -36,6 +36,8 @@ class TrainingGraphs:
 
     def __init__(self, counts: ReplayCounts, checkpoint: Callable[..., Any]) -> None:
         self._counts, self._checkpoint = counts, checkpoint
+        self.auto = False  # replay only where that pays and is safe
+        self.is_idle = False  # in this pass, and then it counts no call
         self.free()
         self.begin_pass(blocks=0, vocabulary=0)
 

@@ -15,6 +15,7 @@ from tests.memory.jobs import budget_counts_of, model_with
 
 CPU = torch.device("cpu")
 BOTH = Options(graphs=True, memory=0.9)
+ALL_OFF = dict(dedup=False, fuse=False, graphs=False)
 CALLS = []
 
 
@@ -32,13 +33,13 @@ def model():
 def test_only_the_options_that_are_given_are_taken():
     keywords = dict(memory=1, dtype="auto")
     assert take_options(keywords) == dict(memory=1) and keywords == dict(dtype="auto")
-    with pytest.raises(TypeError, match="graphs must be True or False"):
+    with pytest.raises(TypeError, match='graphs must be "auto", True or False'):
         take_options(dict(graphs="off"))
 
 
 def test_a_pickle_keeps_the_users_hooks_and_methods(model, monkeypatch):
     inner = model.base_model.model
-    safeq.patch(model)
+    safeq.patch(model, **ALL_OFF)
     inner.generate = inner.forward
     handle = inner.model.register_forward_pre_hook(note_call)
     safeq.patch(model, graphs=True, memory=0.9)
@@ -76,7 +77,7 @@ def test_a_generate_that_another_library_has_wrapped_outlives_the_wrappers(model
     before = generation_of(model).eager.total()
     assert torch.equal(model.generate(**prompt(CPU), max_new_tokens=3), expected)
     assert generation_of(model).eager.total() == before + 1
-    safeq.patch(model)
+    safeq.patch(model, **ALL_OFF)
     assert torch.equal(model.generate(**prompt(CPU), max_new_tokens=3), expected)
     assert not blocks.wrappers_in(model)
 

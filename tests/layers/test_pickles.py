@@ -12,6 +12,7 @@ import pickletools
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,7 @@ from tests.memory.jobs import budget_counts_of
 
 STORED = Path(__file__).parents[1] / "data" / "pickles"
 LAYERS = ["nf4", "nf4_merged", "nf4_unloaded", "int8", "int8_merged"]
+ALL_OFF = Options(dedup=False, fuse=False, graphs=False)
 holds_transformers = pytest.mark.skipif(
     Version(transformers.__version__) < Version("5.27"),
     reason="it holds classes of transformers 5.27",
@@ -131,10 +133,10 @@ def test_experts_pickled_by_0_4_0_run_unmerge_and_merge(name):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("graphs", Options(graphs=True)),
-        ("0.4.0_graphs", Options(graphs=True)),
-        ("0.4.0_memory", Options(memory=0.9)),
-        ("0.4.0_matmul", Options(matmul="int8-backward")),
+        ("graphs", replace(ALL_OFF, graphs=True)),
+        ("0.4.0_graphs", replace(ALL_OFF, graphs=True)),
+        ("0.4.0_memory", replace(ALL_OFF, memory=0.9)),
+        ("0.4.0_matmul", replace(ALL_OFF, matmul="int8-backward")),
     ],
 )
 def test_a_pickled_model_keeps_its_option_until_unpatch(name, options, first):
@@ -197,7 +199,11 @@ def names_in_pickle(model):
 @pytest.mark.parametrize("name", [*LAYERS, "0.4.0_dora_merged"])
 def test_a_new_pickle_names_only_public_classes(name):
     public = {f"safeq.nn.{name}" for name in safeq.nn.__all__}
-    public |= {"safeq.nn.lora.Linear4bit", "safeq.nn.lora.Linear8bitLt"}
+    public |= {
+        "safeq.nn.lora.Linear4bit",
+        "safeq.nn.lora.Linear8bitLt",
+        "safeq.blocks.SavedOptions",
+    }
     safeq.patch(model := stored(name)[0])
     assert set() < names_in_pickle(model) <= public
 

@@ -11,7 +11,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.virtual_gpu import MODE, device
 
@@ -24,7 +24,7 @@ def _emulated() -> ModuleType:
 
 
 class Deferred:
-    """An emulated `Format` or `Matmul`, made for the card on which it is launched."""
+    """An emulated `Format`, `Matmul` or `Launch`, made for the card on which it is launched."""
 
     def __init__(self, make: Callable[[ModuleType], Any]) -> None:
         self.made_by = functools.cache(make)
@@ -35,7 +35,7 @@ class Deferred:
     def __getattr__(self, name: str) -> Callable[..., None]:
         def launch(*arguments: Any) -> None:
             *operands, stream = arguments
-            addresses = [a for a in operands if type(a) is int and a >> 40]
+            addresses = [a for a in tree_leaves(operands) if type(a) is int and a >> 40]
             kernel = functools.partial(getattr(self.made_by(_emulated()), name), *arguments)
             device.launch(stream, kernel, addresses)
 
@@ -58,6 +58,9 @@ class Extension(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             Format=lambda *sizes: Deferred(lambda real: real.Format(*sizes)),
             Matmul=lambda form, *rest: Deferred(
                 lambda real: real.Matmul(form.made_by(real), *rest)
+            ),
+            Launch=lambda segments, *rest: Deferred(
+                lambda real: real.Launch([segment.made_by(real) for segment in segments], *rest)
             ),
             __file__=None,  # or a search of all modules' files would build the emulator
         )
