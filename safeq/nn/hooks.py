@@ -1,6 +1,8 @@
 """What else runs when a module is called: torch's hooks, accelerate's, or a replaced forward."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -17,6 +19,10 @@ from safeq.private.torch import call_hook_tables
 # Where an instance can keep a bound `forward` that hides its class's; the second is accelerate's.
 FORWARD_SLOTS = ("forward", OLD_FORWARD)
 
+# Set by a parent whose layers share a launch. It gives a layer's output for an input, or None.
+siblings: ContextVar[Callable[[nn.Module, torch.Tensor], torch.Tensor | None] | None]
+siblings = ContextVar("siblings", default=None)
+
 
 class Attached:
     """Something that safeq has put on a module, as an attribute or as a forward pre-hook."""
@@ -27,12 +33,13 @@ class Attached:
 def intercepted(*modules: nn.Module) -> bool:
     """Whether calling one of them does more than move its input and run its class's forward.
 
-    Hooks for every module count too, as profilers and FLOP counters register them.
+    Hooks for every module count too, as profilers and FLOP counters register them. What is
+    `Attached` does not, since it changes no result.
     """
     for module in modules:
         if (
             module._forward_hooks
-            or module._forward_pre_hooks
+            or (module._forward_pre_hooks and not _only_attached(module._forward_pre_hooks))
             or module._backward_hooks
             or module._backward_pre_hooks
             or ("forward" in module.__dict__ and not _only_places(module))
@@ -51,18 +58,31 @@ def forward_replaced(module: nn.Module) -> bool:
     state = module.__dict__
     if "forward" not in state:
         return False
+    forward = detached(state["forward"])
     if OLD_FORWARD in state:
-        return type(state["forward"]) is not partial or not _is_own(state[OLD_FORWARD], module)
-    return not _is_own(state["forward"], module)
+        if type(forward) is not partial:
+            return True
+        forward = detached(state[OLD_FORWARD])
+    return forward is not None and not _is_own(forward, module)
+
+
+def detached(forward: Any) -> Any:
+    """An instance's `forward` without all that is `Attached` to it. None is the class's own."""
+    while isinstance(forward, Attached):
+        forward = forward.previous
+    return forward
 
 
 def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
     """Change the class in place, along with any bound forward that would bypass the new one."""
     state = module.__dict__
-    bound = [slot for slot in FORWARD_SLOTS if _is_own(state.get(slot), module)]
+    bound = [slot for slot in FORWARD_SLOTS if _is_own(detached(state.get(slot)), module)]
     module.__class__ = cls
     for slot in bound:
-        state[slot] = MethodType(cls.forward, module)
+        table, key = state, slot
+        while isinstance(table[key], Attached):
+            table, key = vars(table[key]), "previous"
+        table[key] = MethodType(cls.forward, module)
 
 
 def share_hooks(source: nn.Module, target: nn.Module) -> None:
@@ -92,6 +112,10 @@ def loaded(module: nn.Module) -> AbstractContextManager[None]:
 
 def _is_own(forward: Any, module: nn.Module) -> bool:
     return type(forward) is MethodType and forward.__func__ is type(module).forward
+
+
+def _only_attached(hooks: dict[int, Any]) -> bool:
+    return all(isinstance(hook, Attached) for hook in hooks.values())
 
 
 def _only_places(module: nn.Module) -> bool:
