@@ -25,6 +25,7 @@ from benchmarks.layers.cases import Case
 from benchmarks.models import loaders
 from benchmarks.models.cases import EAGER, MODELS
 from benchmarks.records import RESULTS, Record, Run, describe_machine
+from safeq.cli.peak_memory import added_memory
 
 TARGET = 1.15  # on a CPU, times LoRA's time
 TOLERANCE = 0.05  # from stock's result, which for int8 has rounded activations
@@ -162,7 +163,7 @@ def sample(subject: Subject, job: Job, feature: str, device: torch.device, first
     with torch.set_grad_enabled(training):
         if first:
             result = work()
-            return result.float(), timers.added_memory(work, device)
+            return result.float(), added_memory(work, device)
         times: list[float] = []
         while sum(times) < timers.HostTimer.SAMPLE_SECONDS * 1e6:
             times.append(timers.stopwatch(work, device))

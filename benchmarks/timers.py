@@ -1,14 +1,11 @@
-"""Time and memory. A timer holds a step's `results`, and `sample` gives microseconds a step."""
+"""A timer holds a step's `results`, and `sample` gives microseconds a step."""
 
-import ctypes
 import functools
 import statistics
-import threading
 import time
 from collections.abc import Callable
 from typing import Protocol
 
-import psutil
 import torch
 
 Results = list[list[torch.Tensor]]  # for each layer of a stack
@@ -33,33 +30,6 @@ def stopwatch(work: Callable[[], object], device: torch.device) -> float:
     work()
     synchronize(device)
     return (time.perf_counter() - start) * 1e6
-
-
-def added_memory(work: Callable[[], object], device: torch.device) -> float:
-    """The most GiB that `work` holds at once. On a CPU: sampled, and without mapped files."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        work()
-        return (torch.cuda.max_memory_allocated(device) - before) / 2**30
-    process, finished = psutil.Process(), threading.Event()
-
-    def private() -> int:
-        memory = process.memory_info()
-        return memory.rss - memory.shared
-
-    def watch() -> None:
-        while not finished.wait(0.002):
-            seen.append(private())
-
-    ctypes.CDLL(None).malloc_trim(0)  # or `work` could reuse freed memory unseen
-    seen = [private()]
-    threading.Thread(target=watch).start()
-    try:
-        work()
-    finally:
-        finished.set()
-    return (max(*seen, private()) - seen[0]) / 2**30
 
 
 class HostTimer:

@@ -13,6 +13,7 @@ from benchmarks.layers.cases import Case
 from benchmarks.models import checkpoints, loaders
 from benchmarks.models.cases import MODELS
 from safeq import backends
+from safeq.cli.peak_memory import added_memory
 
 ROUTINGS = 16  # taken in turn, so that a few tokens' experts do not stay in the cache
 CHECKED_TOKENS = 4
@@ -40,9 +41,7 @@ class ExpertBench:
         if self.device.type == "cuda":
             self._call(*routings[0])  # compiling and autotuning allocate too
         with backends.record() as launched:
-            peak = timers.added_memory(
-                lambda: results.extend(self._call(*routings[0])), self.device
-            )
+            peak = added_memory(lambda: results.extend(self._call(*routings[0])), self.device)
         some = slice(None, None, max(case.rows // CHECKED_TOKENS, 1))
         expected = self._expect(*(tensor[some] for tensor in (self.x, self.dy, *routings[0])))
         error = checks.verify([result[some] for result in results], expected, TOLERANCE, 0.0)

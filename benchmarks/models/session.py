@@ -20,6 +20,7 @@ from benchmarks.models import checkpoints, loaders
 from benchmarks.models.cases import EAGER, MODELS, WARM_UP_STEPS, ModelCase
 from benchmarks.records import Record
 from safeq.backends.memory import idle_in_pools
+from safeq.cli.peak_memory import added_memory
 
 Batch = dict[str, torch.Tensor]
 Result = dict[str, Any]
@@ -133,7 +134,7 @@ class Session:
                 self.model = loaders.load(folder, self.contender, model, self.device)
 
             peak: list[float] = []
-            us = self._timed(lambda: peak.append(timers.added_memory(load, self.device)))
+            us = self._timed(lambda: peak.append(added_memory(load, self.device)))
             stacks = checkpoints.expert_windows(self.model.config, self.device)
             sizes = dict(
                 file_gib=Path(folder, "model.safetensors").stat().st_size,

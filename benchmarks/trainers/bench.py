@@ -18,6 +18,7 @@ from benchmarks import contenders, timers
 from benchmarks.models import checkpoints, loaders
 from benchmarks.models.cases import MODELS, WARM_UP_STEPS
 from benchmarks.trainers.cases import DPO, GRPO, TRAINER, Row, TrainerCase, distinct_share
+from safeq.cli.peak_memory import added_memory
 
 TIMED_STEPS = 3  # in each round on a GPU. A CPU takes one.
 
@@ -55,7 +56,7 @@ class TrainerBench:
         rows = case.rows(model.config.vocab_size)
         self.trainer = self._trainer(case, model, rows)
         self.trainer.add_callback(self.clock)
-        added = timers.added_memory(lambda: self._train(WARM_UP_STEPS), self.device)
+        added = added_memory(lambda: self._train(WARM_UP_STEPS), self.device)
         loss = self.trainer.state.log_history[-1]["train_loss"]
         if not math.isfinite(loss):
             raise ArithmeticError(f"the loss is {loss}")

@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument(
         "--quant", choices=["nf4", "fp4", "int8"], default="nf4", help="default: %(default)s"
     )
-    demo.add_argument("--steps", type=_positive, default=60, help="default: %(default)s")
+    demo.add_argument("--steps", type=_positive, default=40, help="default: %(default)s")
 
     command("info", _info, "Show which backend runs on each device, and why.")
     _add_checkpoint_commands(command)

@@ -5,7 +5,9 @@ import importlib.resources
 import random
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import peft
@@ -16,15 +18,21 @@ from tqdm import tqdm
 
 from safeq import backends
 from safeq.backends import cpu
+from safeq.cli.peak_memory import added_memory
 from safeq.errors import CheckpointError
 from safeq.loading.settings import best_dtype
+from safeq.merging.model import merge
 from safeq.patching import patch, unpatch
 
 Batch = dict[str, torch.Tensor]
 
-BATCH_SIZE = 3
-LEARNING_RATE = 1e-3
-TIMED_ROUNDS = 7
+SYSTEM_PROMPT = (
+    "You answer questions about safeq, a library for fine-tuning quantized language models. "
+    "Answer in one or two sentences, and name the function or the command to use.\n\n"
+)
+BATCH_SIZE = 4
+LEARNING_RATE = 5e-4
+TIMED_ROUNDS = 5
 TIMED_TOKENS = 6  # in each round
 QUESTIONS_ASKED = 2
 ANSWER_TOKENS = 28
@@ -41,33 +49,55 @@ def run(name: str, quant: str, steps: int) -> None:
         _encode(tokenizer, draw.sample(passages, BATCH_SIZE), model.device) for _ in range(steps)
     ]
 
-    print(f"\n{patch(model)}\n\nBefore fine-tuning:")
+    report = patch(model)
+    print("\nBefore fine-tuning:")
     _answer(model, tokenizer, passages)
     print(flush=True)
     with backends.record() as launched:
         losses = _train(model, batches)
         print("\nAfter fine-tuning:")
         _answer(model, tokenizer, passages)
-    print(flush=True)
+    print(f"\n{report}\n", flush=True)
 
-    # Stock gets a copy, since generating on some CPUs makes it rewrite the weights, lossily.
-    stock = copy.deepcopy(model)
-    unpatch(stock)
-    logits, stock_logits = (_logits(each, batches[0]) for each in (model, stock))
+    # Stock gets copies, since generating on some CPUs makes it rewrite the weights, lossily.
+    stock = _stock_copy(model)
+    logits, stock_logits = (_outputs(each, batches[0])[0] for each in (model, stock))
     distance = (logits - stock_logits).norm() / stock_logits.norm()
     timed = [batches[index % steps] for index in range(TIMED_ROUNDS)]
-    step = _time_in_turns(
-        "Timing steps", [_trainer(each, 0.0)[0] for each in (model, stock)], timed
-    )
+    trainers = [_trainer(each, 0.0)[0] for each in (model, stock)]
+    step = _time_in_turns("Timing steps", trainers, timed)
+    memory = [added_memory(partial(each, timed[0]), model.device) for each in trainers]
     token = _time_in_turns(
         "Timing tokens", [_generator(each, tokenizer) for each in (model, stock)], timed
     )
+    del stock, trainers
 
     print(f"\nLoss        {losses[0]:.2f} at the first step, {losses[-1]:.2f} at the last")
     print(f"Distance    {distance:.1e} from stock's logits (relative L2)")
     print(f"Step time   {_compare(*step)}")
+    print(f"Step memory {memory[0]:.2f} GiB with safeq, {memory[1]:.2f} GiB with stock")
     print(f"Token time  {_compare(*(seconds / TIMED_TOKENS for seconds in token))}")
-    print(f"Kernels     {_kernels(launched)}")
+    print(f"Kernels     {_kernels(launched)}", flush=True)
+    _merge_both_ways(model, tokenizer, passages, quant)
+
+
+def _stock_copy(model: Any) -> Any:
+    stock = copy.deepcopy(model)
+    unpatch(stock)
+    return stock
+
+
+def _merge_both_ways(model: Any, tokenizer: Any, passages: list[str], quant: str) -> None:
+    batch = _encode(tokenizer, passages, model.device)
+    print(
+        f"\nWith its adapter, the model's loss on all answers is {_outputs(model, batch)[1]:.2f}."
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*rounding errors")  # peft's, for each layer
+        by_stock = _stock_copy(model).merge_and_unload()
+    for name, merged in [("stock", by_stock), ("safeq", merge(model, quantized=True))]:
+        print(f"\nMerged into {quant} by {name}, its loss is {_outputs(merged, batch)[1]:.2f}:")
+        _answer(merged, tokenizer, passages)
 
 
 def _load(name: str, quant: str) -> tuple[Any, Any]:
@@ -104,11 +134,20 @@ def _load(name: str, quant: str) -> tuple[Any, Any]:
     return peft.get_peft_model(model, lora), tokenizer
 
 
+def _prompt(passage: str) -> str:
+    question = passage.partition("\n")[0]
+    return f"{SYSTEM_PROMPT}{question}\nAnswer:"
+
+
 def _encode(tokenizer: Any, passages: list[str], device: torch.device) -> Batch:
-    texts = [passage + tokenizer.eos_token for passage in passages]
+    """As a trainer would: a system prompt in every row, padding, and labels on the answers."""
+    texts = [SYSTEM_PROMPT + passage + tokenizer.eos_token for passage in passages]
     tokens = tokenizer(texts, padding=True, padding_side="right", return_tensors="pt").to(device)
     ids, mask = tokens.input_ids, tokens.attention_mask
-    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+    labels = ids.masked_fill(mask == 0, -100)
+    for row, passage in zip(labels, passages, strict=True):
+        row[: len(tokenizer(_prompt(passage)).input_ids)] = -100
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
 
 
 def _trainer(model: Any, rate: float) -> tuple[Callable[[Batch], float], torch.optim.Optimizer]:
@@ -185,15 +224,16 @@ def _answer(model: Any, tokenizer: Any, passages: list[str]) -> None:
     model.eval()
     for passage in passages[:QUESTIONS_ASKED]:
         question = passage.partition("\n")[0]
-        prompt = tokenizer(f"{question}\nAnswer:", return_tensors="pt").to(model.device)
+        prompt = tokenizer(_prompt(passage), return_tensors="pt").to(model.device)
         tokens = _generate(model, tokenizer, prompt.input_ids, max_new_tokens=ANSWER_TOKENS)
         answer = tokenizer.decode(tokens, skip_special_tokens=True)
         print(f"  {question}\n  Answer: {' '.join(answer.split())}", flush=True)
 
 
-def _logits(model: Any, batch: Batch) -> torch.Tensor:
-    """For the batch's real tokens, without dropout."""
+def _outputs(model: Any, batch: Batch) -> tuple[torch.Tensor, float]:
+    """The logits of the batch's real tokens and its loss, without dropout."""
     # On inputs that need no gradient, stock's CPU path would repack the weights in place, lossily.
     embeddings = model.get_input_embeddings()(batch["input_ids"]).requires_grad_()
-    logits = model.eval()(inputs_embeds=embeddings, attention_mask=batch["attention_mask"]).logits
-    return logits.detach()[batch["attention_mask"].bool()].float()
+    mask, labels = batch["attention_mask"], batch["labels"]
+    outputs = model.eval()(inputs_embeds=embeddings, attention_mask=mask, labels=labels)
+    return outputs.logits.detach()[mask.bool()].float(), outputs.loss.item()

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from benchmarks import contenders, timers
+from benchmarks import contenders
 from benchmarks.layers.cases import Case
 from benchmarks.layers.checks import WrongResult
 from benchmarks.layers.experts import ExpertBench
 from benchmarks.models.cases import MODELS
+from safeq.cli.peak_memory import added_memory
 
 pytestmark = pytest.mark.slow
 CASES = [
@@ -45,5 +46,5 @@ def test_leaving_out_an_adapter_is_refused(device):
 
 def test_memory_is_what_the_work_adds(device):
     kept = []
-    gib = timers.added_memory(lambda: kept.append(torch.ones(2**26, device=device)), device)
+    gib = added_memory(lambda: kept.append(torch.ones(2**26, device=device)), device)
     assert gib == pytest.approx(0.25, rel=0.1)

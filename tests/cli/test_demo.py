@@ -48,6 +48,9 @@ def test_the_demo_learns_and_agrees_with_stock(folder, quant, device, capsys):
     if device.type == "cpu" and not backends.availability(device)["cpu"]:
         assert re.search(rf"matmul on cpu \({cpu.instruction_set()}\)", out)
     assert "12/12" in err
+    assert re.search(r"Step memory [\d.]+ GiB with safeq, [\d.]+ GiB with stock", out)
+    tuned, by_stock, by_safeq = map(float, re.findall(r"loss .*is (\d+\.\d+)", out))
+    assert by_safeq < float(first) - 0.05 and abs(by_safeq - tuned) <= abs(by_stock - tuned) + 0.01
 
 
 def test_the_two_sides_take_turns():
