@@ -19,9 +19,10 @@ from safeq.nn.hooks import set_class
 from safeq.nn.swap import install
 from safeq.private.torch import SHARDED
 from safeq.weights import is_sharded, quantize_dense, revalidate
+from safeq.weights.bnb.checks import fault, naming
 from safeq.weights.bnb.stacks import STATE_SUFFIXES, as_layer_keys, as_stack_keys, read_stack
 from safeq.weights.bnb.write import packed_parameter
-from safeq.weights.format import Kind
+from safeq.weights.format import Kind, is_flipped
 
 
 class Experts(KeepsForward):
@@ -62,7 +63,7 @@ class Experts(KeepsForward):
         weight, adapter = stack.operands(adapters.get(stack.name))
         bias = self.bias_of(stack)
         return ops.grouped_linear(
-            x, weight, groups, bias, adapter, self.compute_dtype, transposed=self.is_transposed
+            x, weight, groups, bias, adapter, self.compute_dtype, transposed=stack.transposed
         )
 
     def bias_of(self, stack: Stack) -> Tensor | None:
@@ -134,7 +135,12 @@ def _incoming(stack: Stack, state_dict: dict[str, Any], prefix: str) -> dict[str
     key = prefix + stack.name
     tensors, value = as_layer_keys(state_dict, key), state_dict.get(key)
     if len(tensors) > 1 and not isinstance(value, DTensor):
-        read_stack(state_dict, key, stack.shape)  # the layer would not tell rows from columns
+        # The layer would not tell rows from columns.
+        form = read_stack(state_dict, key, stack.shape).format
+        if is_flipped(form.kind) != stack.flipped:
+            expected = "MXFP4, as the layer has" if stack.flipped else "the layer's format"
+            with naming(key):
+                raise fault("invalid-state", "quant_type", expected, form.describe())
     elif getattr(value, "shape", None) == stack.shape:
         tensors[f"{key}.weight"] = state_dict[key].flatten(0, 1)
     return tensors

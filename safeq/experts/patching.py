@@ -13,8 +13,9 @@ from safeq.experts.module import Experts, stacks, swap_in
 from safeq.experts.stack import Stack
 from safeq.nn.hooks import forward_replaced, set_class
 from safeq.report import Finding
-from safeq.weights import current_weight
+from safeq.weights import current_weight, layers_and_stacks
 from safeq.weights.bnb.checks import Reading
+from safeq.weights.bnb.layers import stated_kind
 from safeq.weights.bnb.read import read_layer
 from safeq.weights.bnb.stacks import (
     parametrize_stack,
@@ -24,6 +25,7 @@ from safeq.weights.bnb.stacks import (
 )
 from safeq.weights.bnb.tracking import watch_of
 from safeq.weights.bnb.write import write
+from safeq.weights.format import PUBLISHED, SCHEMES
 
 
 @dataclass
@@ -112,6 +114,13 @@ def _remove_parametrizations(module: Any) -> None:
 
 def check_release(model: nn.Module) -> None:
     """Raise for whatever would make `release` fail or give wrong results."""
+    for name, layer in layers_and_stacks(model):
+        if (kind := stated_kind(layer)) in PUBLISHED:
+            raise RuntimeError(
+                f"Cannot unpatch {name or 'the layer'}: it is in {SCHEMES[kind].name}, which "
+                "bitsandbytes cannot run. Call safeq.merge(model) for a dense model, or save the "
+                "model and load it with from_pretrained."
+            )
     for name, module in model.named_modules():
         if isinstance(module, ParamWrapper):
             raise RuntimeError(

@@ -11,7 +11,7 @@ from safeq.experts.interface import Shape
 from safeq.nn.linear import Linear4bit, _validate_outside_graph
 from safeq.weights import QuantizedWeight, current_weight, last_weight, traced
 from safeq.weights.bnb.write import relink
-from safeq.weights.format import flat_shape
+from safeq.weights.format import is_flipped, stored_shape
 
 
 class Stack(Linear4bit):
@@ -21,19 +21,26 @@ class Stack(Linear4bit):
     """
 
     owner: Any
+    flipped = False  # whether it stores the transposes of the parameter's matrices
 
     def __init__(self, owner: nn.Module, name: str, shape: Shape) -> None:
-        rows, columns = flat_shape(shape)
+        kind = getattr(owner._parameters[name], "quant_type", None)
+        rows, columns = stored_shape(shape, kind)
         storage = getattr(owner._parameters[name], "quant_storage", torch.uint8)
         with torch.device("meta"):
             super().__init__(columns, rows, bias=False, quant_storage=storage)
-        self.name, self.shape = name, shape
+        self.name, self.shape, self.flipped = name, shape, is_flipped(kind)
         self.bind(owner)
 
     def bind(self, owner: nn.Module) -> None:
         """Stand for `owner`'s parameter from now on."""
         vars(self).update(owner=owner, _parameters=_Slot(owner, self.name), bias=None)
         relink(self)
+
+    @property
+    def transposed(self) -> bool:
+        """Whether each expert is stored as [inputs, outputs]."""
+        return self.owner.is_transposed and not self.flipped
 
     def operands(self, adapter: Adapter | None) -> tuple[QuantizedWeight, Adapter | None]:
         """The validated weight, and one adapter for `adapter` and the merged ones."""

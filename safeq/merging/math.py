@@ -230,7 +230,7 @@ class Tally:
         if not (isinstance(base, QuantizedWeight) and total.terms and total.experts == 1):
             return  # stock never quantizes experts
         kind = base.format.kind
-        if kind == "custom" or base.shape.numel() < quantize.BLOCKSIZE:
+        if base.format.scheme.quantize is None or base.shape.numel() < quantize.BLOCKSIZE:
             return
         sampled, sums = [], []
         for rows, values in total.parts(sample=True):

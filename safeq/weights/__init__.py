@@ -1,6 +1,7 @@
 """Quantized weights: their formats, and how they are read, validated, rounded and kept intact."""
 
 from safeq.private.torch import is_sharded
+from safeq.weights import int4, mxfp4
 from safeq.weights.bnb.guarded import GuardedLayer, replace_weight
 from safeq.weights.bnb.layers import (
     LAYER_TYPES,
@@ -34,6 +35,7 @@ __all__ = [
     "dequantize",
     "has_4bit_state",
     "holds_floats",
+    "int4",
     "is_4bit",
     "is_finite",
     "is_packed",
@@ -41,6 +43,7 @@ __all__ = [
     "keeps_floats",
     "last_weight",
     "layers_and_stacks",
+    "mxfp4",
     "plan_repairs",
     "quantize_dense",
     "quantize_nearest",

@@ -9,11 +9,16 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-Kind = Literal["nf4", "fp4", "custom", "int8"]  # custom: 4 bits, with a codebook of the user's
+# "custom" is 4 bits with a codebook of the user's.
+Kind = Literal["nf4", "fp4", "custom", "int8", "mxfp4", "int4"]
 Layout = Literal["row", "col32", "col_turing", "col_ampere"]
 Shape = tuple[int, int]
 Edit = Callable[[slice, Tensor], object]  # changes some rows' float32 values in place
 
+PUBLISHED: tuple[Kind, ...] = (
+    "mxfp4",
+    "int4",
+)  # models come in these; bitsandbytes cannot run them
 BLOCKSIZE = 64  # the only one that transformers quantizes with
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)  # that a weight dequantizes to
 
@@ -126,6 +131,10 @@ class Scheme(ABC):
     def blocks_of(self, values: Tensor, blocksize: int) -> Tensor:
         """The values of a dense matrix that would share a scale, as rows."""
 
+    def validate(self, weight: QuantizedWeight) -> None:
+        """Raise `QuantStateError` for values that the layout allows, but this codebook does not."""
+        return
+
     def row_major(self, weight: QuantizedWeight) -> QuantizedWeight:
         return weight
 
@@ -179,6 +188,27 @@ def slices(weight: QuantizedWeight, values: int) -> Iterator[QuantizedWeight]:
 
 def flat_shape(shape: Sequence[int]) -> Shape:
     return math.prod(shape[:-1]), shape[-1]
+
+
+def is_flipped(kind: object) -> bool:
+    """Whether a stack of experts in this format stores the transposes of its parameter's matrices.
+
+    gpt-oss's are [inputs, outputs], and MXFP4's blocks run along the inputs.
+    """
+    return kind == "mxfp4"
+
+
+def stored_shape(shape: Sequence[int], kind: object) -> Shape:
+    """The matrix as which a weight of this kind stores a parameter of that shape."""
+    flipped = len(shape) == 3 and is_flipped(kind)
+    return flat_shape((shape[0], shape[2], shape[1]) if flipped else shape)
+
+
+def as_parameter(values: Tensor, shape: Sequence[int], kind: Kind) -> Tensor:
+    """The dequantized `values` of a weight, in the shape and the order of its parameter."""
+    if len(shape) == 3 and is_flipped(kind):
+        return values.view(shape[0], shape[2], shape[1]).mT.contiguous()
+    return values.view(*shape)
 
 
 def as_words(data: Tensor, dtype: torch.dtype) -> Tensor:

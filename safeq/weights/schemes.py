@@ -143,9 +143,6 @@ class FourBit(Scheme):
         code = tables[:SCALE_CODEBOOK_AT]
         levels, codes = code.sort(stable=True)  # FP4's codebook is not in order
         by_byte = torch.cartesian_prod(code, code)
-        reach = float(torch.minimum(-levels[0], levels[-1]))  # 1, but for a custom codebook
-        if reach <= 0:
-            raise ValueError("Cannot round into a 4-bit codebook whose values all have one sign.")
         size, group = form.blocksize, form.nested_blocksize
         for rows in row_chunks(
             form.out_features, form.in_features, size * (group or 1), chunk_values(data.device)
@@ -160,22 +157,48 @@ class FourBit(Scheme):
             values = _rows_of(values, size).mul_(old[:, None])
             _edit_rows(edit, rows, values.view(-1)[: stop - start].view(-1, form.in_features))
 
-            # A block keeps its scale while that covers it: another scale moves all of its values.
-            needed = torch.maximum(values.abs().amax(1) / reach, old.abs())
-            if group:
-                scales[blocks], low, odds = _draw_scales(needed, tables, group, blocks.start, ~seed)
-                new = nested_scales(scales[blocks], tables, group, blocks.start)
-                # What exceeds the lower scale is cut off, or else magnified to make up for that.
-                limit = low[:, None] * reach
-                within = values.clamp(-limit, limit)
-                values = within.addcmul_(values.sub_(within), reciprocal(odds)[:, None])
-            else:
-                new = scales[blocks] = needed
+            scales[blocks], new, values = self.rescale(
+                form, values, old, tables, blocks.start, ~seed
+            )
             below, odds = neighbours(values.mul_(reciprocal(new)[:, None]).view(-1), levels)
             below += happens(odds.view(-1, size), blocks.start, seed).view(-1)
             nibbles = codes.to(torch.uint8).index_select(0, below)
             data[pairs] = (nibbles[0::2] << 4 | nibbles[1::2])[: len(packed)]
         return replace(weight, data=data, scales=scales, tables=tables)
+
+    def rescale(
+        self, form: Format, values: Tensor, old: Tensor, tables: Tensor, first: int, seed: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Scales for the blocks from `first` on, as stored and as floats, and the values to round.
+
+        A block keeps its `old` scale while that covers it: another scale moves all of its values.
+        """
+        least, most = tables[:SCALE_CODEBOOK_AT].aminmax()
+        if (reach := float(torch.minimum(-least, most))) <= 0:
+            raise ValueError("Cannot round into a 4-bit codebook whose values all have one sign.")
+        needed = torch.maximum(values.abs().amax(1) / reach, old.abs())
+        if not (group := form.nested_blocksize):
+            return needed, needed, values
+        indices, low, odds = _draw_scales(needed, tables, group, first, seed)
+        values = cut_or_magnified(values, low * -reach, low * reach, odds)
+        return indices, nested_scales(indices, tables, group, first), values
+
+
+def cut_or_magnified(blocks: Tensor, least: Tensor, most: Tensor, odds: Tensor) -> Tensor:
+    """What exceeds a block's lower scale is cut off, or else magnified to make up for that.
+
+    `odds` are those of the higher scale where it was taken, and elsewhere 0.
+    """
+    within = blocks.clamp(least[:, None], most[:, None])
+    return within.addcmul_(blocks.sub_(within), reciprocal(odds)[:, None])
+
+
+def swap_nibbles(data: Tensor) -> Tensor:
+    """A copy of flat bytes. Published formats have the even element in the low nibble."""
+    swapped, step = torch.empty_like(data), 4 * chunk_values(data.device)
+    for part, out in zip(data.split(step), swapped.split(step), strict=True):
+        torch.bitwise_right_shift(part, 4, out=out).add_(part, alpha=16)
+    return swapped
 
 
 def padded_shape(layout: Layout, rows: int, columns: int) -> tuple[int, int]:

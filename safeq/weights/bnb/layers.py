@@ -81,6 +81,11 @@ def find_state(layer: Any, weight: Any) -> Any:
     return layer.__dict__.get("quant_state") if state is None else state
 
 
+def stated_kind(layer: Any) -> Any:
+    """The format that a 4-bit layer's state names. Nothing is validated."""
+    return getattr(find_state(layer, getattr(layer, "weight", None)), "quant_type", None)
+
+
 def find_scales(layer: Any, weight: Any) -> Any:
     """An int8 layer's scales, which stock's first forward moves from the parameter to the state."""
     scales = getattr(weight, "SCB", None)

@@ -15,7 +15,13 @@ from torch import Tensor, nn
 
 from safeq.weights.bnb.checks import fault, naming, show
 from safeq.weights.bnb.state_dict import STATE_KEYS, is_metadata_key, read_state_dict
-from safeq.weights.format import SCALE_CODEBOOK_AT, Format, QuantizedWeight, flat_shape
+from safeq.weights.format import (
+    SCALE_CODEBOOK_AT,
+    Format,
+    QuantizedWeight,
+    flat_shape,
+    stored_shape,
+)
 from safeq.weights.schemes import block_scales
 
 # What follows a 4-bit tensor's own key in the keys of its state, such as ".absmax".
@@ -55,7 +61,7 @@ def read_stack(
 ) -> QuantizedWeight:
     """Validate the stack saved under `key`, such as "experts.down_proj", as one matrix."""
     weight = read_state_dict(as_layer_keys(tensors, key), f"{key}.").weight
-    if shape is not None and weight.shape != flat_shape(shape):
+    if shape is not None and weight.shape != stored_shape(shape, weight.format.kind):
         found = f"{weight.shape[0]} rows in all, of {weight.shape[1]} columns"
         with naming(key):
             raise fault("wrong-size", "shape", str(list(shape)), found)

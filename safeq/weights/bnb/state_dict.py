@@ -20,7 +20,7 @@ from safeq.weights.bnb.checks import (
 from safeq.weights.bnb.validate_4bit import validate_4bit
 from safeq.weights.bnb.validate_int8 import validate_int8
 from safeq.weights.bnb.write import stock_data, stock_state
-from safeq.weights.format import QuantizedWeight, Shape
+from safeq.weights.format import PUBLISHED, QuantizedWeight, Shape
 
 _METADATA = "weight.quant_state.bitsandbytes__"
 _KEYS_4BIT = (
@@ -28,8 +28,7 @@ _KEYS_4BIT = (
     "weight.quant_map",
     "weight.nested_absmax",
     "weight.nested_quant_map",
-    f"{_METADATA}nf4",
-    f"{_METADATA}fp4",
+    *(_METADATA + kind for kind in ("nf4", "fp4", *PUBLISHED)),
 )
 _KEYS_INT8 = ("SCB", "weight_format")
 STATE_KEYS = _KEYS_4BIT + _KEYS_INT8  # what a layer saves beside "weight" and "bias"

@@ -25,6 +25,7 @@ from safeq.weights.bnb.formats import BLOCKSIZES, CODEBOOKS, NESTED_BLOCKSIZE, S
 from safeq.weights.bnb.write import join_tables
 from safeq.weights.format import (
     DTYPES,
+    PUBLISHED,
     SCALE_CODEBOOK_AT,
     SCALE_OFFSET_AT,
     SCALE_SCALES_AT,
@@ -33,6 +34,7 @@ from safeq.weights.format import (
     Kind,
     QuantizedWeight,
     Shape,
+    stored_shape,
 )
 
 _BYTES_EXAMINED = 1 << 15
@@ -85,7 +87,9 @@ def validate_4bit(fields: Fields4bit) -> Reading:
         repairs.append(Repair(f"dtype was {show(dtype)}; float32 loses nothing."))
         dtype = torch.float32
     form = Format(kind, *shape, dtype, blocksize, nested_blocksize)
-    return Reading(QuantizedWeight.trusted(form, data, scales, tables), sample, repairs, storage)
+    weight = QuantizedWeight.trusted(form, data, scales, tables)
+    form.scheme.validate(weight)
+    return Reading(weight, sample, repairs, storage)
 
 
 def _is_transposed(absmax: torch.Tensor, shape: Shape, fields: Fields4bit) -> bool:
@@ -210,6 +214,10 @@ def _kind(
     stored, stated = _codebook_kind(code), fields.quant_type
     if code.min() == code.max():
         raise fault("invalid-state", "quant_map (code)", "16 levels", f"only {float(code[0])}")
+    if stated in PUBLISHED:
+        if not torch.equal(code, SCHEMES[stated].codebook):  # type: ignore[arg-type]
+            raise fault("invalid-state", "quant_map (code)", f"{stated}'s values", "others")
+        return stated
     if stated not in tuple(CODEBOOKS):
         repairs.append(Repair(f"quant_type was {show(stated)}; the codebook is {stored}."))
         return stored
@@ -258,7 +266,7 @@ def _validate_shape(fields: Fields4bit, repairs: list[Repair]) -> Shape:
     if layer is None:
         if not valid:
             raise fault("invalid-state", "shape", "a list of positive sizes", show(stated))
-        return math.prod(stated[:-1]), stated[-1]
+        return stored_shape(stated, fields.quant_type)
     if valid and tuple(stated) == layer:
         return layer
     if valid and len(stated) == 2:
@@ -339,7 +347,7 @@ def _undo_cast(
 def _codebook_kind(code: torch.Tensor) -> Kind:
     """Which codebook 16 floats on the CPU are, even after a cast to 16 bits."""
     for kind, scheme in SCHEMES.items():
-        if scheme.bits != 4 or (exact := scheme.codebook) is None:
+        if scheme.bits != 4 or kind in PUBLISHED or (exact := scheme.codebook) is None:
             continue
         if torch.equal(code, exact) or torch.allclose(code, exact, rtol=2**-8, atol=0):
             return kind

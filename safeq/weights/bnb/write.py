@@ -19,6 +19,7 @@ from safeq.weights.bnb.layers import (
     layer_shape,
 )
 from safeq.weights.format import (
+    PUBLISHED,
     SCALE_CODEBOOK_AT,
     SCALE_OFFSET_AT,
     SCALE_SCALES_AT,
@@ -53,7 +54,7 @@ def stock_state(weight: QuantizedWeight) -> QuantState:
         shape=weight.shape,
         code=tables[:SCALE_CODEBOOK_AT].clone(),
         blocksize=form.blocksize,
-        quant_type=form.kind if form.kind in CODEBOOKS else "nf4",
+        quant_type=form.kind if form.kind in (*CODEBOOKS, *PUBLISHED) else "nf4",
         dtype=form.dtype,
         offset=offset,
         state2=second,
