@@ -89,9 +89,12 @@ def fuses_dora_scale(x: Tensor, bias: Tensor | None, adapter: Adapter) -> bool:
 
 
 def _scaled(z: Tensor, factors: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    out = torch.empty_like(z, dtype=dtype)
-    spec = ScaleSpec("scale", dispatcher.profile(z.device), z.shape[-1], z.dtype, dtype)
-    dispatcher.kernel(spec).run(out, z, factors, bias)
+    out, profile = torch.empty_like(z, dtype=dtype), dispatcher.profile(z.device)
+    bias_dtype = None if bias is None else bias.dtype
+    spec = ScaleSpec("scale", profile, z.shape[-1], z.dtype, dtype, bias_dtype)
+    dispatcher.kernel(spec).run(
+        out, ready(z), ready(factors), None if bias is None else ready(bias)
+    )
     return out
 
 
@@ -125,8 +128,7 @@ def scale(z: Tensor, factors: Tensor, bias: Tensor | None, dtype: torch.dtype) -
         require("the bias", bias, shape, device)
     if tracer(z, factors, bias) or not z.numel():
         return (z * factors if bias is None else torch.addcmul(bias, z, factors)).to(dtype)
-    z, factors = z.contiguous(), factors.contiguous()
-    bias = None if bias is None else bias.contiguous()
+    z = z.contiguous()
     if torch.is_grad_enabled():
         return _Scale.apply(z, factors, bias, dtype)
     return _scaled(z, factors, bias, dtype)

@@ -1,4 +1,4 @@
-"""The plans for stacks of experts that no fused kernel takes."""
+"""The plans for stacks of experts that no fused kernel takes, and their adapter's layout."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,17 +7,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from safeq.backends.adapter import Adapter
 from safeq.backends.device import capturing
-from safeq.backends.dispatch import Kernel, Kernels
-from safeq.backends.launch import Groups, Launch, Segment, ready
+from safeq.backends.dispatch import Kernel, Kernels, dispatcher
+from safeq.backends.launch import ALIGNMENT, Groups, Launch, Segment
 from safeq.backends.specs import ceil_div
-from safeq.backends.specs.moe import MoveSpec
+from safeq.backends.specs.moe import MoveSpec, Order, TransposeSpec
 from safeq.backends.specs.weight import WeightSpec, expert_by_expert
 from safeq.errors import BackendError
 from safeq.ops.plans import Plan
 from safeq.weights import QuantizedWeight, row_range
 
 _DENSE_EXPERT_VALUES = 2**26  # that may be dequantized at once
+_TILE_ROWS = 32  # for each expert: about as many as one tile takes, so that B is read once
 
 
 def _refuse_capture(device: torch.device) -> None:
@@ -84,7 +86,7 @@ class DequantizedExperts:
             padded = F.pad(bias.detach().to(out.dtype), (0, 0, 1, 1))  # zeros, for no expert
             torch.index_select(padded, 0, places, out=out.data)
         if adapter and self.term:
-            adapter = adapter._replace(B=ready(adapter.B))
+            adapter = ready_factors(adapter)
             xa = self.project.run(x, adapter, groups) if self.project else xa
             assert xa is not None
             self.term.run(out, xa, adapter, groups)
@@ -126,6 +128,34 @@ def unfused_experts(
     return ExpertByExpert(matmul_one)
 
 
+# peft interleaves the experts in B, so a read of one expert's values fetches its neighbours' too
+
+
 def reads_b_in_place(groups: Groups | None, transposed: bool) -> bool:
-    """peft interleaves the experts' B. Sorting all of it out pays once most experts have rows."""
-    return groups is not None and not transposed and len(groups.experts) <= groups.size
+    """Copying all of B pays once it is read often. A GPU's L2 shares a fetch among neighbours."""
+    if groups is None or transposed:
+        return False
+    has_kernels = dispatcher.profile(groups.experts.device).unsupported_gpu is None
+    return len(groups.experts) <= groups.size * (_TILE_ROWS if has_kernels else 1)
+
+
+def order_of(t: Tensor) -> Order:
+    return tuple(sorted(range(t.ndim), key=t.stride, reverse=True))
+
+
+def reordered(t: Tensor, order: Order = (0, 1, 2)) -> Tensor:
+    """A stack of matrices with its axes in that order in memory, and aligned. It may be t."""
+    if t.permute(order).is_contiguous() and not t.data_ptr() % ALIGNMENT:
+        return t
+    out = torch.empty_permuted(t.shape, order, dtype=t.dtype, device=t.device)
+    own = order_of(t)
+    if t.data_ptr() % ALIGNMENT or not t.permute(own).is_contiguous():
+        return out.copy_(t.detach())
+    spec = TransposeSpec(dispatcher.profile(t.device), tuple(t.shape), t.dtype, own, order)
+    dispatcher.kernel(spec).run(out, t)
+    return out
+
+
+def ready_factors(adapter: Adapter) -> Adapter:
+    """`ready_adapter` for experts. torch's own copy would not move whole sectors."""
+    return adapter._replace(A=reordered(adapter.A), B=reordered(adapter.B))

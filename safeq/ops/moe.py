@@ -3,6 +3,7 @@
 A row is one of a token's choices. Rows stay in that order, token by token, and are never sorted.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from safeq.backends.adapter import Adapter
 from safeq.backends.device import tracer
 from safeq.backends.dispatch import dispatcher
 from safeq.backends.launch import Groups, ready
-from safeq.backends.specs.moe import CombineSpec
+from safeq.backends.specs.moe import CombineSpec, Order
 from safeq.ops import custom_ops
 from safeq.ops.checks import FLOATS, dtypes_of, refuse_compute_dtype, require
+from safeq.ops.expert_plans import order_of, reordered
+from safeq.private import torch as private
 from safeq.weights import QuantizedWeight
 
 
@@ -53,6 +56,13 @@ def _stacked(
         A, B = A.float(), B.float()
     scaling = float(adapter.scaling)
     return Adapter(B.mT, A.mT, scaling) if transposed else Adapter(A, B, scaling)
+
+
+def _as_stored(order: Order, gradient: Tensor | None) -> Tensor | None:
+    """Kernels write a gradient with the expert first. In its factor's order it needs no copy."""
+    if gradient is None or gradient.requires_grad or private.is_batched_gradient(gradient):
+        return None
+    return None if tracer(gradient) else reordered(gradient, order)
 
 
 def grouped_linear(
@@ -96,6 +106,9 @@ def grouped_linear(
         dtypes = dtypes._replace(adapter=torch.float32)
     operands = custom_ops.Operands(weight, adapter, dtypes, groups, transposed)
     if _needs_operator(x, bias, A, B):
+        for factor in () if tracer(x, bias, A, B) else (A, B):
+            if factor is not None and factor.requires_grad and not factor.is_contiguous():
+                factor.register_hook(partial(_as_stored, order_of(factor)))
         return custom_ops.linear(x, bias, x.dtype, *custom_ops.flatten(*operands))
     return custom_ops.output(x, bias, x.dtype, operands)
 

@@ -22,6 +22,7 @@ class ScaleSpec(NamedTuple):
     width: int
     z_dtype: torch.dtype
     out_dtype: torch.dtype  # of the scaled z, and of its gradient
+    bias_dtype: torch.dtype | None = None
     rows: int = 0
 
     @property
@@ -50,10 +51,11 @@ def norms_spec(
 # Samples and references
 
 
-def _sample_scale(spec: ScaleSpec, samples: Samples) -> tuple[Tensor, ...]:
+def _sample_scale(spec: ScaleSpec, samples: Samples) -> tuple[Tensor | None, ...]:
     z = samples.floats(spec.rows, spec.width, dtype=spec.z_dtype)
     out = samples.floats(spec.rows, spec.width, dtype=spec.out_dtype)
-    dora_scale, bias = samples.floats(spec.width), samples.floats(spec.width, dtype=spec.out_dtype)
+    dora_scale = samples.floats(spec.width)
+    bias = samples.floats(spec.width, dtype=spec.bias_dtype) if spec.bias_dtype else None
     return (out, z, dora_scale, bias) if spec.kernel == "scale" else (out, z, dora_scale)
 
 

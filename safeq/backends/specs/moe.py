@@ -1,5 +1,6 @@
-"""The kernels that move and add up the rows of a mixture of experts."""
+"""The kernels that move and add up the rows of a mixture of experts, and reorder its adapter."""
 
+from math import prod
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from safeq.backends.device import CPU_CHUNK, DeviceProfile
 from safeq.backends.launch import Groups
 from safeq.backends.oracle import Samples
 from safeq.backends.specs import DEFINITIONS, Definition, Grouping, shorten
+
+Order = tuple[int, ...]  # a tensor's axes as they lie in memory, the slowest first
 
 
 class MoveSpec(NamedTuple):
@@ -44,6 +47,30 @@ class CombineSpec(NamedTuple):
         return self._replace(rows=19, width=shorten(self.width))
 
 
+class TransposeSpec(NamedTuple):
+    """A copy of a stack of matrices, between two orders that leave no gaps."""
+
+    profile: DeviceProfile
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    order: Order
+    out_order: Order
+    rows: int = 0
+    kernel: Literal["transpose"] = "transpose"
+
+    @property
+    def dtypes(self) -> tuple[torch.dtype]:
+        return (self.dtype,)
+
+    def miniature(self) -> "TransposeSpec":
+        return self._replace(shape=tuple(min(size, 17 + (size - 1) % 16) for size in self.shape))
+
+
+def strides_of(shape: tuple[int, ...], order: Order) -> tuple[int, ...]:
+    faster = (order[order.index(axis) + 1 :] for axis in range(len(shape)))
+    return tuple(prod(shape[axis] for axis in axes) for axes in faster)
+
+
 # Samples and references
 
 
@@ -58,6 +85,13 @@ def _sample_move(spec: MoveSpec, samples: Samples) -> tuple[Any, ...]:
 def _sample_combine(spec: CombineSpec, samples: Samples) -> tuple[Tensor, Tensor]:
     y = samples.floats(spec.rows * oracle.CHOICES, spec.width, dtype=spec.dtype)
     return y, samples.floats(spec.rows, oracle.CHOICES, dtype=spec.weights_dtype)
+
+
+def _sample_transpose(spec: TransposeSpec, samples: Samples) -> tuple[Tensor, ...]:
+    strides = (strides_of(spec.shape, order) for order in (spec.out_order, spec.order))
+    return tuple(
+        samples.floats(*spec.shape, dtype=spec.dtype).as_strided(spec.shape, own) for own in strides
+    )
 
 
 def _exact_move(
@@ -104,5 +138,10 @@ def _combine(spec: CombineSpec, y: Tensor, weights: Tensor) -> Tensor:
     return sums.to(y.dtype)
 
 
+def _transpose(spec: TransposeSpec, out: Tensor, t: Tensor) -> None:
+    out.copy_(t)
+
+
 DEFINITIONS["gather"] = DEFINITIONS["scatter"] = Definition(_sample_move, _exact_move, _move)
 DEFINITIONS["combine"] = Definition(_sample_combine, _exact_combine, _combine)
+DEFINITIONS["transpose"] = Definition(_sample_transpose, lambda spec, out, t: t, _transpose)
