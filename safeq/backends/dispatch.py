@@ -34,7 +34,7 @@ Built = TypeVar("Built")
 
 
 class Backend(Protocol):
-    KERNELS: tuple[str, ...]
+    KERNELS: tuple[str, ...]  # of these, only those in its `SHARED_KERNELS` are given segments
 
     def unavailable(self, profile: DeviceProfile, forced: bool) -> str | None:
         """Why nothing of this backend runs on the device."""
@@ -132,7 +132,8 @@ class Dispatcher:
         for name in NAMES[NAMES.index(forced or "cuda") : -1]:
             backend = self.backends[name]
             if spec.kernel in backend.KERNELS:
-                variant = backend.unavailable(spec.profile, name == forced) or backend.choose(spec)
+                reason = backend.unavailable(spec.profile, name == forced)
+                variant = reason or _choice(backend, spec)
                 yield name, self._self_tests.get(self._key(name, spec, variant)) or variant
                 if name == forced:
                     return
@@ -275,6 +276,12 @@ class Dispatcher:
             warnings.warn(
                 f"safeq: {sentence}. The next backend takes over.", RuntimeWarning, stacklevel=2
             )
+
+
+def _choice(backend: Backend, spec: Spec) -> Hashable | str:
+    if getattr(spec, "segments", ()) and spec.kernel not in getattr(backend, "SHARED_KERNELS", ()):
+        return "it takes one segment at a time"
+    return backend.choose(spec)
 
 
 def _is_kernel_fault(error: Exception, device: torch.device) -> bool:

@@ -16,8 +16,12 @@ from safeq.weights import QuantizedWeight
 
 ALIGNMENT = 16  # bytes
 
-# What is applied to a matmul's float32 sums before they are rounded.
-Epilogue = Literal["dora_scale"]  # times the DoRA scale of the segment's adapter, before the bias
+MOST_SEGMENTS = 3  # of a kernel; csrc/api.h has the same number
+
+Activation = Literal["silu", "gelu_tanh"]
+# What is applied to a matmul's sums: the DoRA scale of the segment's adapter, before the bias, or a
+# gated activation, which rounds as separate operations would.
+Epilogue = Literal["dora_scale"] | Activation
 
 
 class Groups(NamedTuple):
@@ -67,10 +71,14 @@ class Segment(NamedTuple):
     adapter: Adapter | None = None
     # Float32 [rows, rank]: scaling * x A^T, or transposed, scaling * x B. None if still to compute.
     xa: Tensor | None = None
+    x: Tensor | None = None  # its own input, in a transposed launch of several
 
 
 class Launch(NamedTuple):
     """The weights that multiply one input.
+
+    Transposed, each of several segments has an input of its own, and all have one `out`, for their
+    sum. With an activation two segments have one `out`, for activation(first) * second.
 
     With `groups`, a weight is a stack of experts, one below the other, and A, B and the bias have
     the expert as a first axis. Unless the matmul is transposed, such a B may have any strides.
@@ -85,6 +93,10 @@ class Launch(NamedTuple):
         """A launch of one weight, with those fields of its segment changed."""
         [segment] = self.segments
         return Launch(self.x, (segment._replace(**changes),), self.groups, self.epilogue)
+
+    def each(self) -> list["Launch"]:
+        """A launch for each segment, without the epilogue. They may still share their `out`."""
+        return [Launch(self.x if s.x is None else s.x, (s,), self.groups) for s in self.segments]
 
 
 def ready(t: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from safeq.backends.adapter import Adapter
 from safeq.backends.device import stream_of
-from safeq.backends.launch import Launch
-from safeq.backends.specs import Launcher, log2_or_minus_one
+from safeq.backends.launch import ALIGNMENT, Activation, Launch
+from safeq.backends.specs import Launcher, ceil_div, log2_or_minus_one
 from safeq.backends.specs.weight import WeightSpec
 from safeq.weights import QuantizedWeight
 from safeq.weights.format import Layout
@@ -17,6 +17,7 @@ from safeq.weights.format import Layout
 # In the order of the enums in csrc/api.h.
 DTYPES = {None: 0, torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _LAYOUTS = get_args(Layout)
+_ACTIVATIONS = None, *get_args(Activation)
 
 
 class Tile(NamedTuple):
@@ -94,7 +95,7 @@ def _matmul(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Launch
     scratch_size = xa_size + (variant.splits * spec.out_width if variant.splits > 1 else 0)
 
     def matmul(launch: Launch) -> None:
-        x, [(out, weight, bias, adapter, xa)], groups, _ = launch
+        x, [(out, weight, bias, adapter, xa, _)], groups, _ = launch
         run, rows, tables, start = dense_run, x.numel() // x_width, weight.tables, 0
         if groups is not None:
             run = bound.grouped(
@@ -119,7 +120,57 @@ def _matmul(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Launch
     return matmul
 
 
+def _shared_scratch(spec: WeightSpec, variant: Variant) -> tuple[list[tuple[int, int]], int]:
+    """Where each segment's splits of xa and of the result start, and their end, in bytes a row."""
+    starts: list[tuple[int, int]] = []
+    end = 0
+
+    def take(floats: int) -> int:
+        nonlocal end
+        start, end = end, end + ceil_div(4 * floats, ALIGNMENT) * ALIGNMENT
+        return start
+
+    for own in spec.each():
+        xa = take(variant.xa_splits * own.rank if own.projects else 0)
+        if spec.transposed and starts:
+            starts.append((xa, starts[0][1]))
+        else:
+            starts.append((xa, take(variant.splits * own.out_width if variant.splits > 1 else 0)))
+    return starts, end
+
+
+def _shared_matmul(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Launcher:
+    device, each, stream = spec.profile.device, spec.each(), stream_of(spec.profile.device)
+    matmuls = [_bound(extension, own, variant) for own in each]
+    run = extension.Launch(matmuls, _ACTIVATIONS.index(spec.activation)).matmul
+    x_width, (starts, scratch_size) = each[0].x_width, _shared_scratch(spec, variant)
+
+    def matmul(launch: Launch) -> None:
+        x, operands, start = launch.x, [], 0
+        rows, inputs = x.numel() // x_width, x.data_ptr()
+        if scratch_size:
+            scratch = torch.empty(rows * scratch_size, dtype=torch.uint8, device=device)
+            start = scratch.data_ptr()
+        for segment, (xa_at, partial_at) in zip(launch.segments, starts, strict=True):
+            out, weight, bias, adapter, xa, own = segment
+            tables, A, B, scaling = weight.tables, 0, 0, 0.0
+            if adapter is not None:
+                A, B, scaling = adapter.A.data_ptr(), adapter.B.data_ptr(), adapter.scaling
+            operands.append((
+                weight.data.data_ptr(), weight.scales.data_ptr(),
+                0 if tables is None else tables.data_ptr(),
+                inputs if own is None else own.data_ptr(),
+                0 if bias is None else bias.data_ptr(), out.data_ptr(), A, B, scaling,
+                start + rows * xa_at if xa is None else xa.data_ptr(), start + rows * partial_at,
+            ))  # fmt: skip
+        run(rows, operands, stream())
+
+    return matmul
+
+
 def bind(extension: ModuleType, spec: WeightSpec, variant: Variant) -> Launcher:
+    if spec.segments:
+        return _shared_matmul(extension, spec, variant)
     if spec.kernel == "matmul":
         return _matmul(extension, spec, variant)
     return (_fold if spec.kernel == "fold" else _dequantize)(extension, spec, variant)

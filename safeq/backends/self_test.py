@@ -15,7 +15,9 @@ _FIRST_ROWS = 3  # kernels that choose by length themselves change course after 
 
 
 def _tensors(result: Any) -> list[Tensor]:
-    return [t for t in (result if isinstance(result, tuple) else (result,)) if t is not None]
+    if isinstance(result, tuple):
+        return [t for part in result for t in _tensors(part)]
+    return [] if result is None else [result]
 
 
 def results(launcher: Launcher, operands: tuple[Any, ...]) -> list[Tensor]:
@@ -23,7 +25,9 @@ def results(launcher: Launcher, operands: tuple[Any, ...]) -> list[Tensor]:
     returned, first = launcher(*operands), operands[0]
     if returned is not None:
         return _tensors(returned)
-    return [segment.out for segment in first.segments] if isinstance(first, Launch) else [first]
+    if not isinstance(first, Launch):
+        return [first]
+    return list({id(segment.out): segment.out for segment in first.segments}.values())
 
 
 def _limit(spec: Spec, result: torch.dtype, library: bool) -> float:

@@ -11,6 +11,7 @@ from safeq import ops
 from safeq.backends.adapter import Adapter, join
 from safeq.nn import swap
 from safeq.nn.dora import are_few, dora_output, scaled_output
+from safeq.nn.hooks import siblings
 from safeq.nn.merged import Merged, MergeTarget, merged_bias
 from safeq.options import Matmul
 from safeq.weights import (
@@ -41,7 +42,10 @@ class QuantizedLinear(MergeTarget, torch.nn.Linear):
     matmul: Matmul | None = None  # which of its products may run in int8
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        weight = self.traced() if torch.compiler.is_compiling() else current_weight(self)
+        compiling = torch.compiler.is_compiling()
+        if not compiling and (ask := siblings.get()) and (y := ask(self, x)) is not None:
+            return y
+        weight = self.traced() if compiling else current_weight(self)
         if weight is None:
             self.unmerged_weight(None)  # forgets a merge into a weight that has been replaced
             return self._dense(x)

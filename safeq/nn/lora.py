@@ -11,7 +11,7 @@ from torch import nn
 from safeq import ops
 from safeq.backends.adapter import Adapter
 from safeq.nn import swap
-from safeq.nn.hooks import intercepted
+from safeq.nn.hooks import intercepted, siblings
 from safeq.nn.linear import QuantizedLinear, parameter
 from safeq.nn.merged import MergingLayer
 from safeq.nn.multi_lora import batch_of
@@ -34,14 +34,16 @@ class LoraLinear(MergingLayer):
 
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         adapters: list[Adapter] | str = "the call has arguments for peft"
-        owners = None
+        owners, compiling = None, torch.compiler.is_compiling()
         if not (args or kwargs):
+            if not compiling and (ask := siblings.get()) and (y := ask(self, x)) is not None:
+                return y
             adapters = self.fused_adapters()
         elif not args and len(kwargs) == 1 and kwargs.get("adapter_names") is not None:
             adapters, owners = batch_of(self, x, kwargs["adapter_names"]) or (adapters, None)
         if type(adapters) is list:
             base: Any = self._modules["base_layer"]
-            weight = base.traced() if torch.compiler.is_compiling() else current_weight(base)
+            weight = base.traced() if compiling else current_weight(base)
             if weight is not None:
                 if HOOK in base.__dict__:  # the move that the skipped hook would make
                     x = x.to(weight.data.device)

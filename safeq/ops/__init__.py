@@ -2,7 +2,7 @@
 
 from safeq.ops.autotune import autotune_results
 from safeq.ops.dora import dora_scale, scale
-from safeq.ops.linear import linear
+from safeq.ops.linear import linear, shared_linear
 from safeq.ops.moe import combine, grouped_linear, route
 from safeq.ops.multi_lora import add_multi_lora
 from safeq.ops.planning import dequantize, describe_plans
@@ -18,4 +18,5 @@ __all__ = [
     "linear",
     "route",
     "scale",
+    "shared_linear",
 ]

@@ -26,6 +26,7 @@ class AutotuneKey(NamedTuple):
     dtype: torch.dtype
     transposed: bool
     most_rows: int  # a power of two, for the lengths above half of it; 0 for all
+    others: tuple[int, ...] = ()  # the out_features of the weights that share its launch
 
 
 class AutotuneResult(NamedTuple):
@@ -74,7 +75,8 @@ def autotune_results(formats: Collection[Format]) -> Iterator[str]:
     for key, result in list(dispatcher.autotuned.items()):
         if key.format in formats:
             direction = "backward" if key.transposed else "forward"
-            shape = f"{key.format.in_features} inputs and {key.format.out_features} outputs"
+            outputs = " + ".join(map(str, (key.format.out_features, *key.others)))
+            shape = f"{key.format.in_features} inputs and {outputs} outputs"
             most = key.most_rows
             tokens = f" for {most // 2 + 1} to {most} tokens" if most else ""
             dtype = str(key.dtype).removeprefix("torch.")

@@ -1,5 +1,6 @@
 """The backward pass: by kernels, or in plain torch where they cannot follow a derivative."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple
@@ -10,20 +11,29 @@ from torch.autograd import grad
 from torch.nn.functional import linear
 
 from safeq.backends.adapter import Adapter
-from safeq.backends.dispatch import Kernel, Kernels, dispatcher
+from safeq.backends.dispatch import Kernels, dispatcher
 from safeq.backends.dropout import MaskKind
 from safeq.backends.launch import Groups, Launch, Segment, ready, ready_adapter
-from safeq.backends.specs import ComputeDtypes, Grouping, row_bucket
+from safeq.backends.specs import ComputeDtypes, Grouping, Launcher, row_bucket
 from safeq.backends.specs.adapter import AdapterSpec
 from safeq.ops.planning import plan_for, run_matmul
+from safeq.ops.plans import together
+from safeq.ops.sharing import run_shared
 from safeq.weights import QuantizedWeight
 from safeq.weights import dequantize as dequantize_in_torch
 
+Gradients = tuple[Tensor | None, list[Tensor | None]]  # dX, and dA and dB of each output in turn
 
-class Wanted(NamedTuple):
-    x: bool
-    A: bool
-    B: bool
+
+class Output(NamedTuple):
+    """One of the outputs that were computed from x."""
+
+    dy: Tensor
+    weight: QuantizedWeight
+    adapter: Adapter | None
+    wants_a: bool
+    wants_b: bool
+    xa: Tensor | None = None  # the forward pass kept it for every adapter, or for none
 
 
 class Side(NamedTuple):
@@ -38,9 +48,9 @@ class Side(NamedTuple):
 class GradientPlan:
     """Each factor's gradient needs the other side's projection. The wider is read only once."""
 
-    project_narrow: Kernel
-    wide_gradient: Kernel | None = None
-    narrow_gradient: Kernel | None = None
+    project_narrow: Launcher  # these take tuples, with an entry for each adapter
+    wide_gradient: Launcher | None = None
+    narrow_gradient: Launcher | None = None
 
 
 class GradientRequest(NamedTuple):
@@ -55,101 +65,117 @@ class GradientRequest(NamedTuple):
     groups: Grouping | None
     narrow: Side
     wide: Side | None
+    others: tuple[tuple[Any, ...], ...] = ()  # further adapters, from `rank` to `wide`
 
     def build(self, kernels: Kernels) -> GradientPlan:
-        profile = dispatcher.profile(self.device)
-
-        def outer(side: Side) -> AdapterSpec:
-            return AdapterSpec(
-                "outer", profile, self.dtypes.on(profile), self.rows, side.width, side.dtype,
-                self.rank, self.factor_dtype, side.is_a, self.mask if side.is_a else None,
-                groups=self.groups,
-            )  # fmt: skip
-
-        project = kernels(outer(self.narrow)._replace(kernel="project"))
-        if self.wide is None:
+        each = [self, *(GradientRequest(*self[:3], *fields) for fields in self.others)]
+        narrow = [request._outer(request.narrow) for request in each]
+        project = together([spec._replace(kernel="project") for spec in narrow], kernels)
+        wide = [r._outer(r.wide)._replace(projects=True) for r in each if r.wide]
+        if not wide:
             return GradientPlan(project)
-        both = kernels(outer(self.wide)._replace(projects=True))
-        return GradientPlan(project, both, kernels(outer(self.narrow)))
+        return GradientPlan(project, together(wide, kernels), together(narrow, kernels))
+
+    def _outer(self, side: Side) -> AdapterSpec:
+        profile = dispatcher.profile(self.device)
+        return AdapterSpec(
+            "outer", profile, self.dtypes.on(profile), self.rows, side.width, side.dtype,
+            self.rank, self.factor_dtype, side.is_a, self.mask if side.is_a else None,
+            groups=self.groups,
+        )  # fmt: skip
 
 
 def _plan(
-    narrow: Tensor, narrow_is_a: bool, wide: Tensor | None, adapter: Adapter, dtypes: ComputeDtypes,
-    groups: Groups | None,
+    narrow: Sequence[Tensor], narrow_is_a: bool, wide: Sequence[Tensor] | None,
+    adapters: Sequence[Adapter], dtypes: ComputeDtypes, groups: Groups | None,
 ) -> GradientPlan:  # fmt: skip
-    rows = narrow.numel() // narrow.shape[-1] if groups is None else len(groups.experts)
-    request = GradientRequest(
-        narrow.device, row_bucket(rows), dtypes, adapter.B.shape[-1], adapter.B.dtype,
-        adapter.mask.kind if adapter.mask else None, groups and Grouping.of(groups),
-        Side(narrow.shape[-1], narrow.dtype, narrow_is_a),
-        None if wide is None else Side(wide.shape[-1], wide.dtype, not narrow_is_a),
-    )  # fmt: skip
+    t, grouping = narrow[0], groups and Grouping.of(groups)
+    rows = t.numel() // t.shape[-1] if groups is None else len(groups.experts)
+    first, *others = [
+        (
+            adapter.B.shape[-1], adapter.B.dtype, adapter.mask.kind if adapter.mask else None,
+            grouping, Side(narrow[i].shape[-1], narrow[i].dtype, narrow_is_a),
+            None if wide is None else Side(wide[i].shape[-1], wide[i].dtype, not narrow_is_a),
+        )
+        for i, adapter in enumerate(adapters)
+    ]  # fmt: skip
+    request = GradientRequest(t.device, row_bucket(rows), dtypes, *first, tuple(others))
     return dispatcher.plans.get(request) or plan_for(request)
 
 
 def project(
-    t: Tensor, is_a: bool, adapter: Adapter, dtypes: ComputeDtypes, groups: Groups | None
-) -> Tensor:
-    """scaling * t A^T or scaling * t B, for a ready adapter."""
-    return _plan(t, is_a, None, adapter, dtypes, groups).project_narrow.run(
-        ready(t), adapter, groups
-    )
+    ts: Sequence[Tensor], is_a: bool, adapters: Sequence[Adapter], dtypes: ComputeDtypes,
+    groups: Groups | None,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """scaling * t A^T or scaling * t B for each pair, all of which are ready."""
+    plan = _plan(ts, is_a, None, adapters, dtypes, groups)
+    return plan.project_narrow(tuple(ts), tuple(adapters), groups)
 
 
 def _factor_gradients(
-    sides: dict[str, Tensor], adapter: Adapter, dtypes: ComputeDtypes, groups: Groups | None,
-    wanted: Wanted, xa: Tensor | None,
-) -> tuple[dict[str, Tensor], dict[str, Tensor | None]]:  # fmt: skip
+    sides: dict[str, tuple[Tensor, ...]], outputs: Sequence[Output], adapters: tuple[Adapter, ...],
+    dtypes: ComputeDtypes, groups: Groups | None,
+) -> tuple[dict[str, Any], dict[str, Any]]:  # fmt: skip
     """The gradients and the projections. These and `sides` are keyed by their factor, A or B."""
+    kept = None if outputs[0].xa is None else tuple(output.xa for output in outputs)
     # If x's projection is known, each side is read once whichever is wider.
-    a_first = xa is not None or sides["A"].shape[-1] <= sides["B"].shape[-1]
+    a_first = bool(kept) or sides["A"][0].shape[-1] <= max(t.shape[-1] for t in sides["B"])
     narrow, wide = ("A", "B") if a_first else ("B", "A")
-    plan = _plan(sides[narrow], a_first, sides[wide], adapter, dtypes, groups)
+    plan = _plan(sides[narrow], a_first, sides[wide], adapters, dtypes, groups)
     assert plan.wide_gradient and plan.narrow_gradient
-    projected = plan.project_narrow.run(sides[narrow], adapter, groups) if xa is None else xa
-    gradient, other = plan.wide_gradient.run(sides[wide], projected, adapter, groups)
+    projected = kept or plan.project_narrow(sides[narrow], adapters, groups)
+    gradient, other = plan.wide_gradient(sides[wide], projected, adapters, groups)
     found = {wide: gradient}
-    if other is not None and (wanted.A if a_first else wanted.B):
-        found[narrow], _ = plan.narrow_gradient.run(sides[narrow], other, adapter, groups)
+    if any(output.wants_a if a_first else output.wants_b for output in outputs):
+        found[narrow], _ = plan.narrow_gradient(sides[narrow], other, adapters, groups)
     return found, {narrow: projected, wide: other}
 
 
 def gradients(
-    dy: Tensor, x: Tensor | None, x_shape: tuple[int, ...], x_dtype: torch.dtype,
-    weight: QuantizedWeight, adapter: Adapter | None, dtypes: ComputeDtypes, wanted: Wanted,
-    groups: Groups | None = None, transposed: bool = False, xa: Tensor | None = None,
+    outputs: Sequence[Output], x: Tensor | None, x_shape: tuple[int, ...], x_dtype: torch.dtype,
+    wants_x: bool, dtypes: ComputeDtypes, groups: Groups | None = None, transposed: bool = False,
     in_int8: bool = False,
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
-    """dX, dA and dB, each None unless wanted. x is needed only for the last two.
+) -> Gradients:  # fmt: skip
+    """Each is None unless wanted. x is needed only for dA and dB.
 
-    `transposed` says that the forward matmul was, so that dY is what meets A. `xa` is its
-    projection, if that was kept.
+    `transposed` says that the forward matmul was, so that dY is what meets A.
     """
-    if not dy.numel():
-        return (
-            dy.new_zeros(x_shape, dtype=x_dtype) if wanted.x else None,
-            adapter.A.new_zeros(adapter.A.shape) if adapter and wanted.A else None,
-            adapter.B.new_zeros(adapter.B.shape) if adapter and wanted.B else None,
-        )
-    dy, groups = ready(dy), groups and groups.sorted()
-    found: dict[str, Tensor] = {}
-    dx = back = None
-    if adapter is not None:
-        adapter = ready_adapter(adapter)
-        if x is not None:
+    factors: list[Tensor | None] = [None] * (2 * len(outputs))
+    places = [i for i, output in enumerate(outputs) if output.adapter]
+    dys = [ready(output.dy) for output in outputs]
+    adapters = tuple(ready_adapter(output.adapter) for output in outputs if output.adapter)
+    found: dict[str, Any] = {}
+    backs: Sequence[Tensor | None] = [None] * len(places)
+    if not dys[0].numel():
+        found["A"] = [adapter.A.new_zeros(adapter.A.shape) for adapter in adapters]
+        found["B"] = [adapter.B.new_zeros(adapter.B.shape) for adapter in adapters]
+    else:
+        groups, adapted = groups and groups.sorted(), tuple(dys[i] for i in places)
+        if adapters and x is not None:
             meets_x, meets_dy = ("B", "A") if transposed else ("A", "B")
-            sides = {meets_x: ready(x), meets_dy: dy}
-            found, projections = _factor_gradients(sides, adapter, dtypes, groups, wanted, xa)
-            back = projections[meets_dy]
-        elif wanted.x:
-            back = project(dy, transposed, adapter, dtypes, groups)
-    if wanted.x:
-        dx = dy.new_empty(*dy.shape[:-1], x_shape[-1], dtype=x_dtype)
-        launch = Launch(dy, (Segment(dx, weight, None, adapter, back),), groups)
-        run_matmul(launch, dtypes, not transposed, in_int8)
-        if groups is not None and len(dx) != x_shape[0]:  # a token's row fed all of its choices
-            dx = dx.view(x_shape[0], -1, x_shape[1]).sum(1, dtype=x_dtype)
-    return dx, found["A"] if wanted.A else None, found["B"] if wanted.B else None
+            sides = {meets_x: (ready(x),) * len(places), meets_dy: adapted}
+            own = [outputs[i] for i in places]
+            found, projections = _factor_gradients(sides, own, adapters, dtypes, groups)
+            backs = projections[meets_dy]
+        elif adapters and wants_x:
+            backs = project(adapted, transposed, adapters, dtypes, groups)
+    for j, i in enumerate(places):
+        factors[2 * i] = found["A"][j] if outputs[i].wants_a else None
+        factors[2 * i + 1] = found["B"][j] if outputs[i].wants_b else None
+    if not (wants_x and dys[0].numel()):
+        return dys[0].new_zeros(x_shape, dtype=x_dtype) if wants_x else None, factors
+
+    dx = dys[0].new_empty(*dys[0].shape[:-1], x_shape[-1], dtype=x_dtype)
+    terms = dict(zip(places, zip(adapters, backs, strict=True), strict=True))
+    segments = tuple(
+        Segment(dx, output.weight, None, *terms.get(i, (None, None)), dys[i] if dys[1:] else None)
+        for i, output in enumerate(outputs)
+    )
+    run = run_matmul if len(segments) == 1 else run_shared
+    run(Launch(dys[0], segments, groups), dtypes, not transposed, in_int8)
+    if groups is not None and len(dx) != x_shape[0]:  # a token's row fed all of its choices
+        dx = dx.view(x_shape[0], -1, x_shape[1]).sum(1, dtype=x_dtype)
+    return dx, factors
 
 
 def bias_gradient(dy: Tensor, groups: Groups | None = None) -> Tensor:
@@ -180,24 +206,27 @@ def output_in_torch(
 
 
 def gradients_in_torch(
-    dy: Tensor, x: Tensor | None, x_shape: tuple[int, ...], x_dtype: torch.dtype,
-    weight: QuantizedWeight, adapter: Adapter | None, dtypes: ComputeDtypes, wanted: Wanted,
-) -> tuple[Tensor | None, ...]:  # fmt: skip
-    """dX, dA and dB, for `create_graph` and `is_grads_batched`."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast(dy.device.type, enabled=False):
+    outputs: Sequence[Output], x: Tensor | None, x_shape: tuple[int, ...], x_dtype: torch.dtype,
+    wants_x: bool, dtypes: ComputeDtypes,
+) -> Gradients:  # fmt: skip
+    """For `create_graph` and `is_grads_batched`."""
+    create_graph, data = torch.is_grad_enabled(), outputs[0].weight.data
+    with torch.enable_grad(), torch.autocast(data.device.type, enabled=False):
         if x is None:  # dX does not depend on it
-            x = weight.data.new_zeros(x_shape, dtype=x_dtype).requires_grad_()
+            x = data.new_zeros(x_shape, dtype=x_dtype).requires_grad_()
         # Views, so that no path through an earlier use of the same tensors is counted.
         own: list[Any] = [x.view_as(x)]
-        if adapter is not None:
-            adapter = adapter._replace(
-                A=adapter.A.view_as(adapter.A), B=adapter.B.view_as(adapter.B)
-            )
-            own += adapter.A, adapter.B
-        y, inputs = (
-            output_in_torch(own[0], weight, None, adapter, dtypes),
-            list(compress(own, wanted)),
-        )
-        found = iter(inputs and grad(y, inputs, dy.to(y.dtype), create_graph=create_graph))
-    return tuple(next(found) if want else None for want in wanted)
+        wanted, ys, dys = [wants_x], [], []
+        for dy, weight, adapter, wants_a, wants_b, _ in outputs:
+            if adapter is not None:
+                A, B = adapter.A, adapter.B
+                adapter = adapter._replace(A=A.view_as(A), B=B.view_as(B))
+            own += (adapter.A, adapter.B) if adapter else (None, None)
+            wanted += wants_a, wants_b
+            if wants_x or wants_a or wants_b:
+                ys.append(output_in_torch(own[0], weight, None, adapter, dtypes))
+                dys.append(dy.to(ys[-1].dtype))
+        inputs = list(compress(own, wanted))
+        found = iter(inputs and grad(ys, inputs, dys, create_graph=create_graph))
+    dx, *factors = (next(found) if want else None for want in wanted)
+    return dx, factors

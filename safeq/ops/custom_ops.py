@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from safeq.backends.adapter import Adapter
-from safeq.backends.launch import Groups, Launch, Segment, ready_adapter
+from safeq.backends.launch import Groups, Launch, Segment, ready, ready_adapter
 from safeq.backends.specs import ComputeDtypes
-from safeq.ops.backward import Wanted, bias_gradient, gradients, project
+from safeq.ops.backward import Output, bias_gradient, gradients, project
 from safeq.ops.planning import run_matmul
 from safeq.options import Matmul
 from safeq.weights import Format, QuantizedWeight
@@ -92,7 +92,7 @@ def output(x: Tensor, bias: Tensor | None, dtype: torch.dtype, operands: Operand
     if y.numel():
         if transposed and adapter is not None:
             adapter = ready_adapter(adapter)
-            xa = project(x, False, adapter, dtypes, groups)
+            [xa] = project([ready(x)], False, [adapter], dtypes, groups)
         launch = Launch(x, (Segment(y, weight, bias, adapter, xa),), groups)
         run_matmul(launch, dtypes, transposed, matmul == "int8")
     return y
@@ -119,12 +119,13 @@ def linear_backward(
 ) -> list[Tensor]:  # fmt: skip
     """The wanted ones of dX, dA and dB."""
     weight, adapter, dtypes, groups, transposed, matmul = unflatten(shared)
+    wants_x, wants_a, wants_b = wanted
     with torch.no_grad():
-        results = gradients(
-            dy, x, tuple(x_shape), x_dtype, weight, adapter, dtypes, Wanted(*wanted), groups,
-            transposed, in_int8=matmul is not None,
+        dx, factors = gradients(
+            [Output(dy, weight, adapter, wants_a, wants_b)], x, tuple(x_shape), x_dtype, wants_x,
+            dtypes, groups, transposed, in_int8=matmul is not None,
         )  # fmt: skip
-    return [result for result in results if result is not None]
+    return [result for result in (dx, *factors) if result is not None]
 
 
 def _allocate(x: Tensor, bias: Tensor | None, dtype: torch.dtype, *shared: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """Choosing a plan for a matmul, once for each kind of call, and running it."""
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol
@@ -13,7 +14,9 @@ from safeq.backends.dropout import MaskKind
 from safeq.backends.launch import (
     ALIGNMENT,
     Epilogue,
+    Groups,
     Launch,
+    Segment,
     ready,
     ready_adapter,
     ready_weight,
@@ -35,6 +38,7 @@ from safeq.ops.plans import (
     Plan,
     Scaled,
     Widened,
+    together,
 )
 from safeq.weights import Format, QuantizedWeight
 from safeq.weights.rotation import LONGEST_SUM
@@ -114,7 +118,7 @@ class MatmulRequest(NamedTuple):
             fused = kernels(spec)
             if fused.backend == "torch":
                 return self._unfused_experts(spec, kernels)
-            return Fused(fused, spec.dtypes.input)
+            return Fused(fused, spec.dtypes.input).for_input(self.x_dtype)
         # A library's matmul serves only where no better backend can dequantize.
         fused_by = dispatcher.preview(spec).backend
         if fused_by not in LIBRARIES:
@@ -124,9 +128,7 @@ class MatmulRequest(NamedTuple):
             dequantize = kernels(_dequantize_spec(spec.profile, spec.format, dtype))
             if NAMES.index(dequantize.backend) < NAMES.index(fused_by):
                 return self._dense(spec, dequantize, kernels)
-        project = self._project(spec, kernels) if self.mask else None
-        add_term = self._term(spec, kernels, accumulates=True) if not spec.rank else None
-        return Fused(kernels(spec), spec.dtypes.input, project, add_term)
+        return fused_plan([self], spec, kernels).for_input(self.x_dtype)
 
     def _scaled(self, kernels: Kernels) -> Plan:
         assert self.factor_dtype is not None
@@ -156,7 +158,8 @@ class MatmulRequest(NamedTuple):
         if spec.profile.is_cpu:
             return self._int8(spec, kernels, 0)
         plan = usual()
-        if isinstance(plan, Fused) and plan.matmul.backend not in LIBRARIES:
+        fused = plan.matmul if isinstance(plan, Fused) else plan
+        if isinstance(fused, Kernel) and fused.backend not in LIBRARIES:
             return plan
         tiles = tuple(self._int8(spec, kernels, tile) for tile in range(len(INT8_TILES)))
         if any(tile.matmul.backend == "torch" for tile in tiles):
@@ -165,17 +168,17 @@ class MatmulRequest(NamedTuple):
             return plan
         return Autotuned(key._replace(most_rows=1 << (self.rows - 1).bit_length()), plan, tiles)
 
-    def _int8(self, spec: WeightSpec, kernels: Kernels, tile: int) -> InInt8:
+    def int8_spec(self, tile: int) -> WeightSpec:
         # The rotation runs on 16-bit tensor cores, and reads x in the dtype that it has.
+        spec = self.fused_spec()
         narrow = torch.float16 if spec.dtypes.input == torch.float16 else torch.bfloat16
         dtypes = ComputeDtypes(self.x_dtype, narrow, narrow, spec.dtypes.adapter)
-        matmul = spec._replace(
-            kernel="matmul_int8", dtypes=dtypes, tile=tile, given_xa=spec.rank > 0
-        )
-        if dtypes.adapter == torch.float32:  # its term would not fit the registers beside the sums
-            matmul = matmul._replace(rank=0, factor_dtype=None, given_xa=False)
-        add_term = None if matmul.rank else self._term(spec, kernels, accumulates=True)
-        return InInt8(kernels(matmul), self.x_dtype, self._project(spec, kernels), add_term)
+        spec = spec._replace(kernel="matmul_int8", dtypes=dtypes, tile=tile, given_xa=spec.rank > 0)
+        # A float32 term would not fit the registers beside the sums.
+        return spec.without_adapter() if dtypes.adapter == torch.float32 else spec
+
+    def _int8(self, spec: WeightSpec, kernels: Kernels, tile: int) -> Fused:
+        return fused_plan([self], self.int8_spec(tile), kernels)
 
     def _unfused_experts(self, spec: WeightSpec, kernels: Kernels) -> Plan:
         return unfused_experts(
@@ -197,16 +200,33 @@ class MatmulRequest(NamedTuple):
             self.factor_dtype, is_a, self.mask if is_a else None, groups=self.groups,
         )  # fmt: skip
 
+    def projection(self) -> AdapterSpec:
+        spec = self.fused_spec()
+        return self._adapter_spec(spec, spec.x_width, self.x_dtype, is_a=True)
+
     def _project(self, spec: WeightSpec, kernels: Kernels) -> Kernel | None:
-        if not self.rank or self.given_xa:
-            return None
-        return kernels(self._adapter_spec(spec, spec.x_width, self.x_dtype, is_a=True))
+        return kernels(self.projection()) if self.rank and not self.given_xa else None
 
     def _term(self, spec: WeightSpec, kernels: Kernels, accumulates: bool) -> Kernel | None:
         if not self.rank:
             return None
         term = self._adapter_spec(spec, spec.out_width, self.out_dtype, is_a=self.transposed)
         return kernels(term._replace(kernel="expand", accumulates=accumulates))
+
+
+def fused_plan(requests: Sequence[MatmulRequest], matmul: WeightSpec, kernels: Kernels) -> Fused:
+    """That kernel, for a request or for several, and the adapters' kernels for what it leaves."""
+    projections = [r.projection() for r in requests if r.rank and not r.given_xa]
+    terms = tuple(
+        None if own.rank else request._term(request.fused_spec(), kernels, accumulates=True)
+        for request, own in zip(requests, matmul.each(), strict=True)
+    )
+    return (InInt8 if matmul.kernel == "matmul_int8" else Fused)(
+        kernels(matmul),
+        matmul.dtypes.input,
+        together(projections, kernels) if projections and not matmul.projects else None,
+        terms if any(terms) else (),
+    )
 
 
 def _dequantize_spec(profile: DeviceProfile, form: Format, dtype: torch.dtype) -> WeightSpec:
@@ -219,39 +239,45 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     return dispatcher.kernel(spec).run(ready_weight(weight))
 
 
-def run_matmul(
-    launch: Launch, dtypes: ComputeDtypes, transposed: bool = False, in_int8: bool = False
-) -> None:
-    """Fills each segment's `out`, which is not empty, and leaves its version counter alone.
-
-    A transposed matmul with an adapter must be given `xa`.
-    """
-    x, segments, groups, epilogue = launch
+def prepare(
+    segment: Segment, x_dtype: torch.dtype, dtypes: ComputeDtypes, transposed: bool,
+    groups: Groups | None,
+) -> tuple[Segment, tuple[Any, ...]]:  # fmt: skip
+    """The segment as kernels take it, and its `MatmulRequest` from `format` to `given_xa`."""
     # Every layer's call comes through here, so what is usual is tested without further calls.
-    if not x.is_contiguous() or x.data_ptr() % ALIGNMENT:
-        launch = launch._replace(x=ready(x))
-    if len(segments) > 1:  # no plan or kernel takes several weights, so each gets a launch
-        for segment in segments:
-            run_matmul(launch._replace(segments=(segment,)), dtypes, transposed, in_int8)
-        return
-    [(out, weight, bias, adapter, xa)] = segments
+    out, weight, bias, adapter, xa, _ = segment
     if (weight.data.data_ptr() | weight.scales.data_ptr()) % ALIGNMENT:
-        launch = launch.with_segment(weight=ready_weight(weight))
+        segment = segment._replace(weight=ready_weight(weight))
     if bias is not None and (not bias.is_contiguous() or bias.data_ptr() % ALIGNMENT):
-        launch = launch.with_segment(bias=ready(bias))
+        segment = segment._replace(bias=ready(bias))
     rank, factor_dtype, mask = 0, None, None
     if adapter is not None:
         A, B = adapter.A, adapter.B
         in_order = A.is_contiguous() and (B.is_contiguous() or reads_b_in_place(groups, transposed))
         if not in_order or (A.data_ptr() | B.data_ptr()) % ALIGNMENT:
-            launch = launch.with_segment(adapter=ready_adapter(adapter))
+            segment = segment._replace(adapter=ready_adapter(adapter))
         rank, factor_dtype, mask = B.shape[-1], B.dtype, adapter.mask.kind if adapter.mask else None
-    # A plain tuple finds the plan of an equal `MatmulRequest`, and is quicker to make.
-    request = (
-        x.device, row_bucket(out.numel() // out.shape[-1]), weight.format, dtypes, x.dtype,
-        out.dtype, None if bias is None else bias.dtype, transposed, rank, factor_dtype, mask,
-        xa is not None, groups and Grouping.of(groups), in_int8, epilogue,
+    return segment, (
+        weight.format, dtypes, x_dtype, out.dtype, None if bias is None else bias.dtype, transposed,
+        rank, factor_dtype, mask, xa is not None,
     )  # fmt: skip
+
+
+def run_matmul(
+    launch: Launch, dtypes: ComputeDtypes, transposed: bool = False, in_int8: bool = False
+) -> None:
+    """Fills the one segment's `out`, which is not empty, and leaves its version counter alone.
+
+    A transposed matmul with an adapter must be given `xa`.
+    """
+    x, [given], groups, epilogue = launch
+    segment, fields = prepare(given, x.dtype, dtypes, transposed, groups)
+    if segment is not given or not x.is_contiguous() or x.data_ptr() % ALIGNMENT:
+        launch = Launch(ready(x), (segment,), groups, epilogue)
+    # A plain tuple finds the plan of an equal `MatmulRequest`, and is quicker to make.
+    out, grouping = given.out, groups and Grouping.of(groups)
+    rows = row_bucket(out.numel() // out.shape[-1])
+    request = (x.device, rows, *fields, grouping, in_int8, epilogue)
     plan: Plan = dispatcher.plans.get(request) or plan_for(MatmulRequest(*request))
     plan.run(launch)
 

@@ -4,8 +4,9 @@ The base matmul's kernel depends on shape and format alone, so B = 0 changes no 
 """
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +17,8 @@ from safeq.backends.adapter import Adapter
 from safeq.backends.device import DeviceProfile
 from safeq.backends.dispatch import Kernel, Kernels
 from safeq.backends.launch import Launch, Segment
+from safeq.backends.specs import Launcher
+from safeq.backends.specs.adapter import AdapterSpec, in_turn
 from safeq.backends.specs.weight import WeightSpec
 from safeq.ops.checks import require_magnitude
 from safeq.weights import QuantizedWeight
@@ -35,31 +38,49 @@ class Plan(Protocol):
         """Whose kernels run, for the report."""
 
 
+def together(specs: Sequence[AdapterSpec], kernels: Kernels) -> Launcher:
+    """Takes operands as a kernel with segments does, and is one if a backend has it."""
+    shared = AdapterSpec.shared(specs)
+    if shared.segments and shared.each() == tuple(specs):
+        kernel = kernels(shared)
+        if kernel.backend != "torch":
+            return kernel.run
+    return partial(in_turn, [kernels(spec).run for spec in specs])
+
+
 @dataclass(frozen=True, slots=True)
 class Fused:
     """One kernel multiplies straight from the packed bytes."""
 
     matmul: Kernel
     input_dtype: torch.dtype
-    project: Kernel | None = None  # for x A^T under a mask
-    # Going back, the mask falls on the adapter's term after its matmul, so that cannot be fused.
-    add_term: Kernel | None = None
+    project: Launcher | None = None  # for every adapter's x A^T, if the kernel must be given that
+    # For each segment, or for none: the kernel for an adapter's term that is not fused. Going back,
+    # a mask falls on that term after its matmul.
+    add_terms: tuple[Kernel | None, ...] = ()
 
     def run(self, launch: Launch) -> None:
-        if launch.x.dtype == self.input_dtype and not (self.project or self.add_term):
-            self.matmul.run(launch)
-            return
-        x, [(out, _, _, adapter, xa)], groups, _ = launch
-        if x.dtype != self.input_dtype:
-            launch = Launch(x.detach().to(self.input_dtype), launch.segments, groups)
-        if self.project and adapter:
-            xa = self.project.run(x, adapter, groups)
-            launch = launch.with_segment(xa=xa)
-        if self.add_term and adapter and xa is not None:
-            self.matmul.run(launch.with_segment(adapter=None, xa=None))
-            self.add_term.run(out, xa, adapter, groups)
-        else:
-            self.matmul.run(launch)
+        dtype, (x, given, groups, epilogue) = self.input_dtype, launch
+        segments = [s if s.x is None else s._replace(x=s.x.detach().to(dtype)) for s in given]
+        if self.project:
+            adapters = tuple(s.adapter for s in segments if s.adapter)
+            found = iter(self.project((x,) * len(adapters), adapters, groups))
+            segments = [s._replace(xa=next(found)) if s.adapter else s for s in segments]
+        terms = []
+        for i, add_term in enumerate(self.add_terms):
+            if add_term:
+                terms.append((add_term, segments[i]))
+                segments[i] = segments[i]._replace(adapter=None, xa=None)
+        if x.dtype != dtype:
+            x = x.detach().to(dtype) if segments[0].x is None else segments[0].x
+        self.matmul.run(Launch(x, tuple(segments), groups, epilogue))
+        for add_term, segment in terms:
+            add_term.run(segment.out, segment.xa, segment.adapter, groups)
+
+    def for_input(self, dtype: torch.dtype) -> Plan:
+        """The kernel itself, if this has nothing to add to it."""
+        plain = dtype == self.input_dtype and not (self.project or self.add_terms)
+        return self.matmul if plain else self
 
     def describe(self) -> str:
         return self.matmul.describe()
@@ -111,7 +132,7 @@ class Folded:
     matmul: DenseMatmul
 
     def run(self, launch: Launch) -> None:
-        x, [(out, weight, bias, adapter, _)], _, _ = launch
+        x, [(out, weight, bias, adapter, _, _)], _, _ = launch
         assert adapter is not None
         self.matmul.run(out, x, self.fold.run(weight, adapter), bias)
 
@@ -130,7 +151,7 @@ class Dequantized:
     write_term: Kernel | None = None
 
     def run(self, launch: Launch) -> None:
-        x, [(out, weight, bias, adapter, xa)], _, _ = launch
+        x, [(out, weight, bias, adapter, xa, _)], _, _ = launch
         if self.project and adapter:
             xa = self.project.run(x, adapter, None)
         if not (adapter and self.add_term and self.write_term) or xa is None:
@@ -162,6 +183,30 @@ class Widened:
 
     def describe(self) -> str:
         return self.in_float32.describe()
+
+
+@dataclass(frozen=True, slots=True)
+class Separate:
+    """A launch for each segment."""
+
+    plans: tuple[Plan, ...]
+    transposed: bool
+
+    def run(self, launch: Launch) -> None:
+        first, *others = launch.each()
+        self.plans[0].run(first)
+        for plan, own in zip(self.plans[1:], others, strict=True):
+            if self.transposed:
+                total = first.segments[0].out.data
+                term = torch.empty_like(total)
+                plan.run(own.with_segment(out=term))
+                total.add_(term)
+                del term  # before the next one is made
+            else:
+                plan.run(own)
+
+    def describe(self) -> str:
+        return self.plans[0].describe()
 
 
 # DoRA
@@ -224,7 +269,7 @@ class Scaled:
     scale: Kernel
 
     def run(self, launch: Launch) -> None:
-        x, [(out, weight, bias, adapter, _)], _, _ = launch
+        x, [(out, weight, bias, adapter, _, _)], _, _ = launch
         assert adapter is not None
         require_magnitude(adapter, weight.format.out_features, out.device)
         dora_scale = self.dora_scale.of(weight, adapter)

@@ -5,6 +5,7 @@ a float64 reference, and the version in plain torch that serves when no other ba
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -72,6 +73,14 @@ class ComputeDtypes(NamedTuple):
         return ComputeDtypes(self.input, torch.float32, torch.float32, torch.float32)
 
 
+class SegmentSpec(NamedTuple):
+    """What sets one segment of a shared launch apart from the others."""
+
+    width: int  # a weight's out_features, or that of the tensor which meets an adapter
+    rank: int = 0
+    biased: bool = False
+
+
 class Grouping(NamedTuple):
     """Row groups as far as they decide kernels."""
 
@@ -98,6 +107,7 @@ def log2_or_minus_one(power_of_two: int) -> int:
     return power_of_two.bit_length() - 1
 
 
+@lru_cache(maxsize=4096)  # quicker than a Python call
 def row_bucket(rows: int) -> int:
     """Rounds up, so that few plans are remembered however many lengths there are."""
     if rows <= 8:

@@ -3,6 +3,8 @@
 `xa` is float32 [rows, rank]: scaling * x A^T, or going back, scaling * dY B.
 """
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -14,7 +16,15 @@ from safeq.backends.device import DeviceProfile
 from safeq.backends.dropout import MaskKind
 from safeq.backends.launch import Groups
 from safeq.backends.oracle import Samples
-from safeq.backends.specs import DEFINITIONS, ComputeDtypes, Definition, Grouping, shorten
+from safeq.backends.specs import (
+    DEFINITIONS,
+    ComputeDtypes,
+    Definition,
+    Grouping,
+    Launcher,
+    SegmentSpec,
+    shorten,
+)
 
 
 class AdapterSpec(NamedTuple):
@@ -31,16 +41,52 @@ class AdapterSpec(NamedTuple):
     projects: bool = False
     accumulates: bool = False
     groups: Grouping | None = None
+    # Several problems of one rank in one launch; `width` is then the largest. Each operand but the
+    # groups, and each result, is a tuple with an entry for each. "expand" has no such form.
+    segments: tuple[SegmentSpec, ...] = ()
+
+    @staticmethod
+    def shared(specs: Sequence["AdapterSpec"]) -> "AdapterSpec":
+        """They can share a launch if the result's `each` gives them back."""
+        if len(specs) == 1:
+            return specs[0]
+        segments = tuple(SegmentSpec(spec.width, specs[0].rank) for spec in specs)
+        return specs[0]._replace(width=max(spec.width for spec in specs), segments=segments)
+
+    def each(self) -> tuple["AdapterSpec", ...]:
+        each = (self._replace(width=s.width, rank=s.rank, segments=()) for s in self.segments)
+        return tuple(each) or (self,)
 
     def miniature(self) -> "AdapterSpec":
+        if self.segments:
+            return AdapterSpec.shared([own.miniature() for own in self.each()])
         groups = self.groups and self.groups.miniature()
         return self._replace(rows=19, width=shorten(self.width), groups=groups)
+
+
+def in_turn(launchers: Sequence[Launcher], *operands: Any) -> tuple[Any, ...]:
+    """Does what a kernel with segments does, with a launcher for each."""
+    *each, groups = operands
+    results = [run(*own, groups) for run, *own in zip(launchers, *each, strict=True)]
+    return tuple(zip(*results, strict=True) if type(results[0]) is tuple else results)
+
+
+def _with_segments(one: Callable[..., Any]) -> Callable[..., Any]:
+    def run(spec: AdapterSpec, *operands: Any) -> Any:
+        if not spec.segments:
+            return one(spec, *operands)
+        return in_turn([partial(one, own) for own in spec.each()], *operands)
+
+    return run
 
 
 # Samples and references
 
 
 def _sample(spec: AdapterSpec, samples: Samples) -> tuple[Any, ...]:
+    if spec.segments:
+        ts, *others, _ = zip(*(_sample(own, samples) for own in spec.each()), strict=True)
+        return ts[:1] * len(ts) if spec.is_a else ts, *others, None
     groups = samples.groups(spec.groups, spec.rows)
     adapter = samples.adapter(spec, spec.width, spec.width, spec.mask)
     xa = samples.floats(spec.rows, spec.rank)
@@ -151,6 +197,8 @@ def _expand(
         (target if spec.accumulates else target.zero_()).add_(term, alpha=headroom)
 
 
-DEFINITIONS["project"] = Definition(_sample, _exact_project, _project)
-DEFINITIONS["outer"] = Definition(_sample, _exact_outer, _outer)
+DEFINITIONS["project"] = Definition(
+    _sample, _with_segments(_exact_project), _with_segments(_project)
+)
+DEFINITIONS["outer"] = Definition(_sample, _with_segments(_exact_outer), _with_segments(_outer))
 DEFINITIONS["expand"] = Definition(_sample, _exact_expand, _expand)

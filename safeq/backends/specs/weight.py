@@ -1,19 +1,26 @@
 """The kernels that read a quantized weight: dequantize, fold, matmul and matmul_int8."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import gelu, linear, silu
 
 from safeq.backends import oracle
 from safeq.backends.adapter import Adapter
 from safeq.backends.device import CPU_CHUNK, DeviceProfile
-from safeq.backends.launch import Launch, Segment, ready, ready_weight
+from safeq.backends.launch import Activation, Launch, Segment, ready, ready_weight
 from safeq.backends.oracle import Samples
-from safeq.backends.specs import DEFINITIONS, ComputeDtypes, Definition, Grouping, shorten
+from safeq.backends.specs import (
+    DEFINITIONS,
+    ComputeDtypes,
+    Definition,
+    Grouping,
+    SegmentSpec,
+    shorten,
+)
 from safeq.backends.specs.adapter import AdapterSpec, narrowed_xa
 from safeq.private import torch as private
 from safeq.weights import Format, QuantizedWeight, rotation, row_range, slices
@@ -25,6 +32,11 @@ from safeq.weights.rounding import is_spread_evenly
 _CPU_SLICE, _GPU_SLICE = 2**22, 2**24
 
 _EXACT_SUM = 2**10  # products of 127 by 127 whose sum float32 holds
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": silu,
+    "gelu_tanh": partial(gelu, approximate="tanh"),
+}
 
 
 class WeightSpec(NamedTuple):
@@ -41,6 +53,42 @@ class WeightSpec(NamedTuple):
     given_xa: bool = False
     groups: Grouping | None = None
     tile: int = 0  # for "matmul_int8", whose tiles are timed against each other
+    # Of a matmul with several weights. `out_features` is then their sum, and `rank` the largest.
+    segments: tuple[SegmentSpec, ...] = ()
+    activation: Activation | None = None  # the epilogue of two segments
+
+    @staticmethod
+    def shared(specs: Sequence["WeightSpec"], activation: Activation | None = None) -> "WeightSpec":
+        """They can share a launch if the result's `each` gives them back."""
+        if len(specs) == 1:
+            return specs[0]
+        first = max(specs, key=lambda spec: spec.rank)
+        segments = tuple(
+            SegmentSpec(spec.format.out_features, spec.rank, spec.bias_dtype is not None)
+            for spec in specs
+        )
+        return first._replace(
+            format=first.format._replace(out_features=sum(s.width for s in segments)),
+            bias_dtype=next((spec.bias_dtype for spec in specs if spec.bias_dtype), None),
+            segments=segments,
+            activation=activation,
+        )
+
+    def each(self) -> tuple["WeightSpec", ...]:
+        """The spec of each segment alone."""
+        alone = self._replace(segments=(), activation=None)
+        each = (
+            (alone._replace(rank=rank) if rank else alone.without_adapter())._replace(
+                format=self.format._replace(out_features=width),
+                bias_dtype=self.bias_dtype if biased else None,
+            )
+            for width, rank, biased in self.segments
+        )
+        return tuple(each) or (self,)
+
+    def without_adapter(self) -> "WeightSpec":
+        segments = tuple(segment._replace(rank=0) for segment in self.segments)
+        return self._replace(rank=0, factor_dtype=None, given_xa=False, segments=segments)
 
     @property
     def x_width(self) -> int:
@@ -64,12 +112,16 @@ class WeightSpec(NamedTuple):
     def projection(self) -> "AdapterSpec":
         """For the scaling * x A^T that a matmul needs unless it is given."""
         assert self.factor_dtype is not None
+        if self.segments:  # for those that have an adapter
+            return AdapterSpec.shared([own.projection() for own in self.each() if own.rank])
         return AdapterSpec(
             "project", self.profile, self.dtypes, self.rows, self.format.in_features,
             self.dtypes.input, self.rank, self.factor_dtype, is_a=True, groups=self.groups,
         )  # fmt: skip
 
     def miniature(self) -> "WeightSpec":
+        if self.segments:
+            return WeightSpec.shared([own.miniature() for own in self.each()], self.activation)
         form = self.format
         whole_blocks = form.blocksize and form.in_features % form.blocksize == 0
         form = form._replace(
@@ -98,6 +150,14 @@ def sample_weight(spec: WeightSpec, samples: Samples) -> tuple[Any, ...]:
 
 
 def _sample_launch(spec: WeightSpec, samples: Samples) -> tuple[Launch]:
+    if spec.segments:
+        launches = [_sample_launch(own, samples)[0] for own in spec.each()]
+        segments = [launch.segments[0] for launch in launches]
+        if spec.transposed:
+            segments = [launch.segments[0]._replace(x=launch.x) for launch in launches]
+        if spec.transposed or spec.activation:
+            segments = [segment._replace(out=segments[0].out) for segment in segments]
+        return (Launch(launches[0].x, tuple(segments), None, spec.activation),)
     n, k = spec.format.out_features, spec.format.in_features
     experts = 1 if spec.groups is None else spec.groups.size
     weight = samples.weight(spec.format._replace(out_features=experts * n))
@@ -132,9 +192,23 @@ def _in_int8(rows: Tensor, spec: WeightSpec) -> Tensor:
     return integers * scales[:, None]
 
 
+def _combined(spec: WeightSpec, results: Sequence[Tensor]) -> Tensor:
+    """The one output of segments that are transposed or have an activation."""
+    if spec.activation:
+        return ACTIVATIONS[spec.activation](results[0]) * results[1]
+    return sum(results[1:], results[0])
+
+
+def _exact_matmuls(spec: WeightSpec, launch: Launch) -> Tensor | tuple[Tensor, ...]:
+    """See `Launch`."""
+    results = tuple(map(_exact_matmul, spec.each(), launch.each()))
+    apart = spec.segments and not (spec.transposed or spec.activation)
+    return results if apart else _combined(spec, results)
+
+
 def _exact_matmul(spec: WeightSpec, launch: Launch) -> Tensor:
     """See `Segment`. "matmul_int8" rounds x and W as `rotation` does, and must be given xa."""
-    x, [(_, weight, bias, adapter, xa)], groups, _ = launch
+    x, [(_, weight, bias, adapter, xa, _)], groups, _ = launch
     inputs, dense = oracle.rows(x, groups), oracle.dequantize(weight)
     dense = dense if groups is None else dense.unflatten(0, (groups.size, -1))
     dense = dense if spec.transposed else dense.mT
@@ -229,10 +303,12 @@ def rotated_matmul(
 def matmul_in_torch(
     spec: WeightSpec, launch: Launch, base_matmul: BaseMatmul = _base_matmul
 ) -> None:
+    if spec.segments:
+        return _segment_by_segment(spec, launch, base_matmul)
     if spec.groups is not None:
         one = spec._replace(groups=None, rows=spec.groups.rows_each(spec.rows))
         return expert_by_expert(partial(matmul_in_torch, one), launch)
-    x, [(out, weight, bias, adapter, xa)], _, _ = launch
+    x, [(out, weight, bias, adapter, xa, _)], _, _ = launch
     x, target = x.view(-1, spec.x_width).to(spec.dtypes.matmul), out.data.view(-1, spec.out_width)
     result = base_matmul(spec, x, weight, target if x.dtype == out.dtype else None)
     if result is not target:
@@ -255,9 +331,21 @@ def matmul_in_torch(
         target.add_(bias)
 
 
+def _segment_by_segment(spec: WeightSpec, launch: Launch, base_matmul: BaseMatmul) -> None:
+    out, launches = launch.segments[0].out, launch.each()
+    combines = spec.transposed or spec.activation
+    if combines:
+        dtype = torch.float32 if spec.transposed else out.dtype
+        launches = [own.with_segment(out=torch.empty_like(out, dtype=dtype)) for own in launches]
+    for own_spec, own in zip(spec.each(), launches, strict=True):
+        matmul_in_torch(own_spec, own, base_matmul)
+    if combines:
+        out.data.copy_(_combined(spec, [own.segments[0].out for own in launches]))
+
+
 def expert_by_expert(matmul_one: Callable[[Launch], None], launch: Launch) -> None:
     """A grouped matmul from an ordinary one. It waits for the device to learn the routing."""
-    x, [(out, weight, bias, adapter, xa)], groups, _ = launch
+    x, [(out, weight, bias, adapter, xa, _)], groups, _ = launch
     assert groups is not None
     height, target, x = weight.format.out_features // groups.size, out.data.zero_(), x.detach()
     for expert, rows in groups.members():
@@ -275,7 +363,7 @@ def expert_by_expert(matmul_one: Callable[[Launch], None], launch: Launch) -> No
 
 DEFINITIONS["dequantize"] = Definition(sample_weight, _exact_dequantize, _dequantize)
 DEFINITIONS["fold"] = Definition(sample_weight, _exact_fold, _fold)
-DEFINITIONS["matmul"] = Definition(_sample_launch, _exact_matmul, matmul_in_torch)
+DEFINITIONS["matmul"] = Definition(_sample_launch, _exact_matmuls, matmul_in_torch)
 DEFINITIONS["matmul_int8"] = Definition(
-    _sample_launch, _exact_matmul, partial(matmul_in_torch, base_matmul=rotated_matmul)
+    _sample_launch, _exact_matmuls, partial(matmul_in_torch, base_matmul=rotated_matmul)
 )
