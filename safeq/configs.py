@@ -9,6 +9,7 @@ from typing import Any
 
 from safeq.errors import CheckpointError
 
+MXFP4, INT4, FP8 = "mxfp4", "compressed-tensors", "fp8"  # the methods that models are published in
 MOST_LABELS = 100_000  # transformers makes up a name for each
 MOST_LAYERS = 1_000
 # Some models share one layer's weights. Up to here, a real shortfall is reported tensor by tensor.
@@ -32,11 +33,25 @@ def remove_quantization(config: Any) -> None:
 
 def is_bitsandbytes(quantization: Any) -> bool:
     """Of a quantization config or its dict. The earliest checkpoints name no method."""
-    fields = (
-        quantization if isinstance(quantization, dict) else getattr(quantization, "__dict__", {})
-    )
+    fields = _fields(quantization)
     flagged = fields.get("load_in_4bit") or fields.get("load_in_8bit")
     return bool(flagged) or fields.get("quant_method") == "bitsandbytes"
+
+
+def method_of(quantization: Any) -> str:
+    """The method that a quantization config or its dict names, or else ""."""
+    method = _fields(quantization).get("quant_method") or ""
+    return str(getattr(method, "value", method))
+
+
+def asks_for_dense(quantization: Any) -> bool:
+    """Whether it has transformers dequantize the checkpoint while loading it."""
+    fields = _fields(quantization)
+    return bool(fields.get("dequantize")) or fields.get("run_compressed") is False
+
+
+def _fields(quantization: Any) -> dict[str, Any]:
+    return quantization if isinstance(quantization, dict) else getattr(quantization, "__dict__", {})
 
 
 def _parts(config: Any) -> list[dict[str, Any]]:

@@ -8,15 +8,17 @@ from typing import Any
 from accelerate.utils import patch_environment
 from transformers import BitsAndBytesConfig
 
+from safeq.loading.published import PublishedConfig
 from safeq.loading.quantizer import Int8Quantizer, Quantizer
 from safeq.loading.readers import Stop
 from safeq.loading.settings import default_class, prepare_arguments
 from safeq.options import take_options
 from safeq.patching import patch
 
-__all__ = ["Int8Quantizer", "Quantizer", "load"]
+__all__ = ["Int8Quantizer", "PublishedConfig", "Quantizer", "load"]
 
-Quantizer.__module__ = Int8Quantizer.__module__ = __name__  # what pickles name
+for _public in (Int8Quantizer, PublishedConfig, Quantizer):
+    _public.__module__ = __name__  # what pickles name
 
 
 def load(
@@ -29,10 +31,11 @@ def load(
     """Load a transformers model quantized, experts included, and patch it.
 
     Without a `quantization_config` it takes the checkpoint's own, or else NF4 with double
-    quantization. Without a `model_class` it builds the causal language model, or the checkpoint's
-    own class where there is none or that would drop the encoder. The options of `patch` go
-    to `patch`, and other `kwargs` to `from_pretrained`. A setting that cannot be honoured raises
-    `ValueError`, and a missing weight `CheckpointError`, before any weight is read.
+    quantization. MXFP4 and int4 weights stay as they are published, and FP8 ones are quantized as
+    16-bit ones would be. Without a `model_class` it builds the causal language model, or the
+    checkpoint's own class where there is none or that would drop the encoder. The options of
+    `patch` go to `patch`, and other `kwargs` to `from_pretrained`. A setting that cannot be
+    honoured raises `ValueError`, and a missing weight `CheckpointError`, before any weight is read.
     """
     options = take_options(kwargs)  # only those that are given, since `safeq run` sets defaults
     arguments = prepare_arguments(name, model_class, quantization_config, kwargs, complete=True)

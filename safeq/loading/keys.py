@@ -23,7 +23,8 @@ from transformers.core_model_loading import (
 from transformers.modeling_utils import load_state_dict
 
 from safeq.errors import CheckpointError
-from safeq.experts.interface import builds_stacks
+from safeq.experts.interface import STACK_NAMES, builds_stacks
+from safeq.loading.encodings import Encoding, Fp8, Packed
 from safeq.private.transformers import optional_keys
 from safeq.weights.bnb.stacks import STATE_SUFFIXES
 
@@ -67,6 +68,11 @@ def only_lines_up(operations: Sequence[ConversionOps]) -> bool:
     return steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
 
 
+def pattern_for(source: str, suffix: str = "") -> str:
+    """Anchored, or it would match a stack's bias, or a module whose name ends in "weight"."""
+    return f"{source.removesuffix('$')}{suffix}$"
+
+
 @dataclass
 class SavedParameters:
     """The parameters that a checkpoint holds, by the model's own names."""
@@ -75,11 +81,17 @@ class SavedParameters:
     dense: set[str] = field(default_factory=set)
     packed: set[str] = field(default_factory=set)
     by_expert: set[str] = field(default_factory=set)  # packed, in several pieces
-    converted: set[str] = field(default_factory=set)  # packed, under a converter of transformers'
+    scaled: set[str] = field(default_factory=set)  # dense, but saved in FP8
+    converted: set[str] = field(default_factory=set)  # either, under a converter of transformers'
+    converters: set[tuple[str, ...]] = field(default_factory=set)  # the sources of those
 
 
 def scan_headers(
-    model: Any, files: list[str], key_mapping: dict[str, str] | None, weights_only: bool
+    model: Any,
+    files: list[str],
+    key_mapping: dict[str, str] | None,
+    weights_only: bool,
+    encoding: Encoding | None = None,
 ) -> SavedParameters:
     headers: dict[str, torch.Tensor] = {}
     for file in files:
@@ -87,6 +99,13 @@ def scan_headers(
     key_map = KeyMap(model, key_mapping)
 
     saved = SavedParameters()
+    for key in encoding.parameters(headers) if encoding else ():
+        assert encoding is not None
+        found = [headers.pop(own, None) for own in encoding.keys_of(key)]
+        if (target := key_map.of(key)) is not None:
+            _add_published(saved, key, target, isinstance(encoding, Packed))
+            if found[0] is not None and not target.converter and isinstance(encoding, Fp8):
+                headers[key] = found[0]  # whose shape decides, as a dense weight's does
     for key, tensor in headers.items():
         if key.endswith(STATE_SUFFIXES) or (target := key_map.of(key)) is None:
             continue
@@ -103,6 +122,25 @@ def scan_headers(
         elif converter or tensor.shape == expected.shape:
             saved.dense.update(names)  # left dense, another shape gets transformers' own check
     return saved
+
+
+def _add_published(saved: SavedParameters, key: str, target: Target, packed: bool) -> None:
+    names, converter = target.names, target.converter
+    if packed:
+        readable = len(names) == 1 and (converter is None or only_lines_up(converter.operations))
+    elif converter:
+        # The scales' key must end as the weight's does, or the converter would not collect both.
+        readable = (target.pattern or "").removesuffix("$").endswith(key.rpartition(".")[2])
+    else:
+        readable = key.rpartition(".")[2] in ("weight", *STACK_NAMES)
+    if not readable:
+        raise rearranged(names[0])
+    saved.held.update(names)
+    (saved.packed if packed else saved.scaled).update(names)
+    if converter:
+        saved.dense.update(() if packed else names)
+        saved.converted.update(names)
+        saved.converters.add(tuple(converter.source_patterns))
 
 
 def rearranged(name: str) -> CheckpointError:

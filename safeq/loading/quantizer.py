@@ -17,21 +17,27 @@ from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
 from transformers.quantizers.quantizers_utils import get_module_from_name, should_convert_module
 
+from safeq.configs import saved_quantization
 from safeq.diagnosis.parents import must_stay_dense
 from safeq.errors import describe, let_interrupts_through
 from safeq.experts import interface
 from safeq.experts.interface import Shape, save_as_they_are
 from safeq.experts.module import Experts, swap_in
+from safeq.loading.encodings import Encoding, Mxfp4, Packed, encoding_of
 from safeq.loading.keys import HEADS, SavedParameters, refuse_missing, scan_headers
+from safeq.loading.published import PublishedConfig, published_state, with_published_readers
 from safeq.loading.readers import LoadOp, Quantize, with_readers
 from safeq.loading.settings import METHOD_4BIT, METHOD_INT8
 from safeq.merging.config import leave_record
-from safeq.merging.dense import dense_experts
+from safeq.merging.dense import dense_experts, dense_linear
+from safeq.merging.math import Tally
 from safeq.merging.sites import device_of
-from safeq.private.transformers import CONVERSIONS
+from safeq.private.transformers import CONVERSIONS, HAS_ADAPTER
 from safeq.repairs.skip_list import skipping_only, usual_skips
 from safeq.weights import quantized_layers
-from safeq.weights.format import BLOCKSIZE
+from safeq.weights.bnb.formats import BLOCKSIZES
+from safeq.weights.bnb.layers import stated_kind
+from safeq.weights.format import BLOCKSIZE, PUBLISHED
 
 _OFFLOADED = ("cpu", "disk")
 # Early releases let a quantizer add conversions, but not change the architecture's own.
@@ -47,6 +53,7 @@ class _Selective(HfQuantizer):
 
     quantization_config: Any
     saved: SavedParameters
+    encoding: Encoding | None = None  # of a checkpoint that is not bitsandbytes', while it loads
     stacks: dict[str, Shape]  # those that will be 4-bit, by the names of their parameters
     layers: list[str]  # the linear layers and the layers of experts that will be quantized
     requested_skips: list[str]  # as the user gave them, for the report
@@ -57,20 +64,23 @@ class _Selective(HfQuantizer):
     ) -> None:
         settings = self.quantization_config
         files = checkpoint_files, settings.options["key_mapping"], settings.options["weights_only"]
-        self.saved = scan_headers(model, *files)
+        self.encoding = encoding_of(settings.options["published"])
+        self.saved = scan_headers(model, *files, self.encoding)
         if self.pre_quantized and _split_experts(model, self.saved):
-            self.saved = scan_headers(model, *files)
+            self.saved = scan_headers(model, *files, self.encoding)
+        if not (self.saved.packed or self.saved.scaled):
+            self.encoding = None
         if settings.options["complete"]:
             refuse_missing(model, self.saved.held)
         if self.saved.converted and not _EDITS_CONVERSIONS:
             raise RuntimeError(
-                f"The checkpoint holds {min(self.saved.converted)} in 4 bits, in a layout that "
+                f"The checkpoint holds {min(self.saved.converted)} quantized, in a layout that "
                 f"transformers {transformers.__version__} cannot hand to safeq. Upgrade to "
                 "transformers 5.9 or later, or load the model's 16-bit checkpoint."
             )
         # The tensors decide. Experts that `replace_parameter_4bit` packed are saved without a
         # quantization config, and a model that was dequantized may have kept its own.
-        self.pre_quantized = bool(self.saved.packed)
+        self.pre_quantized = bool(self.saved.packed or self.encoding)
         usual = usual_skips(model)
         self.requested_skips = list(settings.llm_int8_skip_modules or ())
         skips = [*usual, *_heads(model), *self.requested_skips]
@@ -84,14 +94,16 @@ class _Selective(HfQuantizer):
             n for n, m in model.named_modules() if type(m) is nn.Linear or isinstance(m, Conv1D)
         ]
         experts = [n for n, m in model.named_modules() if interface.is_supported(m)]
-        supplied = self.saved.packed if self.pre_quantized else self.saved.dense
+        supplied = self.saved.packed
+        if not self.pre_quantized or (self.encoding and not settings.options["as_published"]):
+            supplied = supplied | self.saved.dense
         supplied = supplied - {f"{name}.weight" for name in must_stay_dense(model)}
         chosen = [
             n for n in linear if f"{n}.weight" in supplied and should_convert_module(n, skips)
         ]
         self.stacks = {}
         self.layers = chosen + [name for name in experts if self._choose_experts(model, name)]
-        if not (self.layers or self.pre_quantized):
+        if not (self.layers or self.saved.packed):
             raise _nothing_to_quantize(model)
 
         dense = sorted({*linear, *experts} - {*self.layers})
@@ -100,7 +112,9 @@ class _Selective(HfQuantizer):
             self.saved_skips = [skipping_only(name, self.layers) for name in dense]
         if chosen:
             exact = f"(?:{'|'.join(map(re.escape, dense))})$"
-            replace_with_bnb_linear(model, [exact], settings, self.pre_quantized)
+            replace_with_bnb_linear(
+                model, [exact], settings, self.pre_quantized and not self.encoding
+            )
         self._refuse_offloading(device_map)
         _exclude_kernels(model, {*experts} & {*self.layers})
         if not settings.options["asks_for_kernels"]:
@@ -111,11 +125,18 @@ class _Selective(HfQuantizer):
         keys = {f"{name}.{stack}": stack for stack in interface.stack_names(module)}
         packed = keys.keys() & self.saved.packed
         skips = self.modules_to_not_convert + ([] if packed else settings.options["saved_skips"])
+        as_published = self.encoding and settings.options["as_published"]
         if not all(should_convert_module(key, skips) for key in (name, *keys)):
+            return False
+        if as_published and not packed:
             return False
 
         shapes: dict[str, Any] = {n: tuple(p.shape) for n, p in module.named_parameters()}
-        reason = interface.unsupported(module, shapes)
+        reason = interface.unsupported(module, shapes, min(BLOCKSIZES) if packed else BLOCKSIZE)
+        if as_published and len(packed) < len(keys):
+            reason = f"the checkpoint has only {min(packed)} in 4 bits"
+        if packed and isinstance(self.encoding, Mxfp4) and not vars(module).get("is_transposed"):
+            reason = "MXFP4 stacks are gpt-oss's, and these experts are laid out otherwise"
         if settings.load_in_8bit:
             reason = "experts have no int8 format, so use load_in_4bit"
         for_dense = settings.options["asks_for_kernels"] if _kernels_around(model, name) else []
@@ -156,11 +177,14 @@ class _Selective(HfQuantizer):
         return Quantize(self, [super().get_quantize_ops()])
 
     def update_weight_conversions(self, conversions: list[Any], model: Any = None) -> list[Any]:
+        if self.encoding:
+            return with_published_readers(self, conversions)
         return with_readers(self, conversions, super().get_weight_conversions())
 
     def get_weight_conversions(self) -> list[Any]:
-        stock = super().get_weight_conversions()
-        return stock if _EDITS_CONVERSIONS else with_readers(self, [], stock)
+        if _EDITS_CONVERSIONS:
+            return super().get_weight_conversions()
+        return self.update_weight_conversions([])
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         settings = self.quantization_config
@@ -180,16 +204,20 @@ class _Selective(HfQuantizer):
             for conversion in vars(model)[CONVERSIONS]
             if not any(isinstance(step, LoadOp) for step in getattr(conversion, "operations", ()))
         ]
-        packed = [f"{name}.weight" for name, _ in quantized_layers(model)]
-        save_as_they_are(model, [*packed, *self.stacks])
+        for conversion in vars(model)[CONVERSIONS]:
+            conversion.quantization_operation = None
+        packed = [*(f"{name}.weight" for name, _ in quantized_layers(model)), *self.stacks]
+        save_as_they_are(model, packed)
 
         # From here on it is a bitsandbytes model, to Trainer and in the files that it saves.
         fields = settings.to_dict() | {"llm_int8_skip_modules": self.saved_skips}
         plain = self.quantization_config = BitsAndBytesConfig(**fields)
         model.config.quantization_config, model.quantization_method = plain, plain.quant_method
-        if not self.pre_quantized:  # a dense merge has been rounded so that it survives
+        if isinstance(self.encoding, Packed) and self.saved.packed.issuperset(packed):
+            model.config.quantization_config = PublishedConfig(**self.encoding.settings)
+        if not self.saved.packed:  # a dense merge has been rounded so that it survives
             leave_record(model, None)
-        del self.saved, self.layers
+        del self.saved, self.layers, self.encoding
         return super()._process_model_after_weight_loading(model, **kwargs)
 
 
@@ -201,19 +229,33 @@ class Quantizer(_Selective, Bnb4BitHfQuantizer):
         """Bytes for each value, scales included. Device maps are sized by this."""
         if not self.param_needs_quantization(model, param_name):
             return param.element_size()
+        if isinstance(self.encoding, Packed) and param_name in self.saved.packed:
+            return self.encoding.bytes_per_value()
         # Experts that were saved one by one get float32 scales.
         joined = hasattr(self, "saved") and param_name in self.saved.by_expert
         double = self.quantization_config.bnb_4bit_use_double_quant and not joined
         return 0.5 + (1 + 4 / 256 if double else 4) / BLOCKSIZE
 
+    def get_state_dict_and_metadata(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """A model whose quantized weights are all as they were published is saved so again."""
+        encoding = encoding_of(saved_quantization(model.config))
+        if not isinstance(encoding, Packed) or vars(model).get(HAS_ADAPTER):
+            return super().get_state_dict_and_metadata(model, *args, **kwargs)
+        return published_state(model, encoding), {}
+
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
-        """transformers' own step for the linear layers, after one for the experts."""
+        """transformers' own step, after one for the experts and the formats that it lacks."""
         layers = [(name, m) for name, m in model.named_modules() if isinstance(m, Experts)]
         if any(name.endswith(".base_layer") for name, _ in layers):
             raise RuntimeError("Cannot dequantize experts that have adapters: call safeq.merge.")
         for name, layer in layers:
             model.set_submodule(name, dense_experts(layer, None, dtype, device_of(layer)))
-        model = super()._dequantize(model, dtype)
+        for name, linear in list(quantized_layers(model)):
+            if stated_kind(linear) in PUBLISHED:
+                dense = dense_linear(linear, None, dtype, device_of(linear), Tally())
+                model.set_submodule(name, dense.to(dtype))
+        if any(quantized_layers(model)):
+            model = super()._dequantize(model, dtype)
         vars(model).pop(CONVERSIONS, None)  # so that it saves as its architecture does
         return model
 

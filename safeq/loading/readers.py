@@ -14,13 +14,13 @@ from transformers.quantizers.quantizers_utils import get_module_from_name
 from safeq import ops
 from safeq.errors import CheckpointError
 from safeq.experts.interface import STACK_NAMES, Shape, builds_stacks
-from safeq.loading.keys import only_lines_up, rearranged
+from safeq.loading.keys import only_lines_up, pattern_for, rearranged
 from safeq.private.transformers import dtype_plan, mark_initialized
-from safeq.weights import LAYER_TYPES, QuantizedWeight, is_4bit, quantize_dense
+from safeq.weights import LAYER_TYPES, QuantizedWeight, is_4bit, is_packed, quantize_dense
 from safeq.weights.bnb.stacks import STATE_SUFFIXES, join, read_stack
 from safeq.weights.bnb.state_dict import read_state_dict, stock_tensors
 from safeq.weights.bnb.write import packed_parameter
-from safeq.weights.format import BLOCKSIZE, flat_shape
+from safeq.weights.format import BLOCKSIZE, PUBLISHED, as_parameter, flat_shape
 from safeq.weights.quantize import would_be_erased
 
 
@@ -32,7 +32,7 @@ class Stop(BaseException):
 
 
 @contextmanager
-def _stopping() -> Iterator[None]:
+def stopping() -> Iterator[None]:
     try:
         yield
     except (ValueError, CheckpointError, torch.OutOfMemoryError) as error:
@@ -85,9 +85,13 @@ class Quantize(LoadOp):
         result = {}
         for name, value in tensors.items():
             shape, value = self.hf_quantizer.stacks.get(name), _only(value)
-            module, _ = get_module_from_name(context["model"], name)
-            if shape is None and not isinstance(module, LAYER_TYPES):
-                result[name] = value  # split from one saved tensor along with quantized ones
+            module, role = get_module_from_name(context["model"], name)
+            if shape is None and not (isinstance(module, LAYER_TYPES) and role == "weight"):
+                result[name] = value  # from the same converter as quantized ones
+            elif is_packed(value):  # by a reader
+                result[name] = value
+                if shape is None:
+                    mark_initialized(module)
             elif shape is None:
                 matrix = value.T if issubclass(module.source_cls, Conv1D) else value
                 if _is_better_in_pieces(module, value) or self._stock_would_erase(matrix):
@@ -95,10 +99,8 @@ class Quantize(LoadOp):
                     mark_initialized(module)
                 else:
                     result |= self.run_stock({name: value}, **context)
-            elif isinstance(value, nn.Parameter):  # `ReadStack` has packed it
-                result[name] = value
             else:
-                with _stopping():
+                with stopping():
                     _require_shape(name, value.shape, shape)
                     result[name] = self.pack(value, shape)
         return result
@@ -121,9 +123,12 @@ class ReadWeight(LoadOp):
             return {name: self.dense(model, name, saved["weight"])}
         prefix = name.removesuffix("weight")
         shape = module.weight.shape[::-1] if isinstance(module, Conv1D) else module.weight.shape
-        with _stopping():
+        with stopping():
             saved = {prefix + key: value for key, value in saved.items()}
             reading = read_state_dict(saved, prefix, flat_shape(shape))
+        if isinstance(module, LAYER_TYPES) and reading.weight.format.kind in PUBLISHED:
+            mark_initialized(module)  # bitsandbytes would not read its state
+            return {name: packed_parameter(reading.weight, reading.storage)}
         if isinstance(module, LAYER_TYPES):
             return self.run_stock(stock_tensors(reading), **context)
         value = ops.dequantize(reading.weight, torch.float32)
@@ -142,13 +147,14 @@ class ReadStack(LoadOp):
         model, name = context["model"], context["full_layer_name"]
         shape = tuple(model.get_parameter_or_buffer(name).shape)
         wanted = name in self.hf_quantizer.stacks
-        with _stopping():
+        with stopping():
             if name in self.hf_quantizer.saved.packed:
                 weight = self._read_packed(tensors, name, shape)
                 if wanted:
                     storage = self.hf_quantizer.quantization_config.bnb_4bit_quant_storage
                     return {name: packed_parameter(weight, storage)}
-                value = ops.dequantize(weight, torch.float32).view(shape)
+                value = ops.dequantize(weight, torch.float32)
+                value = as_parameter(value, shape, weight.format.kind)
                 return {name: self.dense(model, name, value)}
 
             if wanted and only_lines_up(self.stock):  # no dense stack is ever built
@@ -157,7 +163,9 @@ class ReadStack(LoadOp):
                     _require_shape(name, piece.shape, self._piece_shape(shape))
                 return {name: self.pack(pieces, shape, self.dense_dtype(model, name))}
 
-            saved = {s: tensors.pop(_pattern(s)) for s in self.sources if _pattern(s) in tensors}
+            saved = {
+                s: tensors.pop(pattern_for(s)) for s in self.sources if pattern_for(s) in tensors
+            }
             (value,) = self.run_stock(saved, **context | {"source_patterns": self.sources}).values()
             value = self.dense(model, name, _only(value))
             if wanted:
@@ -169,7 +177,7 @@ class ReadStack(LoadOp):
 
     def _in_order(self, tensors: Any, name: str, shape: Shape, suffix: str = "") -> list[Tensor]:
         """The tensors that were saved by expert, in the stack's order."""
-        lists = [tensors.get(_pattern(source, suffix), []) for source in self.sources]
+        lists = [tensors.get(pattern_for(source, suffix), []) for source in self.sources]
         for source, found in zip(self.sources, lists, strict=True):
             if len(found) != shape[0]:
                 raise CheckpointError(
@@ -179,7 +187,7 @@ class ReadStack(LoadOp):
         return [tensor for expert in zip(*lists, strict=True) for tensor in expert]
 
     def _read_packed(self, tensors: Any, name: str, shape: Shape) -> QuantizedWeight:
-        patterns = {end: _pattern(self.sources[0], end) for end in ("", *STATE_SUFFIXES)}
+        patterns = {end: pattern_for(self.sources[0], end) for end in ("", *STATE_SUFFIXES)}
         suffixes = [end for end, pattern in patterns.items() if pattern in tensors]
         if only_lines_up(self.stock):
             columns = [self._in_order(tensors, name, shape, end) for end in suffixes]
@@ -203,7 +211,7 @@ def with_readers(quantizer: Any, conversions: list[Any], linear: list[Any]) -> l
     """
 
     def reader(sources: list[str], target: str, stock: list[ConversionOps]) -> WeightConverter:
-        patterns = [_pattern(source, end) for source in sources for end in ("", *STATE_SUFFIXES)]
+        patterns = [pattern_for(source, end) for source in sources for end in ("", *STATE_SUFFIXES)]
         return WeightConverter(patterns, target, [ReadStack(quantizer, stock, sources)])
 
     result = []
@@ -215,27 +223,26 @@ def with_readers(quantizer: Any, conversions: list[Any], linear: list[Any]) -> l
             and len(old.target_patterns) == 1
         ):
             new = reader(old.source_patterns, old.target_patterns[0], old.operations)
-            for scope in "scope_prefix", "base_model_prefix":
-                if hasattr(old, scope):  # transformers 5.9 has only the first
-                    setattr(new, scope, getattr(old, scope))
+            copy_scope(old, new)
         result.append(new)
     if quantizer.pre_quantized:
         result += [reader([rf"\.{name}"], f".{name}", []) for name in STACK_NAMES]
     for old in linear:
-        patterns = [_pattern(source) for source in old.source_patterns]
+        patterns = [pattern_for(source) for source in old.source_patterns]
         result.append(WeightConverter(patterns, "weight", [ReadWeight(quantizer, old.operations)]))
     return result
+
+
+def copy_scope(old: WeightConverter, new: WeightConverter) -> None:
+    for scope in "scope_prefix", "base_model_prefix":
+        if hasattr(old, scope):  # transformers 5.9 has only the first
+            setattr(new, scope, getattr(old, scope))
 
 
 def _is_better_in_pieces(module: Any, value: Tensor) -> bool:
     """On a CPU, quantizing a layer whole takes many times its size."""
     plain = is_4bit(module) and module.source_cls is nn.Linear
     return plain and value.is_cpu and value.numel() % BLOCKSIZE == 0
-
-
-def _pattern(source: str, suffix: str = "") -> str:
-    """Anchored, or it would match a stack's bias, or a module whose name ends in "weight"."""
-    return f"{source.removesuffix('$')}{suffix}$"
 
 
 def _only(value: Any) -> Any:

@@ -16,7 +16,16 @@ from transformers import (
 from transformers.quantizers import register_quantization_config
 from transformers.utils import find_adapter_config_file
 
-from safeq.configs import refuse_oversized, remove_quantization, saved_quantization
+from safeq.configs import (
+    INT4,
+    MXFP4,
+    asks_for_dense,
+    method_of,
+    refuse_oversized,
+    remove_quantization,
+    saved_quantization,
+)
+from safeq.loading.encodings import Encoding, Packed, encoding_of
 from safeq.ops.checks import FLOATS
 from safeq.weights.bnb.formats import STORAGES
 
@@ -88,12 +97,34 @@ def prepare_arguments(
     dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     if dtype not in (None, "auto", *FLOATS):
         raise ValueError(f"dtype is {dtype}; safeq takes bfloat16, float16 or float32.")
+    keeps = method_of(given) if method_of(given) in (MXFP4, INT4) else None
+    if keeps and asks_for_dense(given):
+        raise ValueError(
+            "quantization_config asks for a dense model. For that, call from_pretrained."
+        )
+    given = None if keeps else given
     given = None if given is None else _bitsandbytes_config(given, "quantization_config asks for")
     need_dense_experts = [key for key in _NEED_DENSE_EXPERTS if kwargs.get(key)]
     if not adapters:
         _refuse_adapter(name, kwargs)
     config, kwargs = _model_config(name, model_class, kwargs)
-    saved = _take_saved(config)
+    saved, encoding = _take_saved(config)
+    if keeps and keeps != method_of(encoding and encoding.settings):
+        raise ValueError(
+            f"quantization_config asks for {keeps}, which safeq runs only where the checkpoint is "
+            "in that format already. Pass a BitsAndBytesConfig, or none."
+        )
+    as_published = isinstance(encoding, Packed) and given is None
+    if isinstance(encoding, Packed):
+        if given is not None and given.load_in_8bit:
+            raise ValueError(
+                "quantization_config has load_in_8bit=True, but the checkpoint is in 4 bits "
+                "already. Leave quantization_config out, or set load_in_4bit for the other layers."
+            )
+        if dtype is None:  # only bfloat16 may have to give way, on a GPU that lacks it
+            own = getattr(config, "dtype", None)
+            wide = own in (torch.float16, torch.float32)
+            dtype = own if wide else best_dtype(kwargs.get("device_map"))
 
     if given is None and saved is None:
         dtype = dtype or best_dtype(kwargs.get("device_map"))
@@ -115,9 +146,11 @@ def prepare_arguments(
         "weights_only": kwargs.get("weights_only", True),
         "need_dense_experts": need_dense_experts,
         "complete": complete,
+        "published": encoding and encoding.settings,
+        "as_published": as_published,
         "asks_for_kernels": [key for key in _ASK_FOR_KERNELS if kwargs.get(key)],
     }
-    if saved is None:
+    if saved is None and encoding is None:
         kwargs["quantization_config"] = Settings(**fields)
     else:
         config.quantization_config = fields  # a checkpoint's config wins over the argument
@@ -156,11 +189,13 @@ def _model_config(name: Any, model_class: Any, kwargs: dict[str, Any]) -> tuple[
     return config, rest | {key: kwargs[key] for key in again if key in kwargs}
 
 
-def _take_saved(config: Any) -> Any:
-    """Remove and return the checkpoint's quantization config, if it has one."""
+def _take_saved(config: Any) -> tuple[Any, Encoding | None]:
+    """Remove the checkpoint's quantization config: bitsandbytes', another encoding, or neither."""
     saved = saved_quantization(config)
     remove_quantization(config)
-    return _bitsandbytes_config(saved, "The checkpoint is quantized with") if saved else None
+    if (encoding := encoding_of(saved)) or not saved:
+        return None, encoding
+    return _bitsandbytes_config(saved, "The checkpoint is quantized with"), None
 
 
 def _bitsandbytes_config(value: Any, subject: str) -> BitsAndBytesConfig:
@@ -168,11 +203,11 @@ def _bitsandbytes_config(value: Any, subject: str) -> BitsAndBytesConfig:
         kind = type(value).__name__
         raise TypeError(f"quantization_config must be a BitsAndBytesConfig or a dict, not {kind}.")
     fields = value if isinstance(value, dict) else value.to_dict()
-    method = fields.get("quant_method", "bitsandbytes")
-    if method != "bitsandbytes":
+    if method_of(fields) not in ("", "bitsandbytes"):
         raise ValueError(
-            f"{subject} {getattr(method, 'value', method)}, but safeq runs bitsandbytes' formats "
-            "only. Load the model's 16-bit checkpoint, with a BitsAndBytesConfig or with none."
+            f"{subject} {method_of(fields)}, but safeq quantizes to bitsandbytes' formats only, "
+            "and otherwise reads MXFP4, FP8 and compressed-tensors' int4. Load such a checkpoint "
+            "or a 16-bit one, with a BitsAndBytesConfig or with none."
         )
     config = BitsAndBytesConfig(**fields)
     if not (config.load_in_4bit or config.load_in_8bit):

@@ -48,7 +48,7 @@ def merged(
     hooked, offloaded = HOOK in vars(base), has_offloaded_params(base)
     home = device_of(base)
     if isinstance(base, LAYER_TYPES):
-        result = _from_linear(site, names, precision.dtype, device or home, tally)
+        result = dense_linear(site, names, precision.dtype, device or home, tally)
     elif isinstance(base, Experts):
         result = dense_experts(site, names, precision.dtype, device or home)
     else:
@@ -79,7 +79,9 @@ def dense_experts(
             vars(dense)[key] = copy.copy(value) if isinstance(value, dict | set) else value
     for stack in experts.stacks():
         total, _ = sites.with_pending(site, stack, names, device)
-        setattr(dense, stack.name, nn.Parameter(total.dense(dtype).view(stack.shape), False))
+        values = torch.empty(stack.shape, dtype=dtype, device=total.device)
+        total.dense(dtype, values.mT if stack.flipped else values)
+        setattr(dense, stack.name, nn.Parameter(values, False))
     return dense
 
 
@@ -120,7 +122,7 @@ def rebind(module: nn.Module, **values: torch.Tensor | None) -> None:
             setattr(module, name, nn.Parameter(value, trains))
 
 
-def _from_linear(
+def dense_linear(
     layer: Any, names: list[str] | None, dtype: torch.dtype, device: torch.device, tally: Tally
 ) -> nn.Module:
     """The layer that transformers or diffusers quantized."""

@@ -101,12 +101,14 @@ class Sum:
         return torch.stack(sums).tolist()  # type: ignore[arg-type]
 
     def dense(self, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
-        """The sum in the shape of `base`, rounded once, in `out` if that is given."""
+        """The sum in the shape of `base`, rounded once, or in `out`, which may be a stack."""
         result = (
             torch.empty(self.base.shape, dtype=dtype, device=self.device) if out is None else out
         )
+        matrices = result if result.shape[:-2] == (self.experts,) else result.flatten(0, -2)[None]
         for rows, values in self.chunks(dtype):
-            result.flatten(0, -2)[rows] = values
+            matrix, first = divmod(rows.start, matrices.shape[1])
+            matrices[matrix, first : first + len(values)] = values
         return result
 
     def quantized(self) -> QuantizedWeight:

@@ -26,6 +26,7 @@ from safeq.nn.merged import Merged, MergeTarget, map_weight, own_terms
 from safeq.nn.swap import adapter_layers, adapters_of, base_of, is_adapter_layer, stock_class
 from safeq.weights import LAYER_TYPES, QuantizedWeight, current_weight, is_finite, keeps_floats
 from safeq.weights.bnb.tracking import final_weight
+from safeq.weights.format import is_flipped
 
 LINEAR_LORA = (*STOCK_LAYERS, lora.Linear)
 
@@ -113,7 +114,8 @@ def describe(
     if isinstance(owner, Stack):
         owner, shape = owner.owner, owner.shape
     if shape is not None and len(shape) == 3:
-        return Sum(weight, (), shape[0], getattr(owner, "is_transposed", False))
+        flipped = isinstance(weight, QuantizedWeight) and is_flipped(weight.format.kind)
+        return Sum(weight, (), shape[0], getattr(owner, "is_transposed", False) and not flipped)
     dense_layer = shape is None and isinstance(weight, Tensor)
     return Sum(weight, transposed=dense_layer and isinstance(owner, Conv1D | nn.Embedding))
 

@@ -1,4 +1,4 @@
-"""transformers' `from_pretrained` under `safeq run`: as `safeq.load` if it is bitsandbytes'.
+"""transformers' `from_pretrained` under `safeq run`: as `safeq.load` if it is quantized.
 
 The program cannot be changed to follow a refusal's advice. So where `load` refuses what
 transformers accepts, it gets transformers' result, patched, and a warning.
@@ -18,7 +18,15 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.integrations.peft import maybe_load_adapters
 from transformers.utils.hub import DownloadKwargs
 
-from safeq.configs import is_bitsandbytes, saved_quantization
+from safeq.configs import (
+    FP8,
+    INT4,
+    MXFP4,
+    asks_for_dense,
+    is_bitsandbytes,
+    method_of,
+    saved_quantization,
+)
 
 
 def from_pretrained(
@@ -33,7 +41,7 @@ def from_pretrained(
     name = pretrained_model_name_or_path
     stock = functools.partial(stock, name, *args)
     given, saved = kwargs.get("quantization_config"), _saved(name, kwargs)
-    if not is_bitsandbytes(saved or given):  # `safeq.load`'s own calls name another method
+    if not _is_for_safeq(saved, given):
         return stock(**kwargs)
     if _uses_zero3():
         return patch_if_quantized(stock(**kwargs))  # which only says that it steps aside
@@ -41,13 +49,21 @@ def from_pretrained(
     from safeq.loading import read
 
     try:
-        return read(stock, _arguments(cls, name, kwargs, quantized=bool(saved)))
+        return read(stock, _arguments(cls, name, kwargs, quantized=is_bitsandbytes(saved)))
     except ValueError as error:
         # Stock would take damaged state as it is, and 4-bit experts for ones to initialize anew.
         if type(error) is not ValueError or (saved and kwargs.get("ignore_mismatched_sizes")):
             raise
         _warn(f"transformers loads {name} by itself, and any experts stay dense.", error)
     return patch_if_quantized(stock(**kwargs))
+
+
+def _is_for_safeq(saved: Any, given: Any) -> bool:
+    """`safeq.load`'s own calls name another method."""
+    if method_of(saved) in (MXFP4, INT4):
+        return not asks_for_dense(given)
+    # Like a 16-bit checkpoint, one in FP8 is quantized only if the program asks for that.
+    return is_bitsandbytes(given if method_of(saved) == FP8 else saved or given)
 
 
 def patch_if_quantized(result: Any) -> Any:

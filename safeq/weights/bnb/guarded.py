@@ -21,6 +21,7 @@ from safeq.weights.bnb.layers import (
     is_writable,
     layer_shape,
     plain_torch,
+    stated_kind,
     storage_of,
 )
 from safeq.weights.bnb.read import quantize_for, read_layer
@@ -42,7 +43,7 @@ from safeq.weights.bnb.write import (
     stock_state,
     write,
 )
-from safeq.weights.format import QuantizedWeight
+from safeq.weights.format import PUBLISHED, QuantizedWeight, dequantize
 from safeq.weights.quantize import keeping_merge
 
 
@@ -54,6 +55,20 @@ class GuardedLayer(nn.Module):
 
     weight: Any
     shares_tables = True  # see `share_tables`; a stock layer would save the views as they are
+
+    @property
+    def W_q(self) -> torch.Tensor:
+        """peft asks a layer with this attribute to `dequantize` itself, as DoRA does at its start.
+
+        Otherwise it asks bitsandbytes, which lacks the published formats.
+        """
+        if stated_kind(self) not in PUBLISHED:
+            raise AttributeError("W_q")
+        return self.weight
+
+    def dequantize(self) -> torch.Tensor:
+        weight = read_layer(self).weight
+        return dequantize(weight, weight.format.dtype)
 
     def _apply(self, fn: Conversion, recurse: bool = True) -> Any:
         if holds_floats(self):
