@@ -23,6 +23,12 @@ from safeq.weights.format import Kind
 
 Saved = Mapping[str, Any]  # a checkpoint's tensors by key
 
+_FP8_DTYPES = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2
+
+
+def _endings(*words: str) -> tuple[str, ...]:
+    return tuple(f"_{word}" for word in words)
+
 
 class Encoding(ABC):
     """`settings` is the checkpoint's quantization config."""
@@ -63,7 +69,7 @@ class Packed(Encoding):
 
 
 class Mxfp4(Packed):
-    kind, names, suffixes = "mxfp4", STACK_NAMES, ("_blocks", "_scales")
+    kind, names, suffixes = "mxfp4", STACK_NAMES, _endings("blocks", "scales")
 
     def read(self, tensors: Saved, key: str) -> tuple[QuantizedWeight, tuple[int, ...]]:
         blocks, scales = map(tensors.get, self.keys_of(key))
@@ -81,7 +87,7 @@ class Mxfp4(Packed):
 
 class Int4(Packed):
     kind, names = "int4", ("weight",)
-    suffixes = "_packed", "_scale", "_shape", "_zero_point", "_g_idx"
+    suffixes = _endings("packed", "scale", "shape", "zero_point", "g_idx")
 
     def __init__(self, settings: dict[str, Any]) -> None:
         super().__init__(settings)
@@ -150,8 +156,7 @@ def _beyond_int4(settings: dict[str, Any]) -> Iterator[str]:
 class Fp8(Encoding):
     """8-bit floats, with a scale for each block of rows and columns, or one for the matrix."""
 
-    suffixes = "", "_scale_inv"
-    _VALUES = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2
+    suffixes = "", *_endings("scale_inv")
 
     def __init__(self, settings: dict[str, Any]) -> None:
         super().__init__(settings)
@@ -165,7 +170,7 @@ class Fp8(Encoding):
             key
             for key in tensors
             if key + self.suffixes[1] in tensors
-            or getattr(tensors[key], "dtype", None) in self._VALUES
+            or getattr(tensors[key], "dtype", None) in _FP8_DTYPES
         ]
 
     def validated(self, tensors: Saved, key: str) -> tuple[Tensor, Tensor, tuple[int, int]]:
