@@ -66,11 +66,24 @@ struct Matmul {
   float* partial;  // [splits, rows, features] if there are several
 };
 
+constexpr int kMostSegments = 3;
+enum class Activation { none, silu, gelu_tanh };
+
+// Products that share a launch. They have no groups, and differ only in their weight's tensors and
+// out_features, bias, adapter, xa and `partial`, and going forward in `out`, or if transposed in x.
+// Transposed, `out` is their sum. With an activation it is activation(first) * second.
+struct Launch {
+  Matmul segments[kMostSegments];
+  int count;
+  Activation activation;
+};
+
 using Stream = void*;
 
 // Both backends have these. Each throws if it cannot launch.
 void dequantize(const Weight& weight, void* out, Dtype dtype, Stream stream);
 void matmul(const Matmul& m, Stream stream);
+void shared_matmul(const Launch& launch, Stream stream);
 
 // The rest is CUDA's alone.
 // out = W + scaling B A, of which `m` gives the weight, the adapter and the output.

@@ -3,6 +3,12 @@
 #pragma once
 
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <tuple>
+#include <vector>
 
 #include "api.h"
 
@@ -27,9 +33,12 @@ inline void run_dequantize(const Weight& format, Address data, Address scales, A
   dequantize(located(format, data, scales, tables), at(out), Dtype(dtype), at(stream));
 }
 
-inline void run_matmul(Matmul p, int rows, Address data, Address scales, Address tables,
-                       Address x, Address bias, Address out, Address A, Address B, float scaling,
-                       Address xa, Address partial, Address stream) {
+// A product's data, scales, tables, x, bias, out, A, B, scaling, xa and partial.
+using Arguments = std::tuple<Address, Address, Address, Address, Address, Address, Address, Address,
+                            float, Address, Address>;
+
+inline void locate(Matmul& p, int rows, const Arguments& operands) {
+  const auto [data, scales, tables, x, bias, out, A, B, scaling, xa, partial] = operands;
   p.weight = located(p.weight, data, scales, tables);
   p.rows = rows;
   p.x = at(x);
@@ -40,7 +49,21 @@ inline void run_matmul(Matmul p, int rows, Address data, Address scales, Address
   p.scaling = scaling;
   p.xa = at<float>(xa);
   p.partial = at<float>(partial);
+}
+
+inline void run_matmul(Matmul p, int rows, Address data, Address scales, Address tables,
+                       Address x, Address bias, Address out, Address A, Address B, float scaling,
+                       Address xa, Address partial, Address stream) {
+  locate(p, rows, {data, scales, tables, x, bias, out, A, B, scaling, xa, partial});
   matmul(p, at(stream));
+}
+
+inline void run_shared(Launch launch, int rows, const std::vector<Arguments>& operands,
+                       Address stream) {
+  if (int(operands.size()) != launch.count)
+    throw std::invalid_argument("a launch takes one tuple of operands for each segment");
+  for (int i = 0; i < launch.count; ++i) locate(launch.segments[i], rows, operands[i]);
+  shared_matmul(launch, at(stream));
 }
 
 // The `Matmul` of one call on a stack of experts.
@@ -90,6 +113,22 @@ pybind11::class_<Matmul> bind_launchers(pybind11::module_& module) {
       }))
       .def("grouped", &grouped)
       .def("matmul", &run_matmul, py::call_guard<Guard...>());
+}
+
+template <class... Guard>
+void bind_shared(pybind11::module_& module) {
+  namespace py = pybind11;
+  py::class_<Launch>(module, "Launch", py::module_local())
+      .def(py::init([](const std::vector<Matmul>& segments, int activation) {
+        if (segments.empty() || segments.size() > kMostSegments)
+          throw std::invalid_argument("a launch has one to three segments");
+        if (activation && segments.size() != 2)
+          throw std::invalid_argument("a gated activation takes two segments");
+        Launch launch{{}, int(segments.size()), Activation(activation)};
+        std::copy(segments.begin(), segments.end(), launch.segments);
+        return launch;
+      }))
+      .def("matmul", &run_shared, py::call_guard<Guard...>());
 }
 
 }  // namespace safeq
