@@ -16,6 +16,7 @@ from safeq.backends.dropout import MaskKind
 from safeq.backends.launch import Groups, Launch, Segment, ready, ready_adapter
 from safeq.backends.specs import ComputeDtypes, Grouping, Launcher, row_bucket
 from safeq.backends.specs.adapter import AdapterSpec
+from safeq.ops.expert_plans import ready_factors
 from safeq.ops.planning import plan_for, run_matmul
 from safeq.ops.plans import together
 from safeq.ops.sharing import run_shared
@@ -143,7 +144,8 @@ def gradients(
     factors: list[Tensor | None] = [None] * (2 * len(outputs))
     places = [i for i, output in enumerate(outputs) if output.adapter]
     dys = [ready(output.dy) for output in outputs]
-    adapters = tuple(ready_adapter(output.adapter) for output in outputs if output.adapter)
+    in_order = ready_factors if groups else ready_adapter
+    adapters = tuple(in_order(output.adapter) for output in outputs if output.adapter)
     found: dict[str, Any] = {}
     backs: Sequence[Tensor | None] = [None] * len(places)
     if not dys[0].numel():

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from safeq.backends.adapter import Adapter
-from safeq.backends.launch import Groups, Launch, Segment, ready, ready_adapter
+from safeq.backends.launch import Groups, Launch, Segment, ready
 from safeq.backends.specs import ComputeDtypes
 from safeq.ops.backward import Output, bias_gradient, gradients, project
+from safeq.ops.expert_plans import ready_factors
 from safeq.ops.planning import run_matmul
 from safeq.options import Matmul
 from safeq.weights import Format, QuantizedWeight
@@ -91,7 +92,7 @@ def output(x: Tensor, bias: Tensor | None, dtype: torch.dtype, operands: Operand
     y, xa = x.new_empty(operands.output_shape(x), dtype=dtype), None
     if y.numel():
         if transposed and adapter is not None:
-            adapter = ready_adapter(adapter)
+            adapter = ready_factors(adapter)
             [xa] = project([ready(x)], False, [adapter], dtypes, groups)
         launch = Launch(x, (Segment(y, weight, bias, adapter, xa),), groups)
         run_matmul(launch, dtypes, transposed, matmul == "int8")

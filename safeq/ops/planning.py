@@ -27,7 +27,7 @@ from safeq.backends.specs.dora import ScaleSpec, norms_spec
 from safeq.backends.specs.weight import WeightSpec
 from safeq.backends.triton.tuning import INT8_TILES
 from safeq.ops.autotune import Autotuned, AutotuneKey, AutotuneResult
-from safeq.ops.expert_plans import reads_b_in_place, unfused_experts
+from safeq.ops.expert_plans import reads_b_in_place, ready_factors, unfused_experts
 from safeq.ops.plans import (
     DenseMatmul,
     Dequantized,
@@ -135,7 +135,9 @@ class MatmulRequest(NamedTuple):
         profile, form = dispatcher.profile(self.device), self.format
         norms = norms_spec(profile, form, self.dtypes, self.rank, self.factor_dtype)
         matmul = self._replace(epilogue=None, out_dtype=torch.float32, bias_dtype=None)
-        scale = ScaleSpec("scale", profile, form.out_features, torch.float32, self.out_dtype)
+        scale = ScaleSpec(
+            "scale", profile, form.out_features, torch.float32, self.out_dtype, self.bias_dtype
+        )
         return Scaled(DoraScale.build(norms, kernels), matmul.build(kernels), kernels(scale))
 
     def _dense(self, spec: WeightSpec, dequantize: Kernel, kernels: Kernels) -> Plan:
@@ -255,7 +257,9 @@ def prepare(
         A, B = adapter.A, adapter.B
         in_order = A.is_contiguous() and (B.is_contiguous() or reads_b_in_place(groups, transposed))
         if not in_order or (A.data_ptr() | B.data_ptr()) % ALIGNMENT:
-            segment = segment._replace(adapter=ready_adapter(adapter))
+            segment = segment._replace(
+                adapter=(ready_factors if groups else ready_adapter)(adapter)
+            )
         rank, factor_dtype, mask = B.shape[-1], B.dtype, adapter.mask.kind if adapter.mask else None
     return segment, (
         weight.format, dtypes, x_dtype, out.dtype, None if bias is None else bias.dtype, transposed,
