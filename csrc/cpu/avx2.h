@@ -102,6 +102,12 @@ inline void restore_order(int bits, float* values, int count) {
   for (int at = 0; at < count; at += kFloats) store(values + at, in_own_order(load(values + at)));
 }
 
+// The i-th vector of a step, from two of which one is right for each half of the step's inputs.
+template <class T>
+inline Vector join_halves(Vector first, Vector second, int i) {
+  return i < 4 ? first : second;
+}
+
 // The i-th vector of a step of int8 weights.
 template <class T>
 inline Vector int8_vector(const uint8_t* step, float scale, int i) {

@@ -117,6 +117,13 @@ inline void restore_order(int /*bits*/, float* values, int count) {
   }
 }
 
+// The i-th vector of a step, from two of which one is right for each half of the step's inputs.
+// The second half fills the upper half of each quarter.
+template <class T>
+inline Vector join_halves(Vector first, Vector second, int /*i*/) {
+  return _mm512_mask_blend_epi32(sizeof(T) == 4 ? 0xFF00 : 0xF0F0, first, second);
+}
+
 // The i-th vector of a step of int8 weights.
 template <class T>
 inline Vector int8_vector(const uint8_t* step, float scale, int i) {

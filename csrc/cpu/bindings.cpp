@@ -85,16 +85,20 @@ void dequantize(const Weight& weight, void* out, Dtype dtype, Stream) {
   kernels().dequantize(weight, out, dtype);
 }
 
-void matmul(const Matmul& m, Stream) {
-  if (m.transposed && m.projects)
-    throw std::invalid_argument("a transposed product must be given its xa");
-  kernels().matmul(m);
+void shared_matmul(const Launch& launch, Stream) {
+  for (int i = 0; i < launch.count; ++i)
+    if (launch.segments[i].transposed && launch.segments[i].projects)
+      throw std::invalid_argument("a transposed product must be given its xa");
+  kernels().matmul(launch);
 }
+
+void matmul(const Matmul& m, Stream stream) { shared_matmul({{m}, 1, Activation::none}, stream); }
 
 }  // namespace safeq
 
 PYBIND11_MODULE(_cpu, module) {
   safeq::bind_launchers<pybind11::gil_scoped_release>(module);  // a call does the work itself
+  safeq::bind_shared<pybind11::gil_scoped_release>(module);
   const pybind11::call_guard<pybind11::gil_scoped_release> unlocked;
   module.def("norms", &safeq::norms, unlocked);
   module.def("scale", &safeq::scale, unlocked);

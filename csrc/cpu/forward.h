@@ -7,18 +7,35 @@
 namespace safeq {
 namespace {
 
+// g = activation(g) * u, with each step but the last rounded to that dtype as torch would.
+inline void gate(float* g, const float* u, int count, Activation activation, Dtype dtype) {
+  with_type<void>(nullptr, dtype, [&](auto typed) {
+    using Out = std::remove_pointer_t<decltype(typed)>;
+    for (int i = 0; i < count; i += kFloats) {
+      store(g + i, rounded<Out>(load(g + i)));
+      for (float* x = g + i; x < g + i + kFloats; ++x) {
+        // Half of 1 + tanh(z) is the sigmoid of 2 z.
+        const float gelu = 1.5957691216f * (*x + 0.044715f * *x * *x * *x);
+        *x /= 1 + std::exp(activation == Activation::silu ? -*x : -gelu);
+      }
+      store(g + i, rounded<Out>(load(g + i)) * rounded<Out>(load(u + i)));
+    }
+  });
+}
+
 template <class T>
 struct Forward : Worker<T> {
   using Value = T;
-  using Worker<T>::p, Worker<T>::segment, Worker<T>::x, Worker<T>::panel, Worker<T>::totals;
+  using Worker<T>::p, Worker<T>::range, Worker<T>::x, Worker<T>::xa, Worker<T>::panel,
+      Worker<T>::totals;
 
   static constexpr int kChunk = 4096 / sizeof(T);  // inputs at a time, so that a tile fits the L1
   static constexpr int kPanelRows = kPanel, kMostOutputs = kPanel, kUnit = 16, kBatchRows = 512;
   static int panel_length(const Matmul& p) { return std::max(kChunk, Forward::padded_ranks(p)); }
 
-  // Multiplies the panel's first rows by x from `column` on, for the totals from `output` on.
-  void add_panel(int features, int column, int depth, int output = 0) const {
-    matmul_panel<AlongLanes>(panel, features, x.from(0, column), segment.rows, depth / kLanes<T>,
+  // Multiplies the panel's first rows by the tokens, for the totals from `output` on.
+  void add_panel(int features, Rows<T> tokens, int depth, int output = 0) const {
+    matmul_panel<AlongLanes>(panel, features, tokens, range.rows, depth / kLanes<T>,
                              totals.from(0, output));
   }
 
@@ -32,24 +49,24 @@ struct Forward : Worker<T> {
         const int depth = std::min(kChunk, k - column);
         for (int f = 0; f < count; f += kFeatures)
           this->arrange_A(first + f, column, depth, panel.from(f));
-        add_panel(count, column, depth);
+        add_panel(count, x.from(0, column), depth);
       }
-      for (int token = 0; token < segment.rows; ++token)
+      for (int token = 0; token < range.rows; ++token)
         for (int f = 0; f < count; f += kFloats)
-          store(x[token] + k + first + f, load(totals[token] + f) * p.scaling, count - f);
+          store(xa[token] + first + f, load(totals[token] + f) * p.scaling, count - f);
     }
   }
 
   void add_base(int first, int count) const {
     const int k = p.weight.in_features;
-    if (segment.rows <= kStreamTokens)
+    if (range.rows <= kStreamTokens)
       return for_packed<T>(p.weight, this->window(first, 0, kFeatures), count,
                            [&](const auto& w, int f) {
-                             matmul_tile<kStreamTokens>(w, AlongLanes<T>{x}, segment.rows,
+                             matmul_tile<kStreamTokens>(w, AlongLanes<T>{x}, range.rows,
                                                         k / kLanes<T>, totals.from(0, f));
                            });
     // A few tokens stay in the cache along with a panel of one tile.
-    const int height = segment.rows <= 3 * kStreamTokens ? kFeatures : count;
+    const int height = range.rows <= 3 * kStreamTokens ? kFeatures : count;
     for (int output = 0; output < count; output += height)
       for (int column = 0; column < k; column += kChunk) {
         const int depth = std::min(kChunk, k - column);
@@ -59,7 +76,7 @@ struct Forward : Worker<T> {
             to.vector(row, i) = vectors[0];
           });
         });
-        add_panel(height, column, depth, output);
+        add_panel(height, x.from(0, column), depth, output);
       }
   }
 
@@ -69,22 +86,40 @@ struct Forward : Worker<T> {
     const int64_t rank_stride = groups.count ? groups.b_rank_stride : 1;
     const int ranks = this->padded_ranks(p);
     with_type(p.B, p.adapter_dtype, [&](auto B) {
-      B += segment.expert * groups.b_expert_stride;
+      B += range.expert * groups.b_expert_stride;
       for (int f = 0; f < round_up(count, kFeatures); ++f) {
         const auto row = B + (first + std::min(f, count - 1)) * feature_stride;
         if (rank_stride == 1) copy_padded(row, p.rank, panel[f], ranks);
         else gather_padded(row, rank_stride, p.rank, panel[f], ranks);
       }
     });
-    add_panel(count, p.weight.in_features, ranks);
+    add_panel(count, xa, ranks);
+  }
+
+  // At most kPanel outputs, into the totals.
+  void sum(int first, int count) const {
+    this->clear();
+    add_base(first, count);
+    if (p.rank) add_adapter(first, count);
+    this->add_bias(first, count);
   }
 
   void compute(int begin, int end) const {
     for (int first = begin; first < end; first += kPanel) {
       const int count = std::min(kPanel, end - first);
-      this->clear();
-      add_base(first, count);
-      if (p.rank) add_adapter(first, count);
+      sum(first, count);
+      this->write(first, count);
+    }
+  }
+
+  // out = activation(this) * up, where `up` has totals of its own.
+  void compute_gated(const Forward& up, Activation activation, int begin, int end) const {
+    for (int first = begin; first < end; first += kPanel) {
+      const int count = std::min(kPanel, end - first);
+      sum(first, count);
+      up.sum(first, count);
+      for (int token = 0; token < range.rows; ++token)
+        gate(totals[token], up.totals[token], count, activation, p.out_dtype);
       this->write(first, count);
     }
   }

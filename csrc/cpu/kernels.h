@@ -53,7 +53,7 @@ using Fingerprint = std::array<uint64_t, 8>;
 // safeq/backends/specs/ says what they compute.
 struct Kernels {
   void (*dequantize)(const Weight& weight, void* out, Dtype dtype);
-  void (*matmul)(const Matmul& m);
+  void (*matmul)(const Launch& launch);
   void (*norms)(const Weight& weight, Dtype dequantized, Dtype compute, const Factors& adapter,
                 float* out);
   void (*scale)(Values out, Values z, const float* dora_scale, Values bias, int64_t rows,
@@ -69,7 +69,7 @@ extern const Kernels kAvx2, kAvx512;
 enum class bfloat16 : uint16_t {};
 enum class half : uint16_t {};
 
-constexpr int kStep = 64;     // weights that are dequantized together; they share a scale
+constexpr int kStep = 64;     // weights that are dequantized together; they have one scale, or two
 constexpr int kFeatures = 4;  // rows of the weight that are read together
 
 }  // namespace safeq

@@ -53,15 +53,12 @@ struct Norms {
   __m128 squares(int depth) const {
     Floats sums[kFeatures] = {};
     with_type<void>(panel.first, dequantized, [&](auto dense) {
-      std::remove_pointer_t<decltype(dense)> rounded[kFloats];
+      using Dense = std::remove_pointer_t<decltype(dense)>;
       for (int i = 0; i < depth / kLanes<T>; ++i)
 #pragma GCC unroll 4
         for (int f = 0; f < kFeatures; ++f) {
           Vector& values = panel.vector(f, i);
-          if constexpr (std::is_same_v<T, float>) {
-            store(rounded, Floats(values));
-            values = Vector(load(rounded));
-          }
+          if constexpr (std::is_same_v<T, float>) values = Vector(rounded<Dense>(Floats(values)));
           sums[f] = add_products<T>(sums[f], values, values);
         }
     });

@@ -1,5 +1,6 @@
-// A quantized weight as vectors of bfloat16 or float. `vector(feature, step, i, scale)` gives
-// the i-th vector of a step, in the order of `arrange`, and `scale(feature, step)` its true scale.
+// A quantized weight as vectors of bfloat16 or float. `vector(feature, step, i)` gives the i-th
+// vector of a step, in the order of `arrange`. A step has kBlocks blocks, and `times` puts a
+// number in the place of their `scale(feature, step, block)`.
 #pragma once
 
 #include "scales.h"
@@ -35,19 +36,29 @@ struct Packed {
   }
 };
 
-template <class T, class Scales>
+template <class T, class Scales, int kScales>
 struct Packed4 : Packed<T, 4> {
+  static constexpr int kBlocks = kScales;
   Scales scale_of;
   Codebook codebook;
 
-  float scale(int f, int64_t step) const { return scale_of(this->starts[f] + step * kStep); }
-  Vector vector(int f, int64_t step, int i, float scale) const {
+  float scale(int f, int64_t step, int block) const {
+    const int64_t at = this->starts[f] + step * kStep;
+    return kBlocks == 1 ? scale_of(at) : scale_of.of_pair(at, block);
+  }
+  Vector times(float scale, int f, int64_t step, int i) const {
     return codebook.vector<T>(this->bytes(f, step, i), scale, i);
+  }
+  Vector vector(int f, int64_t step, int i) const {
+    const Vector first = times(scale(f, step, 0), f, step, i);
+    if constexpr (kBlocks == 1) return first;
+    else return join_halves<T>(first, times(scale(f, step, 1), f, step, i), i);
   }
 };
 
 template <class T>
 struct Packed8 : Packed<T, 8> {
+  static constexpr int kBlocks = 1;
   float scales[kFeatures];
 
   Packed8(const Weight& w, Window window) : Packed<T, 8>(w, window) {
@@ -55,10 +66,11 @@ struct Packed8 : Packed<T, 8> {
       scales[f] = static_cast<const float*>(w.scales)[window.row_of(f)] / 127;
   }
 
-  float scale(int f, int64_t) const { return scales[f]; }
-  Vector vector(int f, int64_t step, int i, float scale) const {
+  float scale(int f, int64_t, int) const { return scales[f]; }
+  Vector times(float scale, int f, int64_t step, int i) const {
     return int8_vector<T>(this->bytes(f, step, i), scale, i);
   }
+  Vector vector(int f, int64_t step, int i) const { return times(scales[f], f, step, i); }
 };
 
 // Calls `body(weights, f)` for the window moved down by f = 0, kFeatures, ... below `rows`.
@@ -70,7 +82,10 @@ inline void for_packed(const Weight& w, Window window, int rows, Body body) {
   if (w.bits == 8) return walk([&] { return Packed8<T>(w, window); });
   const Codebook codebook(w.tables);
   with_scales(w, [&](auto scales) {
-    walk([&] { return Packed4<T, decltype(scales)>{{w, window}, scales, codebook}; });
+    using Scales = decltype(scales);
+    if (1 << w.block_shift < kStep)
+      walk([&] { return Packed4<T, Scales, 2>{{w, window}, scales, codebook}; });
+    else walk([&] { return Packed4<T, Scales, 1>{{w, window}, scales, codebook}; });
   });
 }
 

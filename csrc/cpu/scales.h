@@ -23,12 +23,18 @@ class Scales {
         nested_shift(w.nested_shift) {}
 
   // Of weight number `at`.
-  float operator()(int64_t at) const {
-    const int64_t block = at >> block_shift;
-    if constexpr (!kNested) return static_cast<const float*>(scales)[block];
+  float operator()(int64_t at) const { return of_block(at >> block_shift, 0); }
+
+  // Of the first (0) or second (1) block of 32 in the step that starts at weight number `at`.
+  float of_pair(int64_t at, int which) const { return of_block(at >> 5, which); }
+
+ private:
+  // Of block `first + past`, which must have the second-level scale of `first`.
+  float of_block(int64_t first, int past) const {
+    if constexpr (!kNested) return static_cast<const float*>(scales)[first + past];
     // bitsandbytes rounds the product and the sum apart, so build without FMA contraction.
-    return tables[kScaleCodebookAt + static_cast<const uint8_t*>(scales)[block]] *
-               tables[kScaleScalesAt + (block >> nested_shift)] +
+    return tables[kScaleCodebookAt + static_cast<const uint8_t*>(scales)[first + past]] *
+               tables[kScaleScalesAt + (first >> nested_shift)] +
            offset;
   }
 };

@@ -9,7 +9,7 @@ namespace {
 constexpr int kDequantizeCost = 4;  // it takes as long as a weight's products with 4 tokens
 
 // Rows that meet the same weight. An ordinary weight is expert 0 of a stack of one.
-struct Segment {
+struct RowRange {
   int expert;
   int first, rows;  // in Groups::order, if there is one
   int slot;         // where they start in their batch
@@ -18,7 +18,7 @@ struct Segment {
 };
 
 struct Batch {
-  std::vector<Segment> segments;
+  std::vector<RowRange> ranges;
   int rows = 0, cost = 0;
 };
 
@@ -39,9 +39,9 @@ inline std::vector<Batch> batches_of(const Matmul& p, int most_rows) {
       const int rows = (end - first) / parts;
       if (batches.empty() || batches.back().rows + rows > most_rows) batches.emplace_back();
       Batch& batch = batches.back();
-      batch.segments.push_back({expert, first, rows, batch.rows});
+      batch.ranges.push_back({expert, first, rows, batch.rows});
       batch.rows += rows;
-      batch.cost += batch.segments.back().cost();
+      batch.cost += batch.ranges.back().cost();
       first += rows;
     }
   };
@@ -55,20 +55,20 @@ inline std::vector<Batch> batches_of(const Matmul& p, int most_rows) {
   return batches;
 }
 
-// Calls `body(segment, begin, end)` with this thread's share of the `size(segment)` items that each
-// segment has, cut at multiples of `unit`. Shares are of like cost, and unbroken for prefetching.
+// Calls `body(range, begin, end)` with this thread's share of the `size(range)` items that each
+// range has, cut at multiples of `unit`. Shares are of like cost, and unbroken for prefetching.
 template <class Size, class Body>
 inline void for_own_share(const Batch& batch, Size size, int unit, Body body) {
   const int threads = omp_get_num_threads();
-  int64_t start = int64_t(batch.cost) * omp_get_thread_num();  // relative to each segment in turn
-  for (const Segment& segment : batch.segments) {
-    const int64_t cost = int64_t(segment.cost()) * threads;
-    const int items = size(segment), units = (items + unit - 1) / unit;
+  int64_t start = int64_t(batch.cost) * omp_get_thread_num();  // relative to each range in turn
+  for (const RowRange& range : batch.ranges) {
+    const int64_t cost = int64_t(range.cost()) * threads;
+    const int items = size(range), units = (items + unit - 1) / unit;
     auto item_at = [&](int64_t at) {
       return std::min<int>(std::clamp<int64_t>(at, 0, cost) * units / cost * unit, items);
     };
     const int begin = item_at(start), end = item_at(start + batch.cost);
-    if (begin < end) body(segment, begin, end);
+    if (begin < end) body(range, begin, end);
     start -= cost;
   }
 }

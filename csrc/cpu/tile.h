@@ -41,28 +41,33 @@ template <int kCount, class Weights, class Inputs>
   using T = typename Inputs::Value;
   constexpr int kVectors = Weights::kVectors;
   constexpr bool kScalesLast = kScalesSums && kVectors > 1;
+  constexpr int kBlocks = kScalesLast ? Weights::kBlocks : 1, kEach = kVectors / kBlocks;
   Floats sums[kCount][kFeatures];
 #pragma GCC unroll 24
   for (int i = 0; i < kCount * kFeatures; ++i) sums[i / kFeatures][i % kFeatures] = Floats{};
   for (int64_t step = 0; step < length / kVectors; ++step)
-#pragma GCC unroll 4
-    for (int f = 0; f < kFeatures; ++f) {
-      const float scale = weights.scale(f, step);
+#pragma GCC unroll 8
+    for (int part = 0; part < kFeatures * kBlocks; ++part) {
+      const int f = part / kBlocks, block = part % kBlocks;
       Floats own[kCount];
 #pragma GCC unroll 6
       for (int t = 0; t < kCount; ++t) own[t] = kScalesLast ? Floats{} : sums[t][f];
 #pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) {
-        const Vector row = weights.vector(f, step, v, kScalesLast ? 1 : scale);
+      for (int i = 0; i < kEach; ++i) {
+        const int v = block * kEach + i;
+        Vector row;
+        if constexpr (kScalesLast) row = weights.times(1, f, step, v);
+        else row = weights.vector(f, step, v);
 #pragma GCC unroll 6
         for (int t = 0; t < kCount; ++t)
           own[t] = add_products<T>(own[t], row, x.vector(t, step * kVectors + v));
       }
 #pragma GCC unroll 6
       for (int t = 0; t < kCount; ++t)
-        sums[t][f] = kScalesLast
-                         ? add_products<float>(sums[t][f], Vector(own[t]), broadcast(&scale))
-                         : own[t];
+        if constexpr (kScalesLast) {
+          const float scale = weights.scale(f, step, block);
+          sums[t][f] = add_products<float>(sums[t][f], Vector(own[t]), broadcast(&scale));
+        } else sums[t][f] = own[t];
     }
 #pragma GCC unroll 6
   for (int t = 0; t < kCount; ++t) Inputs::add_to(totals[t], sums[t]);
@@ -102,7 +107,7 @@ template <int kTogether, class Weights, class Keep>
 #pragma GCC unroll 8
       for (int i = 0; i < kVectors * kTogether; ++i) {
         const int row = i / kVectors, v = i % kVectors;
-        vectors[v][row] = weights.vector(f + row, step, v, weights.scale(f + row, step));
+        vectors[v][row] = weights.vector(f + row, step, v);
       }
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) keep(f, step * kVectors + v, vectors[v]);

@@ -13,7 +13,8 @@ namespace {
 template <class T>
 struct Transposed : Worker<T> {
   using Value = T;
-  using Worker<T>::p, Worker<T>::segment, Worker<T>::x, Worker<T>::panel, Worker<T>::totals;
+  using Worker<T>::p, Worker<T>::range, Worker<T>::x, Worker<T>::xa, Worker<T>::panel,
+      Worker<T>::totals;
 
   static constexpr int kTogether = 4 / sizeof(T);        // rows of W in a vector
   static constexpr int kLength = 1024 / sizeof(Vector);  // vectors in a row of the panel
@@ -34,34 +35,42 @@ struct Transposed : Worker<T> {
     unpack<kTogether>(weights, count / kLanes<T>, put);
   }
 
-  // Multiplies `inputs` values of x from `column` on, as `fill(start, depth)` provides their rows.
+  // Multiplies `inputs` values of each token, as `fill(start, depth)` provides their rows.
   template <class Fill>
-  void add(int column, int inputs, int count, Fill fill) const {
+  void add(Rows<T> tokens, int inputs, int count, Fill fill) const {
     for (int start = 0; start < inputs; start += kChunk) {
       const int depth = round_up(std::min(kChunk, inputs - start), kFeatures);
       fill(start, depth);
-      matmul_panel<AcrossLanes>(panel, count / kFloats, x.from(0, column + start), segment.rows,
+      matmul_panel<AcrossLanes>(panel, count / kFloats, tokens.from(0, start), range.rows,
                                 depth / kTogether, totals);
     }
   }
 
-  void compute(int begin, int end) const {
+  // Adds at most kMostOutputs to the totals, in the order of `arrange`.
+  void add_products(int first, int count) const {
+    add(x, p.weight.out_features, count, [&](int start, int depth) {
+      for_packed<T>(p.weight, this->window(start, first, 16), depth,
+                    [&](const auto& weights, int f) { keep(weights, count, f); });
+    });
+    add(xa, p.rank, count, [&](int start, int depth) {
+      const Rows<T> spare = panel.from(kPanelRows - kFeatures);
+      for (int f = 0; f < depth; f += kFeatures) {
+        this->arrange_A(start + f, first, count, spare);
+        keep(spare, count, f);
+      }
+    });
+  }
+
+  // The sum over `segment(i)`, of which this is the first. They have the same totals.
+  template <class Segment>
+  void compute(int segments, Segment segment, int begin, int end) const {
     for (int first = begin; first < end; first += kMostOutputs) {
       const int count = std::min(kMostOutputs, end - first);
       this->clear();
-      add(0, p.weight.out_features, count, [&](int start, int depth) {
-        for_packed<T>(p.weight, this->window(start, first, 16), depth,
-                      [&](const auto& weights, int f) { keep(weights, count, f); });
-      });
-      add(this->padded_inputs(p), p.rank, count, [&](int start, int depth) {
-        const Rows<T> spare = panel.from(kPanelRows - kFeatures);
-        for (int f = 0; f < depth; f += kFeatures) {
-          this->arrange_A(start + f, first, count, spare);
-          keep(spare, count, f);
-        }
-      });
-      for (int token = 0; token < segment.rows; ++token)
+      for (int i = 0; i < segments; ++i) segment(i).add_products(first, count);
+      for (int token = 0; token < range.rows; ++token)
         restore_order(p.weight.bits, totals[token], count);
+      this->add_bias(first, count);
       this->write(first, count);
     }
   }

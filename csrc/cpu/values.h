@@ -20,6 +20,14 @@ inline void with_type(Void* base, Dtype dtype, Body body) {
   else body(static_cast<half*>(address));
 }
 
+// What storing the values as T would leave of them.
+template <class T>
+inline Floats rounded(Floats values) {
+  T narrow[kFloats];
+  store(narrow, values);
+  return load(narrow);
+}
+
 // The processor's own prefetching stops at the end of each page.
 inline void prefetch_next_page(const void* address) {
   __builtin_prefetch(static_cast<const char*>(address) + 4096, 0, 2);
@@ -52,14 +60,13 @@ inline void gather_padded(const From* from, int64_t stride, int count, T* out, i
 // Rows that start on cache lines. They can stand in for a packed weight, in steps of one vector.
 template <class T>
 struct Rows {
-  static constexpr int kVectors = 1;
+  static constexpr int kVectors = 1, kBlocks = 1;
   T* first;
   int64_t pitch;
 
   T* operator[](int row) const { return first + row * pitch; }
   Rows from(int row, int column = 0) const { return {(*this)[row] + column, pitch}; }
-  float scale(int, int64_t) const { return 1; }
-  Vector& vector(int row, int64_t step, int = 0, float = 1) const {
+  Vector& vector(int row, int64_t step, int = 0) const {
     return *reinterpret_cast<Vector*>((*this)[row] + step * kLanes<T>);
   }
 };

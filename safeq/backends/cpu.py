@@ -21,6 +21,7 @@ from safeq.backends.specs.weight import WeightSpec
 from safeq.weights import QuantizedWeight
 
 _FRESH_PAGES = 2**24  # from so many weights on, the system pages a dense copy in on every call
+_MOST_GATED_ROWS = 16  # the epilogue takes one exponential at a time
 
 
 def _extension() -> ModuleType:
@@ -76,10 +77,14 @@ def choose(spec: Spec) -> native.Variant | str:
         return native.Variant()
     step = 32 if spec.kernel == "dequantize" else 64
     form = spec.format
-    if form.layout != "row" or form.in_features % step or form.blocksize % step:
-        return f"its rows are tiled, or they and its blocks are not multiples of {step}"
+    if form.layout != "row" or form.in_features % step:
+        return f"its rows are tiled, or not multiples of {step} long"
+    if 0 < form.blocksize * form.nested_blocksize < step:
+        return "its second-level scales are too close together"
     rows = spec.rows if spec.groups is None else spec.groups.rows_each(spec.rows)
-    if rows > _most_rows(spec):
+    if spec.activation and rows > _MOST_GATED_ROWS:
+        return "torch's activation is faster"
+    if rows > min(map(_most_rows, spec.each())):
         return "dequantizing for torch's matmul is faster"
     return native.Variant(xa_splits=0)
 
@@ -160,6 +165,7 @@ _LAUNCHERS: dict[str, Callable[[Any], Launcher]] = {
     "multi_lora": _multi_lora,
 }
 KERNELS: tuple[str, ...] = ("dequantize", "matmul", *_LAUNCHERS)
+SHARED_KERNELS: tuple[str, ...] = ("matmul",)
 
 
 def bind(spec: Any, variant: native.Variant) -> Launcher:

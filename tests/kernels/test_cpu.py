@@ -16,12 +16,17 @@ from safeq.backends.specs import ComputeDtypes, Grouping
 from safeq.backends.specs.dora import ScaleSpec
 from safeq.backends.specs.multi_lora import MultiLoraSpec
 from safeq.backends.specs.weight import WeightSpec
+from safeq.weights import Format
 from tests.builders import relative_error
+from tests.kernels import test_tiles
 from tests.kernels.oracle import Case
 from tests.kernels.test_groups import ROUTINGS, Stack
-from tests.kernels.test_tiles import BF16, FORMATS, FP16, FP32, matmul_spec
+from tests.kernels.test_tiles import BF16, FP16, FP32, matmul_spec
 
 CPU = torch.device("cpu")
+FORMATS = ["nested", "single", "int8"]
+# Blocks of 32, of which the kernels read two at a time. The second-level ones end within rows.
+SHORT_BLOCKS = Format("custom", 0, 0, FP32, 32), Format("custom", 0, 0, FP32, 32, 32)
 
 
 @pytest.fixture(params=["AVX512-BF16", "AVX2"])
@@ -88,10 +93,51 @@ def test_several_batches_are_right_on_any_number_of_threads(
     assert torch.equal(result(spec), alone)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+@pytest.mark.parametrize("form", SHORT_BLOCKS, ids=["single", "nested"])
+def test_blocks_of_32(instruction_set, form, dtype, transposed):
+    form = form._replace(out_features=33, in_features=2880)
+    spec = matmul_spec(CPU, "single", (33, 2880), dtype, 1, 5, dtype, transposed)
+    spec = spec._replace(format=form)
+    assert cpu.choose(spec._replace(transposed=False)) == Variant(xa_splits=0)
+    assert self_test.disagreement(spec, launcher(spec), (1, 6, 19)) is None
+    grouped = spec._replace(groups=Grouping(3, True), rows=21)
+    assert self_test.disagreement(grouped, launcher(grouped)) is None
+    norms = spec._replace(kernel="norms", transposed=False, rows=0)
+    assert self_test.disagreement(norms, launcher(norms)) is None
+
+
+@pytest.mark.parametrize(
+    ("transposed", "activation"),
+    [(False, None), (True, None), (False, "silu"), (False, "gelu_tanh")],
+)
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+@pytest.mark.parametrize("form", ["nested", "int8"])
+def test_segments_are_right_on_any_number_of_threads(
+    instruction_set, threads, form, dtype, transposed, activation
+):
+    """Ragged widths, ranks that differ, and a segment with neither an adapter nor a bias."""
+    widths, ranks = ((75, 75), (5, 0)) if activation else ((75, 9, 130), (5, 0, 33))
+    each = [
+        matmul_spec(CPU, form, (width, 192), dtype, 601, rank or 1, dtype, transposed)
+        for width, rank in zip(widths, ranks, strict=True)
+    ]
+    each[1] = each[1].without_adapter()._replace(bias_dtype=None)
+    spec = WeightSpec.shared(each, activation)
+    assert spec.each() == tuple(each)
+    threads(1)
+    assert self_test.disagreement(spec, launcher(spec), (1, 7)) is None
+    alone = result(spec)
+    threads(3)
+    assert self_test.disagreement(spec, launcher(spec)) is None
+    assert torch.equal(result(spec), alone)
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 @pytest.mark.parametrize("form", FORMATS)
 def test_dequantize_is_exact(instruction_set, form, dtype):
-    weight = FORMATS[form]._replace(out_features=33, in_features=160)
+    weight = test_tiles.FORMATS[form]._replace(out_features=33, in_features=160)
     spec = WeightSpec("dequantize", dispatcher.profile(CPU), weight, ComputeDtypes.uniform(dtype))
     assert self_test.disagreement(spec, launcher(spec)) is None
 
@@ -172,7 +218,7 @@ def test_kernels_on_rows(instruction_set, kernel):
 
 @pytest.mark.parametrize("kernel", ["norms", "scale", "scale_back", "multi_lora"])
 def test_threads_change_no_bit_of_dora_or_multi_lora(instruction_set, threads, kernel):
-    spec = spec_on_rows(kernel, 1001, FP32, FP32, 100)
+    spec = spec_on_rows(kernel, 1001, FP32, FP32)._replace(rows=100)
     if kernel == "norms":
         spec = matmul_spec(CPU, "nested", (301, 1024), BF16, 0, 9, None)._replace(kernel=kernel)
     found = []

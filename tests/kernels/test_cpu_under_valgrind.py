@@ -27,8 +27,9 @@ def address(size, values=(0,), code="B"):
 
 E, N, K, RANK = 2, 7, 64, 3
 for (bits, nested), dtype in zip([(4, -1), (4, 8), (8, -1)] * 3, [0, 1, 2, 1, 2, 0, 2, 0, 1]):
-    size, form = 2 if dtype else 4, _cpu.Format(bits, N, K, 6, nested, 0)
-    scales, tables = E * N * (1 if nested > 0 else 4), 4 * (274 if nested > 0 else 16)
+    size, form = 2 if dtype else 4, _cpu.Format(bits, N, K, 6 - dtype % 2, nested, 0)
+    blocks = 1 + (dtype % 2 if bits == 4 else 0)  # in a row
+    scales, tables = E * N * blocks * (1 if nested > 0 else 4), 4 * (274 if nested > 0 else 16)
     weight = address(E * N * K * bits // 8), address(scales), address(tables)
     form.dequantize(*weight, address(N * K * size), dtype, 0)
     for transposed, rows, grouped in itertools.product([False, True], [1, 7, 20], [False, True]):
@@ -40,6 +41,9 @@ for (bits, nested), dtype in zip([(4, -1), (4, 8), (8, -1)] * 3, [0, 1, 2, 1, 2,
         sizes = rows * inputs, E * outputs, rows * outputs, E * RANK * K, E * N * RANK
         operands = [address(count * size) for count in sizes]
         bound.matmul(rows, *weight, *operands, 1.0, address(4 * rows * RANK), 0, 0)
+        segment = (*weight, *operands, 1.0, address(4 * rows * RANK), 0)
+        for count, activation in [] if grouped else [(3, 0)] if transposed else [(3, 0), (2, 1)]:
+            _cpu.Launch([bound] * count, activation).matmul(rows, [segment] * count, 0)
     adapter = address(RANK * K * size), address(N * RANK * size), dtype, RANK, 1.0
     _cpu.norms(form, *weight, dtype, dtype, adapter, address(4 * N))
     y, z, dz = ((address(6 * N * size), dtype) for _ in range(3))
