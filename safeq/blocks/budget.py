@@ -20,6 +20,8 @@ from safeq.backends import memory
 from safeq.backends.memory import Unmetered
 from safeq.blocks.activations import SavedActivations
 from safeq.blocks.history import History, Stage, stage_of, tensors_in
+from safeq.fuse import formula
+from safeq.fuse.loss import is_deferring
 from safeq.private.accelerate import HOOK
 from safeq.private.torch import after_backward, is_sharded
 
@@ -84,9 +86,18 @@ class Budget:
 
 def announce(module: nn.Module, args: Any, kwargs: Any = None) -> None:
     """A later pass, or a head that sees more tokens, may need what earlier blocks have kept."""
+    # What a head took that left its logits for later says nothing about one that computes them.
+    _enter(stage_of((type(module).__name__, is_deferring()), args, kwargs or {}))
+
+
+def _enter(stage: Stage) -> None:
     for account in list(_accounts.values()):
         if account.step and account.step.is_open():
-            account.step.enter(stage_of(type(module).__name__, args, kwargs or {}))
+            account.step.enter(stage)
+
+
+# A loss's chunks grow with the number of labels, and deferred logits may be read at any time.
+formula.observers.append(lambda what, sizes: _enter(Stage(what, sizes, sizes)))
 
 
 def _device_to_keep_on(block: nn.Module, args: tuple[Any, ...]) -> torch.device:

@@ -22,6 +22,7 @@ from safeq.diagnosis.bypass import skip_it
 from safeq.diagnosis.observation import Observation
 from safeq.diagnosis.parents import Read, own_names, package_of, seen_reads
 from safeq.diagnosis.trial import undisturbed, undo_after_trial
+from safeq.nn.hooks import detached
 from safeq.private.accelerate import OLD_FORWARD
 from safeq.private.torch import call_hook_tables, is_sharded
 from safeq.repairs import dequantize_for
@@ -103,7 +104,7 @@ def rehearse(module: nn.Module, args: Any, kwargs: Any) -> None:
 
 def _forward_of(module: nn.Module) -> tuple[Any, type]:
     # accelerate's hooks keep the real forward aside; Liger binds its own to the module.
-    own = vars(module).get(OLD_FORWARD, vars(module).get("forward"))
+    own = detached(vars(module).get(OLD_FORWARD, vars(module).get("forward")))
     return getattr(own, "__func__", own) or type(module).forward, type(module)
 
 

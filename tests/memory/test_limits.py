@@ -5,6 +5,7 @@ import torch
 
 import safeq
 from safeq.blocks import options_of
+from safeq.fuse import cross_entropy
 from tests.builders import with_lora
 from tests.experts.models import STACKS, dense_model, load
 from tests.graphs.models import gradients, padded_batch
@@ -83,6 +84,26 @@ def test_a_head_that_sees_more_of_the_same_tokens(device):
         return kept, gradients(model)
 
     [kept] = under_limits(squares(device, vocab_size=4096), job, 1)
+    assert kept == [0, BLOCKS, 0]
+
+
+@pytest.mark.parametrize("change", ["more labels", "a read", "no labels"])
+def test_a_loss_that_needs_more_than_the_last_one(device, change, monkeypatch):
+    monkeypatch.setattr(cross_entropy, "CHUNK", 100 * 8192)
+
+    def job(model):
+        torch.manual_seed(1)
+        kept, batch = [], padded_batch(device, (60, 60))
+        few = batch["labels"].where(torch.arange(60, device=device) == 9, -100)
+        for now in (None, None, change):
+            labels = {"more labels": batch["labels"], "no labels": None}.get(now, few)
+            outputs = model(**batch | dict(labels=labels))
+            reads = now in ("a read", "no labels")
+            (outputs.logits.log_softmax(-1).mean() if reads else outputs.loss).backward()
+            kept.append(budget_counts_of(model).last_kept if options_of(model).memory else 0)
+        return kept, gradients(model)
+
+    [kept] = under_limits(squares(device, vocab_size=8192), job, 1)
     assert kept == [0, BLOCKS, 0]
 
 
