@@ -73,12 +73,14 @@ def adapted(base, lora=None):
     )
 
 
-def pair(device, family="llama", *, lora=None, checkpointing=True, **config):
+def pair(
+    device, family="llama", *, lora=None, checkpointing=True, dedup=False, graphs=True, **config
+):
     """Two equal patched models in training mode. The second has graphs."""
     models = []
-    for replayed in (False, True):
+    for replayed in (False, graphs):
         model = adapted(base_model(device, family, **config), lora)
-        safeq.patch(model, graphs=replayed)
+        safeq.patch(model, dedup=dedup, graphs=replayed)
         if checkpointing:  # afterwards, as Trainer does
             model.gradient_checkpointing_enable({"use_reentrant": False})
         models.append(model.train())

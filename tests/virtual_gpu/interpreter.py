@@ -28,7 +28,8 @@ def _bfloat16(values: Any) -> np.ndarray:
 
 @contextlib.contextmanager
 def with_bfloat16() -> Iterator[None]:
-    """Casts and matrix products, which is all that safeq's kernels do in bfloat16."""
+    """Casts, matrix products and arithmetic."""
+    binary = InterpreterBuilder.binary_op
     cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
 
     def cast_impl(self: InterpreterBuilder, source: TensorHandle, dtype: tl.dtype) -> TensorHandle:
@@ -37,10 +38,18 @@ def with_bfloat16() -> Iterator[None]:
             return TensorHandle(_bfloat16(source.data), dtype.scalar)
         return cast(self, source, dtype)
 
+    def binary_op(
+        self: InterpreterBuilder, lhs: TensorHandle, rhs: TensorHandle, op: Any
+    ) -> TensorHandle:
+        result = binary(self, _floats(lhs), _floats(rhs), op)
+        is_rounded = lhs.dtype.scalar.is_bf16() and result.data.dtype != bool
+        return TensorHandle(_bfloat16(result.data), tl.bfloat16) if is_rounded else result
+
     with mock.patch.multiple(
         InterpreterBuilder,
         create=True,
         cast_impl=cast_impl,
+        binary_op=binary_op,
         create_dot=lambda self, a, b, *rest: dot(self, _floats(a), _floats(b), *rest),
         get_bf16=lambda self, value: TensorHandle(_bfloat16([value]), tl.bfloat16),
     ):

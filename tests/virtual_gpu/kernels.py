@@ -83,7 +83,7 @@ def _on_streams(interpret: Callable[..., Any]) -> Callable[..., Any]:
     from tests.virtual_gpu.interpreter import with_bfloat16
 
     def launch(kernel: Any, grid: Any, stream: int, *arguments: Any, **options: Any) -> None:
-        tensors = [a for a in (*arguments, *options.values()) if isinstance(a, torch.Tensor)]
+        tensors = [a for a in tree_leaves((arguments, options)) if isinstance(a, torch.Tensor)]
         if not all(tensor.is_cuda for tensor in tensors):
             raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
         arguments, options = tree_map_only(torch.Tensor, device.alias, (arguments, options))
