@@ -2,13 +2,15 @@
 
 `t` is x or dY, [M, width]. `factor` is the adapter's matrix on that side: A for x, B for dY.
 `xa` is [M, rank] in float32. Shares of a sum go to separate splits, never through atomics, so
-results repeat. For `experts`, `order`, `offsets`, `size` and `fan_out`, see groups.py.
+results repeat. For `experts`, `order`, `offsets`, `size` and `fan_out`, see groups.py. For the
+arguments that are tuples, see segments.py.
 """
 
 import triton
 import triton.language as tl
 
 from safeq.triton_kernels.groups import find_rows, sorted_rows
+from safeq.triton_kernels.segments import find_segment, pick, pick_integer
 from safeq.triton_kernels.tiles import (
     add_product,
     drop,
@@ -20,22 +22,22 @@ from safeq.triton_kernels.tiles import (
 )
 
 
-@triton.jit(do_not_specialize=["size", "fan_out", "M", "threshold", "splits"])
+@triton.jit(do_not_specialize=["size", "fan_out", "M", "splits"])
 def project_kernel(
-    t: tl.tensor,
-    factor: tl.tensor,
-    seed: tl.tensor,
-    xa: tl.tensor,
+    ts: tl.tuple,
+    factors: tl.tuple,
+    seeds: tl.tuple,
+    thresholds: tl.tuple,
+    scalings: tl.tuple,
+    xas: tl.tuple,
     experts: tl.tensor,
     order: tl.tensor,
     offsets: tl.tensor,
     size: tl.tensor,
     fan_out: tl.tensor,
     M: tl.tensor,
-    threshold: tl.tensor,
-    scaling: tl.tensor,
     splits: tl.tensor,
-    width: tl.tensor,
+    widths: tl.tuple,
     RANK: tl.constexpr,
     IS_A: tl.constexpr,
     MATH: tl.constexpr,
@@ -45,12 +47,16 @@ def project_kernel(
     RANKS: tl.constexpr,
 ) -> None:
     """xa[split] = a share of scaling * drop(t) factor."""
-    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    # Segments that share t read a tile of it at the same time, and so only once from memory.
+    row_tile, segment = tl.program_id(0) // len(ts), tl.program_id(0) % len(ts)
+    t, factor, width = pick(ts, segment), pick(factors, segment), pick(widths, segment)
+    seed, threshold = None, None
+    if seeds is not None:
+        seed, threshold = pick(seeds, segment), pick_integer(thresholds, segment)
+    tokens = row_tile * TOKENS + tl.arange(0, TOKENS)
     sources, height = tokens, M
     if experts is not None:
-        expert, tokens, routed = find_rows(
-            experts, order, offsets, size, tl.program_id(0), M, TOKENS
-        )
+        expert, tokens, routed = find_rows(experts, order, offsets, size, row_tile, M, TOKENS)
         if tl.min(tokens) == M:
             return
         sources, height = tokens // fan_out, M // fan_out
@@ -67,28 +73,29 @@ def project_kernel(
         sums = add_product(sums, tile, thin, PRECISION)
     if experts is not None:
         sums = tl.where(routed, sums, 0.0)
-    store_tile(xa + split.to(tl.int64) * M * RANK, tokens, ranks, M, RANK, sums * scaling)
+    xa = pick(xas, segment) + split.to(tl.int64) * M * RANK
+    store_tile(xa, tokens, ranks, M, RANK, sums * pick(scalings, segment))
 
 
-@triton.jit(do_not_specialize=["size", "fan_out", "M", "threshold", "splits"])
+@triton.jit(do_not_specialize=["size", "fan_out", "M", "splits"])
 def outer_kernel(
-    t: tl.tensor,
-    xa: tl.tensor,
-    factor: tl.tensor,
-    seed: tl.tensor,
-    gradient: tl.tensor,
-    projected: tl.tensor,
+    ts: tl.tuple,
+    xas: tl.tuple,
+    headrooms: tl.tuple,
+    factors: tl.tuple,
+    seeds: tl.tuple,
+    thresholds: tl.tuple,
+    scalings: tl.tuple,
+    gradients: tl.tuple,
+    projections: tl.tuple,
     experts: tl.tensor,
     order: tl.tensor,
     offsets: tl.tensor,
     size: tl.tensor,
     fan_out: tl.tensor,
     M: tl.tensor,
-    threshold: tl.tensor,
-    scaling: tl.tensor,
-    headroom: tl.tensor,
     splits: tl.tensor,
-    width: tl.tensor,
+    widths: tl.tuple,
     RANK: tl.constexpr,
     IS_A: tl.constexpr,
     MATH: tl.constexpr,
@@ -99,16 +106,22 @@ def outer_kernel(
 ) -> None:
     """gradient[split] = a share of drop(t)^T xa, laid out like the factor.
 
-    Given `projected`, the same read of t also leaves there the splits of `project_kernel`'s result.
+    Given `projections`, the same read of t also leaves there the splits of `project_kernel`'s.
     With groups, each expert takes the place of a split, and sums over its own rows.
     """
-    strip = tl.program_id(0)
+    segment, strip = find_segment(tl.program_id(0), widths, FEATURES)
+    t, xa, width = pick(ts, segment), pick(xas, segment), pick(widths, segment)
+    headroom = pick(headrooms, segment)
+    seed, threshold = None, None
+    if seeds is not None:
+        seed, threshold = pick(seeds, segment), pick_integer(thresholds, segment)
     features = strip * FEATURES + tl.arange(0, FEATURES)
     ranks = tl.program_id(1) * RANKS + tl.arange(0, RANKS)
     split = tl.program_id(2)
-    if projected is not None:
-        thin = load_factor(factor, features, ranks, width, RANK, IS_A).to(MATH)
-        projected += strip.to(tl.int64) * M * RANK
+    if projections is not None:
+        thin = load_factor(pick(factors, segment), features, ranks, width, RANK, IS_A).to(MATH)
+        projected = pick(projections, segment) + strip.to(tl.int64) * M * RANK
+        scaling = pick(scalings, segment)
     sums = tl.zeros((FEATURES, RANKS), tl.float32)
     if experts is None:
         steps = tl.cdiv(M, TOKENS)
@@ -126,11 +139,11 @@ def outer_kernel(
         tile = drop(tile.to(MATH), seed, threshold, tokens, features)
         other = narrow(load_tile(xa, tokens, ranks, M, RANK), headroom, MATH)
         sums = add_product(sums, tile.trans(), other, PRECISION)
-        if projected is not None:
+        if projections is not None:
             share = tl.dot(tile, thin, input_precision=PRECISION)
             store_tile(projected, tokens, ranks, M, RANK, share * scaling)
     sums = widen(sums, headroom, MATH)
-    gradient += split.to(tl.int64) * width * RANK
+    gradient = pick(gradients, segment) + split.to(tl.int64) * width * RANK
     if IS_A:
         store_tile(gradient, ranks, features, RANK, width, sums.trans())
     else:
@@ -182,20 +195,3 @@ def expand_kernel(
     if ACCUMULATE:
         sums += load_tile(out, tokens, features, M, width).to(tl.float32)
     store_tile(out, tokens, features, M, width, sums)
-
-
-@triton.jit(do_not_specialize=["count", "splits"])
-def sum_splits_kernel(
-    shares: tl.tensor,
-    out: tl.tensor,
-    count: tl.tensor,
-    splits: tl.tensor,
-    SPLITS: tl.constexpr,
-    SIZE: tl.constexpr,
-) -> None:
-    """out = the sum of shares [splits, count] over its splits."""
-    at = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
-    sums = tl.zeros((SPLITS, SIZE), tl.float32)
-    for first in range(0, splits, SPLITS):
-        sums += load_tile(shares, first + tl.arange(0, SPLITS), at, splits, count)
-    tl.store(out + at, tl.sum(sums, 0).to(out.dtype.element_ty), at < count)

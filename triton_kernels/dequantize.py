@@ -83,7 +83,7 @@ def dequantize_kernel(
     store_tile(out, rows, columns, N, K, tile)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["splits"])
 def norms_kernel(
     data: tl.tensor,
     scales: tl.tensor,
@@ -105,18 +105,24 @@ def norms_kernel(
     COLUMNS: tl.constexpr,
     RANKS: tl.constexpr,
     DEQUANTIZED: tl.constexpr,
+    splits: tl.tensor,
 ) -> None:
-    """out = the norm of each row of W + scaling B A, which is formed a tile at a time."""
-    first_row = tl.program_id(0) * ROWS
+    """out = the norm of each row of W + scaling B A, which is formed a tile at a time.
+
+    With several splits, out[split] = a share of the norm's square.
+    """
+    first_row, split = tl.program_id(0) * ROWS, tl.program_id(1)
     rows = first_row + tl.arange(0, ROWS)
     squares = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first_column in range(0, K, COLUMNS):
-        columns = first_column + tl.arange(0, COLUMNS)
+    steps = tl.cdiv(K, COLUMNS)
+    for step in range(steps * split // splits, steps * (split + 1) // splits):
+        columns = step * COLUMNS + tl.arange(0, COLUMNS)
         tile = dequantize_tile(
-            data, scales, tables, first_row, first_column, N, K,
+            data, scales, tables, first_row, step * COLUMNS, N, K,
             BLOCK_SHIFT, NESTED_SHIFT, LAYOUT, RUN, ROWS, COLUMNS,
         )  # fmt: skip
         update = update_tile(A, B, rows, columns, N, K, RANK, MATH, PRECISION, RANKS)
         tile = tl.fma(update, scaling, tile.to(DEQUANTIZED).to(tl.float32))
         squares += tl.where(columns[None, :] < K, tile * tile, 0)
-    tl.store(out + rows, tl.sqrt_rn(tl.sum(squares, 1)), rows < N)
+    total = tl.sum(squares, 1)
+    tl.store(out + split * N + rows, tl.where(splits == 1, tl.sqrt_rn(total), total), rows < N)

@@ -102,3 +102,33 @@ def combine_kernel(
         values = tl.load(y + row * width + features, features < width, other=0)
         sums += values.to(tl.float32) * tl.load(weights + row).to(tl.float32)
     tl.store(out + token * width + features, sums.to(out.dtype.element_ty), features < width)
+
+
+@triton.jit
+def _places(first: tl.tensor, second: tl.tensor, third: tl.tensor, strides: tl.tuple) -> tl.tensor:
+    return first * strides[0] + second * strides[1] + third * strides[2]
+
+
+@triton.jit
+def transpose_kernel(
+    out: tl.tensor,
+    t: tl.tensor,
+    shape: tl.tuple,
+    out_strides: tl.tuple,
+    t_strides: tl.tuple,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    THIRD: tl.constexpr,
+) -> None:
+    """Copies a stack of matrices into another order, a box at a time.
+
+    Triton passes the box through shared memory, so both sides move whole sectors.
+    """
+    across, down = (shape[2] + THIRD - 1) // THIRD, (shape[1] + SECOND - 1) // SECOND
+    box = tl.program_id(0).to(tl.int64)
+    first = (box // across // down * FIRST + tl.arange(0, FIRST))[:, None, None]
+    second = (box // across % down * SECOND + tl.arange(0, SECOND))[None, :, None]
+    third = (box % across * THIRD + tl.arange(0, THIRD))[None, None, :]
+    inside = (first < shape[0]) & (second < shape[1]) & (third < shape[2])
+    values = tl.load(t + _places(first, second, third, t_strides), inside)
+    tl.store(out + _places(first, second, third, out_strides), values, inside)

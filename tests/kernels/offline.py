@@ -1,6 +1,6 @@
 """Compiles the Triton kernels that a card's dispatch chooses, on a machine without that card.
 
-Run as `python -m tests.kernels.offline CARD [int8]`, outside Triton's interpreter.
+Run as `python -m tests.kernels.offline CARD [int8|shared]`, outside Triton's interpreter.
 """
 
 import re
@@ -16,7 +16,7 @@ from safeq.backends import triton as backend
 from safeq.backends.oracle import Samples
 from safeq.backends.triton.compiled import Compiled
 from tests.kernels.cards import profile
-from tests.kernels.workloads import chosen_variants, plan_layers_in_int8
+from tests.kernels.workloads import chosen_variants, plan_layers_in_int8, plan_shared_launches
 
 MOST_SPILLED_BYTES = 256  # a thread; a tile that is too large spills thousands
 INT8_MMA = re.compile(r"mma\S*\.s32\.s8\.s8")
@@ -48,9 +48,11 @@ def spilled_bytes(binary):
 
 
 def main():
-    card, faults, in_int8 = profile(sys.argv[1]), [], sys.argv[2:] == ["int8"]
-    binaries, most_spilled = compile_only(card.capability), 0 if in_int8 else MOST_SPILLED_BYTES
-    if in_int8:
+    card, faults, workload = profile(sys.argv[1]), [], sys.argv[2:]
+    binaries, most_spilled = compile_only(card.capability), 0 if workload else MOST_SPILLED_BYTES
+    if workload == ["shared"]:
+        chosen = chosen_variants(card, "triton", [(plan_shared_launches, "no nvcc")])
+    elif workload == ["int8"]:
         chosen = chosen_variants(card, "triton", [(plan_layers_in_int8, None)])
         chosen = [(spec, variant) for spec, variant in chosen if spec.kernel == "matmul_int8"]
     else:

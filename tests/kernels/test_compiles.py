@@ -30,8 +30,12 @@ def compiled_kernels(*arguments):
 
 @pytest.mark.parametrize("card", WITH_OWN_KERNELS)
 def test_the_chosen_triton_kernels_compile_and_fit(card):
-    kernels = "combine dequantize expand matmul move norms outer project sum_splits"
-    assert compiled_kernels(card) == kernels
+    kernels = "combine dequantize expand matmul move norms outer project scale_back scale"
+    assert compiled_kernels(card) == f"{kernels} sum_splits transpose"
+
+
+def test_shared_launches_compile_without_spills():
+    assert compiled_kernels("A100", "shared") == "matmul outer project sum_splits"
 
 
 @pytest.mark.parametrize("card", ["A100", "RTX 4090", "H100"])

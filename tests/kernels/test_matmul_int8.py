@@ -73,7 +73,7 @@ def test_a_weight_is_rounded_as_by_the_twin(device, name, transposed):
     spec = spec_for(device, FORMATS[name], transposed)
     weight = Samples(device).weight(spec.format)
     dense = dequantize(weight, FP16)
-    found = rotate_weight(spec, triton.choose(spec))(weight)
+    found = rotate_weight(spec, tuning.rotated_tiles(spec))(weight)
     assert_same_rounding(found, rotation.rounded(dense.T if transposed else dense))
 
 
@@ -83,7 +83,7 @@ def test_activations_are_rounded_as_by_the_twin(device, width):
 
     spec = spec_for(device, Format("int8", 8, width, FP32))
     x = (torch.randn(4, width) * torch.tensor([[1], [0], [1e-3], [5e3]])).to(device, FP16)
-    tiles = triton.choose(spec)
+    tiles = tuning.rotated_tiles(spec)
     assert tiles.whole_rows == (width <= 2**14)
     assert_same_rounding(rotate_rows(spec, tiles)(x), rotation.rounded(x))
 

@@ -7,8 +7,10 @@ import torch
 from safeq.backends import cuda, dispatcher, self_test, triton
 from safeq.backends.dispatch import Dispatcher
 from safeq.backends.specs import ComputeDtypes, Grouping
-from safeq.backends.specs.dora import norms_spec
-from safeq.backends.specs.moe import CombineSpec
+from safeq.backends.specs.adapter import AdapterSpec
+from safeq.backends.specs.dora import ScaleSpec, norms_spec
+from safeq.backends.specs.moe import CombineSpec, TransposeSpec
+from safeq.backends.specs.weight import WeightSpec
 from safeq.ops.backward import GradientRequest, Side
 from safeq.ops.planning import MatmulRequest, plan_for
 from safeq.weights import Format
@@ -59,6 +61,9 @@ def plan_common_layers(device):
         norms_spec(profile, NESTED._replace(in_features=101), ComputeDtypes.uniform(FP32), 7, FP32)
     )
     dispatcher.kernel(CombineSpec(profile, 2048, BF16, FP32))
+    dispatcher.kernel(ScaleSpec("scale", profile, 4096, FP32, BF16, BF16))
+    dispatcher.kernel(ScaleSpec("scale_back", profile, 4096, BF16, BF16))
+    dispatcher.kernel(TransposeSpec(profile, (128, 1536, 16), FP32, (1, 2, 0), (0, 1, 2)))
 
 
 def plan_layers_without_nvcc(device):
@@ -72,6 +77,23 @@ def plan_layers_in_int8(device):
     plan_layer(device, NESTED, ComputeDtypes.uniform(BF16), BF16, 16, in_int8=True)
     tiled = Format("int8", 28672, 101, FP32, layout="col_ampere")
     plan_layer(device, tiled, ComputeDtypes.uniform(FP16), FP32, 128, "hashed", in_int8=True)
+
+
+def plan_shared_launches(device):
+    """Of q, k and v, where k has a bias and no adapter, and of gate and up in MXFP4."""
+    profile, bf16 = dispatcher.profile(device), ComputeDtypes.uniform(BF16)
+    gate = WeightSpec("matmul", profile, NESTED, bf16, 16, FP32, 64, BF16)
+    q, v = (gate._replace(format=NESTED._replace(out_features=n)) for n in (4096, 1024))
+    k = v.without_adapter()
+    dispatcher.kernel(WeightSpec.shared([q, k._replace(bias_dtype=BF16), v]))
+    dispatcher.kernel(WeightSpec.shared([q, k, v])._replace(transposed=True, given_xa=True))
+    gate = gate._replace(format=NESTED._replace(kind="mxfp4", in_features=2880, blocksize=32))
+    for rows, activation in (1, "silu"), (64, "gelu_tanh"):
+        dispatcher.kernel(WeightSpec.shared([gate._replace(rows=rows)] * 2, activation))
+    dy = AdapterSpec("outer", profile, bf16, 8192, 4096, BF16, 16, FP32, False, projects=True)
+    dispatcher.kernel(AdapterSpec.shared([dy._replace(width=n) for n in (4096, 1024, 1024)]))
+    x = dy._replace(rank=128, is_a=True, mask="hashed", projects=False)
+    dispatcher.kernel(AdapterSpec.shared([x] * 3))
 
 
 COMMON = (plan_common_layers, None), (plan_layers_without_nvcc, "no nvcc")

@@ -5,9 +5,9 @@ from typing import Any
 
 from safeq.backends.device import DeviceProfile
 from safeq.backends.specs import Launcher, Spec
-from safeq.backends.triton.tuning import KERNELS, choose, code_of
+from safeq.backends.triton.tuning import KERNELS, SHARED_KERNELS, choose, code_of
 
-__all__ = ["KERNELS", "bind", "choose", "code_of", "unavailable"]
+__all__ = ["KERNELS", "SHARED_KERNELS", "bind", "choose", "code_of", "unavailable"]
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Launching a Triton kernel without its dispatch, and the arguments that several kernels share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import gcd
 from typing import Any
 
@@ -11,9 +11,10 @@ from torch import Tensor
 from safeq.backends.device import stream_of
 from safeq.backends.launch import Groups
 from safeq.backends.specs import ComputeDtypes, ceil_div, log2_or_minus_one
-from safeq.triton_kernels.adapter import sum_splits_kernel
+from safeq.triton_kernels.segments import sum_splits_kernel
 from safeq.weights import Format
 
+Tensors = tuple[Tensor, ...]  # one for each segment
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
@@ -93,13 +94,21 @@ def row_tiles(rows: int, tile: int, groups: Groups | None) -> int:
     return rows if groups.order is None else rows // tile + groups.size + 1
 
 
-def summer(device: torch.device, splits: int) -> Callable[[Tensor, Tensor], Tensor]:
-    at_once, size = 8, 256
-    kernel = Compiled(sum_splits_kernel, device, splits, at_once, size, warps=4)
+def unspecialized(integers: Iterable[int]) -> tuple[int, ...]:
+    """32-bit integers as odd 64-bit ones, since `do_not_specialize` does not reach into a tuple."""
+    return tuple([2**33 + 2 * integer + 1 for integer in integers])
 
-    def add_up(shares: Tensor, out: Tensor) -> Tensor:
-        count = out.numel()
-        kernel((ceil_div(count, size), 1, 1), shares, out, count)
-        return out
+
+def summer(device: torch.device, root: bool = False) -> Callable[[Tensors, Tensors], Tensors]:
+    """Adds up each segment's splits, which lie one after the other, into its `out`."""
+    at_once, size = 8, 256
+    kernel = Compiled(sum_splits_kernel, device, at_once, size, root, warps=4)
+
+    def add_up(shares: Tensors, outs: Tensors) -> Tensors:
+        counts = [out.numel() for out in outs]
+        splits = [part.numel() // count for part, count in zip(shares, counts, strict=True)]
+        grid = ceil_div(max(counts), size), len(outs), 1
+        kernel(grid, shares, outs, unspecialized(counts), unspecialized(splits))
+        return outs
 
     return add_up

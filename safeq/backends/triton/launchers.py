@@ -1,17 +1,19 @@
 """The grid, scratch memory and arguments of each Triton kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from safeq.backends.adapter import Adapter
-from safeq.backends.launch import Groups, Launch
+from safeq.backends.launch import Groups, Launch, Segment
 from safeq.backends.specs import Launcher, ceil_div
-from safeq.backends.specs.adapter import AdapterSpec
-from safeq.backends.specs.moe import CombineSpec, MoveSpec
+from safeq.backends.specs.dora import ScaleSpec
+from safeq.backends.specs.moe import CombineSpec, MoveSpec, TransposeSpec, strides_of
 from safeq.backends.specs.weight import WeightSpec
+from safeq.backends.triton.adapter import expand, outer, project, project_in_splits
 from safeq.backends.triton.compiled import (
     DTYPES,
     Compiled,
@@ -26,139 +28,34 @@ from safeq.backends.triton.compiled import (
 from safeq.backends.triton.tuning import (
     MOST_SPLITS,
     MatmulTiles,
-    OuterTiles,
     RotatedTiles,
     Tile,
     pitch_of,
+    splits_to_fill,
 )
-from safeq.triton_kernels.adapter import expand_kernel, outer_kernel, project_kernel
 from safeq.triton_kernels.dequantize import dequantize_kernel, norms_kernel
-from safeq.triton_kernels.groups import combine_kernel, move_kernel
+from safeq.triton_kernels.groups import combine_kernel, move_kernel, transpose_kernel
 from safeq.triton_kernels.matmul import matmul_kernel
 from safeq.triton_kernels.rotated import (
     matmul_int8_kernel,
     rotate_rows_kernel,
     rotate_weight_kernel,
 )
+from safeq.triton_kernels.scale import scale_back_kernel, scale_kernel
 from safeq.weights import QuantizedWeight
 
 Rounded = tuple[Tensor, Tensor]  # the integers, and each row's scale
 
 
-# The adapter's kernels
-
-
-def _adapter_kernel(kernel: Any, spec: AdapterSpec, tile: Tile, *more: Any) -> Compiled:
-    constants = spec.width, spec.rank, spec.is_a, *dtype_constants(spec.dtypes)
-    sizes = tile.rows, tile.columns, tile.ranks
-    return Compiled(
-        kernel, spec.profile.device, *constants, *sizes, *more, warps=tile.warps, stages=tile.stages
-    )
-
-
-def _operands(spec: AdapterSpec, adapter: Adapter) -> tuple[Tensor, Tensor | None, int]:
-    """The factor that the spec takes, and the mask's seed and threshold."""
-    factor, mask = adapter.A if spec.is_a else adapter.B, adapter.mask
-    return (factor, mask.drawn, mask.threshold) if spec.mask and mask else (factor, None, 0)
-
-
-def _narrowed(spec: AdapterSpec, factor: Tensor) -> Tensor:
-    """Cast beforehand where every program converting it would take longer."""
-    return factor.detach().to(spec.dtypes.adapter) if spec.rank > 32 and not spec.groups else factor
-
-
-def _thin(spec: AdapterSpec, xa: Tensor, adapter: Adapter) -> tuple[Tensor, float]:
-    """xa, and its headroom. What meets A is a gradient, which needs none."""
-    if spec.dtypes.adapter == torch.float16 and not spec.is_a:
-        return xa, adapter.headroom
-    return _narrowed(spec, xa), 1.0
-
-
-def project_in_splits(spec: AdapterSpec, tile: Tile) -> Launcher:
-    """Leaves the splits' shares one below the other."""
-    kernel, rank_tiles = (
-        _adapter_kernel(project_kernel, spec, tile),
-        ceil_div(spec.rank, tile.ranks),
-    )
-
-    def launch(t: Tensor, adapter: Adapter, groups: Groups | None) -> Tensor:
-        rows, fan_out = rows_and_fan_out(t, spec.width, groups)
-        factor, seed, threshold = _operands(spec, adapter)
-        xa = floats(spec.profile.device, tile.splits * rows, spec.rank)
-        kernel(
-            (row_tiles(rows, tile.rows, groups), rank_tiles, tile.splits),
-            t, _narrowed(spec, factor), seed, xa, *group_arguments(groups), fan_out,
-            rows, threshold, adapter.scaling, tile.splits,
-        )  # fmt: skip
-        return xa
-
-    return launch
-
-
-def project(spec: AdapterSpec, tile: Tile) -> Launcher:
-    device = spec.profile.device
-    in_splits, add_up = project_in_splits(spec, tile), summer(device, tile.splits)
-
-    def launch(t: Tensor, adapter: Adapter, groups: Groups | None) -> Tensor:
-        shares = in_splits(t, adapter, groups)
-        return add_up(shares, floats(device, len(shares) // tile.splits, spec.rank))
-
-    return launch if tile.splits > 1 else in_splits
-
-
-def outer(spec: AdapterSpec, tiles: OuterTiles) -> Launcher:
-    tile, device, splits = tiles.tile, spec.profile.device, tiles.tile.splits
-    kernel = _adapter_kernel(outer_kernel, spec, tile)
-    strips, rank_tiles = ceil_div(spec.width, tile.columns), ceil_div(spec.rank, tile.ranks)
-    add_splits, add_strips = summer(device, splits), summer(device, strips)
-    project_apart = project(spec, tiles.projection) if tiles.projection else None
-
-    def launch(
-        t: Tensor, xa: Tensor, adapter: Adapter, groups: Groups | None
-    ) -> tuple[Tensor, Tensor | None]:
-        rows, fan_out = rows_and_fan_out(t, spec.width, groups)
-        factor, seed, threshold = _operands(spec, adapter)
-        thin, headroom = _thin(spec, xa, adapter)
-        gradient = torch.empty_like(factor)
-        shares = floats(device, splits, spec.width, spec.rank) if splits > 1 else gradient
-        at_once = spec.projects and not project_apart
-        projected = floats(device, strips, rows, spec.rank) if at_once else None
-        kernel(
-            (strips, rank_tiles, splits if groups is None else groups.size),
-            t, thin, factor, seed, shares, projected, *group_arguments(groups), fan_out,
-            rows, threshold, adapter.scaling, headroom, splits,
-        )  # fmt: skip
-        if splits > 1:
-            add_splits(shares, gradient)
-        if projected is not None:
-            return gradient, add_strips(projected, floats(device, rows, spec.rank))
-        return gradient, project_apart(t, adapter, groups) if project_apart else None
-
-    return launch
-
-
-def expand(spec: AdapterSpec, tile: Tile) -> Launcher:
-    kernel = _adapter_kernel(expand_kernel, spec, tile, spec.accumulates)
-    across = ceil_div(spec.width, tile.columns)
-
-    def launch(out: Tensor, xa: Tensor, adapter: Adapter, groups: Groups | None) -> None:
-        rows = out.numel() // spec.width
-        factor, seed, threshold = _operands(spec, adapter)
-        thin, headroom = _thin(spec, xa, adapter)
-        kernel(
-            (row_tiles(rows, tile.rows, groups) * across, 1, 1),
-            out, thin, _narrowed(spec, factor), seed, *group_arguments(groups),
-            rows, threshold, headroom,
-        )  # fmt: skip
-
-    return launch
-
-
 # The kernels that read a weight
 
 
-def _weight_kernel(kernel: Any, spec: WeightSpec, tile: Tile, *more: Any) -> Compiled:
-    constants = *format_constants(spec.format), spec.rank, *dtype_constants(spec.dtypes)
+def _weight_kernel(
+    kernel: Any, spec: WeightSpec, tile: Tile, *more: Any, widths: tuple[int, ...] = ()
+) -> Compiled:
+    """The segments' `widths` take the place of N."""
+    n, *form = format_constants(spec.format)
+    constants = widths or n, *form, spec.rank, *dtype_constants(spec.dtypes)
     return Compiled(
         kernel, spec.profile.device, *constants, *more, warps=tile.warps, stages=tile.stages
     )
@@ -180,50 +77,104 @@ def dequantize_or_fold(spec: WeightSpec, tile: Tile) -> Launcher:
     return launch
 
 
+def _ups(spec: WeightSpec, adapters: Sequence[Adapter | None]) -> tuple[tuple[Any, ...], ...]:
+    """The factor that meets each xa, and the headroom, which a gradient does not need."""
+    guarded = spec.dtypes.adapter == torch.float16 and not spec.transposed
+    return (
+        tuple([adapter and (adapter.A if spec.transposed else adapter.B) for adapter in adapters]),
+        tuple([adapter.headroom if adapter and guarded else 1.0 for adapter in adapters]),
+    )
+
+
+def matmul(spec: WeightSpec, tiles: MatmulTiles) -> Launcher:
+    device, each = spec.profile.device, spec.each()
+    tile, splits, projection = tiles.tile, tiles.tile.splits, tiles.projection
+    kernel = _weight_kernel(
+        matmul_kernel, spec, tile, spec.transposed, tile.columns, tile.rows, tiles.step, tile.ranks,
+        spec.activation, widths=tuple(one.format.out_features for one in each),
+    )  # fmt: skip
+    out_widths = [
+        one.out_width for one in each[: 1 if spec.transposed or spec.activation else None]
+    ]
+    strips = sum(ceil_div(width, tile.columns) for width in out_widths)
+    project = project_in_splits(spec.projection(), projection) if projection else None
+    xa_splits, add_up = projection.splits if projection else 1, summer(device)
+    x_width, has_tables = each[0].x_width, spec.format.bits == 4
+
+    def run(launch: Launch) -> None:
+        x, segments, groups, _ = launch
+        outs, weights, biases, adapters, xas, dys = zip(*segments, strict=True)
+        rows, fan_out = rows_and_fan_out(x, x_width, groups)
+        if project:
+            given = tuple(filter(None, adapters))
+            found = iter(project((x,) * len(given), given, groups))
+            xas = tuple([adapter and next(found) for adapter in adapters])
+        ups, headrooms = _ups(spec, adapters)
+        strides = ups[0].stride() if groups and spec.rank else (None, None, None)
+        shares = outs = outs[: len(out_widths)]
+        if splits > 1:
+            shares = tuple([floats(device, splits, rows, width) for width in out_widths])
+        kernel(
+            (row_tiles(rows, tile.rows, groups), strips, splits),
+            tuple([weight.data for weight in weights]),
+            tuple([weight.scales for weight in weights]),
+            tuple([weight.tables for weight in weights]) if has_tables else None,
+            dys if spec.transposed and spec.segments else (x,),
+            biases if spec.bias_dtype else None, xas, ups, headrooms, shares,
+            *group_arguments(groups), fan_out, *strides, rows, xa_splits, splits,
+        )  # fmt: skip
+        if splits > 1:
+            add_up(shares, outs)
+
+    return run
+
+
+# DoRA
+
+
 def norms(spec: WeightSpec, tile: Tile) -> Launcher:
-    sizes, n = (tile.rows, tile.columns, tile.ranks), spec.format.out_features
-    kernel = _weight_kernel(norms_kernel, spec, tile, *sizes, DTYPES[spec.dtypes.dequantized])
+    device, n, splits = spec.profile.device, spec.format.out_features, tile.splits
+    constants = tile.rows, tile.columns, tile.ranks, DTYPES[spec.dtypes.dequantized], splits
+    kernel, add_up = _weight_kernel(norms_kernel, spec, tile, *constants), summer(device, root=True)
 
     def launch(weight: QuantizedWeight, adapter: Adapter) -> Tensor:
-        out, grid = floats(spec.profile.device, n), (ceil_div(n, tile.rows), 1, 1)
+        shares = floats(device, splits * n)
         kernel(
-            grid, weight.data, weight.scales, weight.tables, adapter.A, adapter.B, out,
-            adapter.scaling,
+            (ceil_div(n, tile.rows), splits, 1), weight.data, weight.scales, weight.tables,
+            adapter.A, adapter.B, shares, adapter.scaling,
         )  # fmt: skip
-        return out
+        return add_up((shares,), (floats(device, n),))[0] if splits > 1 else shares
 
     return launch
 
 
-def matmul(spec: WeightSpec, tiles: MatmulTiles) -> Launcher:
-    device, x_width, out_width = spec.profile.device, spec.x_width, spec.out_width
-    tile, splits, projection = tiles.tile, tiles.tile.splits, tiles.projection
-    sizes = tile.columns, tile.rows, tiles.step, tile.ranks
-    kernel = _weight_kernel(matmul_kernel, spec, tile, spec.transposed, *sizes)
-    add_up = summer(device, splits)
-    project = project_in_splits(spec.projection(), projection) if projection else None
-    xa_splits = projection.splits if projection else 1
-    needs_headroom = spec.dtypes.adapter == torch.float16 and not spec.transposed
+def _scale_kernel(kernel: Any, spec: ScaleSpec, tile: Tile) -> Compiled:
+    constants = spec.width, tile.rows, tile.columns
+    return Compiled(kernel, spec.profile.device, *constants, warps=tile.warps)
 
-    def run(launch: Launch) -> None:
-        x, [(out, weight, bias, adapter, xa, *_)], groups, _ = launch
-        rows, fan_out = rows_and_fan_out(x, x_width, groups)
-        up, headroom = None, 1.0
-        if adapter is not None:
-            xa = project(x, adapter, groups) if project else xa
-            up = adapter.A if spec.transposed else adapter.B
-            headroom = adapter.headroom if needs_headroom else 1.0
-        strides = (None, None, None) if groups is None or up is None else up.stride()
-        shares = floats(device, splits, rows, out_width) if splits > 1 else out
-        kernel(
-            (row_tiles(rows, tile.rows, groups), ceil_div(out_width, tile.columns), splits),
-            weight.data, weight.scales, weight.tables, x, bias, xa, up, shares,
-            *group_arguments(groups), fan_out, *strides, rows, headroom, xa_splits, splits,
-        )  # fmt: skip
-        if splits > 1:
-            add_up(shares, out)
 
-    return run
+def scale(spec: ScaleSpec, tile: Tile) -> Launcher:
+    kernel, across = _scale_kernel(scale_kernel, spec, tile), ceil_div(spec.width, tile.columns)
+
+    def launch(out: Tensor, z: Tensor, dora_scale: Tensor, bias: Tensor | None) -> None:
+        rows = z.numel() // spec.width
+        kernel((ceil_div(rows, tile.rows) * across, 1, 1), out, z, dora_scale, bias, rows)
+
+    return launch
+
+
+def scale_back(spec: ScaleSpec, tile: Tile) -> Launcher:
+    device, across = spec.profile.device, ceil_div(spec.width, tile.columns)
+    kernel, add_up = _scale_kernel(scale_back_kernel, spec, tile), summer(device)
+
+    def launch(dy: Tensor, z: Tensor, dora_scale: Tensor) -> tuple[Tensor, Tensor]:
+        rows = z.numel() // spec.width
+        splits = splits_to_fill(spec, across, ceil_div(rows, tile.rows), 8)
+        dz, shares = torch.empty_like(z), floats(device, splits * spec.width)
+        kernel((across, splits, 1), dy, z, dora_scale, dz, shares, rows, splits)
+        return dz, add_up((shares,), (floats(device, spec.width),))[0] if splits > 1 else shares
+
+    return launch
 
 
 # The matmul in rotated int8
@@ -274,25 +225,35 @@ def rotate_weight(spec: WeightSpec, tiles: RotatedTiles) -> Callable[[QuantizedW
     return launch
 
 
-def matmul_int8(spec: WeightSpec, tiles: RotatedTiles) -> Launcher:
-    of_rows, of_weight, tile = rotate_rows(spec, tiles), rotate_weight(spec, tiles), tiles.matmul
+def _of_rounded_rows(spec: WeightSpec, tiles: RotatedTiles) -> Callable[[Rounded, Segment], None]:
+    of_weight, tile = rotate_weight(spec, tiles), tiles.matmul
     kernel = Compiled(
         matmul_int8_kernel, spec.profile.device, spec.out_width, pitch_of(spec), spec.rank,
         DTYPES[spec.dtypes.adapter], spec.transposed, tile.rows, tile.columns, tiles.step,
         tile.ranks, warps=tile.warps, stages=tile.stages,
     )  # fmt: skip
     across = ceil_div(spec.out_width, tile.columns)
-    needs_headroom = spec.dtypes.adapter == torch.float16 and not spec.transposed
 
-    def run(launch: Launch) -> None:
-        x, [(out, weight, bias, adapter, xa, *_)], _, _ = launch
-        rows = x.numel() // spec.x_width
-        up = adapter and (adapter.A if spec.transposed else adapter.B)
-        headroom = adapter.headroom if adapter and needs_headroom else 1.0
+    def launch(x: Rounded, segment: Segment) -> None:
+        out, weight, bias, adapter, xa, _ = segment
+        rows, ([up], [headroom]) = x[0].shape[0], _ups(spec, [adapter])
         kernel(
             (ceil_div(rows, tile.rows) * across, 1, 1),
-            *of_rows(x), *of_weight(weight), bias, xa, up, out, rows, headroom,
+            *x, *of_weight(weight), bias, xa, up, out, rows, headroom,
         )  # fmt: skip
+
+    return launch
+
+
+def matmul_int8(spec: WeightSpec, tiles: tuple[RotatedTiles, ...]) -> Launcher:
+    """The input is rotated once. Each weight has its own launches, so one is in int8 at a time."""
+    of_rows = rotate_rows(spec, tiles[0])
+    matmuls = [_of_rounded_rows(*pair) for pair in zip(spec.each(), tiles, strict=True)]
+
+    def run(launch: Launch) -> None:
+        x = of_rows(launch.x)
+        for one, segment in zip(matmuls, launch.segments, strict=True):
+            one(x, segment)
 
     return run
 
@@ -328,16 +289,26 @@ def combine(spec: CombineSpec, tile: Tile) -> Launcher:
     return launch
 
 
+def transpose(spec: TransposeSpec, box: tuple[int, ...]) -> Launcher:
+    strides = (strides_of(spec.shape, order) for order in (spec.out_order, spec.order))
+    kernel = Compiled(transpose_kernel, spec.profile.device, spec.shape, *strides, *box, warps=4)
+    grid = prod(map(ceil_div, spec.shape, box)), 1, 1
+    return lambda out, t: kernel(grid, out, t)
+
+
 LAUNCHERS: dict[str, Callable[[Any, Any], Launcher]] = {
     "dequantize": dequantize_or_fold,
     "fold": dequantize_or_fold,
     "matmul": matmul,
     "matmul_int8": matmul_int8,
     "norms": norms,
+    "scale": scale,
+    "scale_back": scale_back,
     "project": project,
     "outer": outer,
     "expand": expand,
     "gather": move,
     "scatter": move,
     "combine": combine,
+    "transpose": transpose,
 }

@@ -1,20 +1,24 @@
 """Tile sizes for the Triton kernels, from the problem's shape and the device's properties.
 
 They were measured on an H100, but for row groups, which borrow the tiles of as many rows as an
-expert has. Kernels take the number of rows and `splits` at run time.
+expert has, and for DoRA's kernels and `transpose`, which were never timed. Kernels take the number
+of rows and `splits` at run time. Segments take the tiles of one matrix of their size.
 """
 
 from collections.abc import Callable, Hashable
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
 
 from safeq.backends.specs import Spec, ceil_div
 from safeq.backends.specs.adapter import AdapterSpec
+from safeq.backends.specs.moe import TransposeSpec
 from safeq.backends.specs.weight import WeightSpec
 from safeq.weights.rotation import BLOCK
 
 MOST_SPLITS = 32
+_NARROW = 1024  # products for each value that a row reads or writes; estimated, not timed
 _WHOLE_ROW = 2**14  # values that one program's registers hold
 # None was tuned on a GPU. Integer sums are exact in any order, so the first call autotunes them.
 # Tokens, features, the step along the sum, warps and stages.
@@ -78,7 +82,7 @@ def _project(spec: AdapterSpec) -> Tile:
     ranks = _rank_tile(spec)
     columns = 64 if _is_wide(spec) or ranks > 32 else 128
     rows = 16 if spec.groups and spec.groups.rows_each(spec.rows) <= 16 else 64
-    programs = _row_tiles(spec, rows) * ceil_div(spec.rank, ranks)
+    programs = _row_tiles(spec, rows) * ceil_div(spec.rank, ranks) * len(spec.each())
     return Tile(
         rows, columns, ranks, 4, 3, splits_to_fill(spec, programs, min(spec.width // 128, 16), 2)
     )
@@ -93,7 +97,8 @@ def _outer(spec: AdapterSpec) -> OuterTiles:
     rows, columns = (
         (32, 256) if at_once else (64, 128) if ranks > 32 and not _is_wide(spec) else (64, 64)
     )
-    programs = ceil_div(spec.width, columns) * ceil_div(spec.rank, ranks)
+    strips = sum(ceil_div(each.width, columns) for each in spec.each())
+    programs = strips * ceil_div(spec.rank, ranks)
     splits = splits_to_fill(
         spec, programs, spec.rows // (256 if ranks > 32 else 512), 1 if ranks > 32 else 2
     )
@@ -102,11 +107,19 @@ def _outer(spec: AdapterSpec) -> OuterTiles:
     return OuterTiles(tile, _project(spec) if spec.projects and not at_once else None)
 
 
+def _are_narrow_experts(spec: WeightSpec) -> bool:
+    """For torch's grouped matmul their rows must be moved twice, which outweighs its speed."""
+    n, k = spec.format.out_features, spec.format.in_features
+    return spec.groups is not None and n * k <= _NARROW * (n + k)
+
+
 def _matmul(spec: WeightSpec) -> MatmulTiles | str:
     exact = spec.dtypes.input == torch.float32
     rows = spec.groups.rows_each(spec.rows) if spec.groups else spec.rows
-    if rows > (8 if exact else 64):
+    if rows > (8 if exact else 64) and (exact or not _are_narrow_experts(spec)):
         return "dequantizing for cuBLAS is faster"
+    if any(segment.rank not in (0, spec.rank) for segment in spec.segments):
+        return "its segments' adapters differ in rank"
     ranks = power_of_two(spec.rank, 32)
     if spec.transposed and exact:
         tokens, features, step, stages, per_sm = 16, 64, 32, 2, 8
@@ -115,6 +128,8 @@ def _matmul(spec: WeightSpec) -> MatmulTiles | str:
     ):
         many = spec.out_width * (spec.rows if spec.groups else 1) >= 64 * spec.profile.sm_count
         tokens, features, step, stages, per_sm = (1, 16, 256, 3, 4) if many else (1, 8, 512, 1, 4)
+    elif rows > 64:  # each tile of tokens dequantizes the weight again
+        tokens, features, step, stages, per_sm = 128, 64, 64, 3, 4
     else:
         tokens, features, step, stages, per_sm = (
             (16, 64, 128, 3, 8) if rows <= 16 else (64, 64, 64, 4, 4)
@@ -128,6 +143,8 @@ def _matmul(spec: WeightSpec) -> MatmulTiles | str:
         stages,
         splits_to_fill(spec, programs, min(spec.x_width // step, 8), per_sm),
     )
+    if spec.activation and tile.splits > 1:
+        return "its sums are split, so no program has a whole one for the activation"
     projection = _project(spec.projection()) if spec.projects else None
     return MatmulTiles(tile, step, projection)
 
@@ -144,7 +161,7 @@ def pitch_of(spec: WeightSpec) -> int:
     return ceil_div(spec.x_width, 128) * 128
 
 
-def _matmul_int8(spec: WeightSpec) -> RotatedTiles:
+def rotated_tiles(spec: WeightSpec) -> RotatedTiles:
     tokens, features, step, warps, stages = INT8_TILES[spec.tile]
     stages = min(stages, spec.profile.shared_bytes // ((tokens + features) * step))
     matmul = Tile(tokens, features, 16 if spec.rank <= 16 else 32, warps, stages)
@@ -162,10 +179,30 @@ def _matmul_int8(spec: WeightSpec) -> RotatedTiles:
     )
 
 
+def _matmul_int8(spec: WeightSpec) -> tuple[RotatedTiles, ...] | str:
+    if spec.segments and (spec.transposed or spec.activation):
+        return "its segments share only the rotation of their input"
+    return tuple(map(rotated_tiles, spec.each()))
+
+
 def _norms(spec: WeightSpec) -> Tile:
-    """Each program reads all of A, and a whole row of tiles."""
-    tall = spec.format.out_features >= 32 * spec.profile.sm_count
-    return Tile(32 if tall else 16, 64 if torch.float32 == spec.dtypes.adapter else 128, 16)
+    """Each row of tiles reads all of A, so tiles are tall, and split-K fills the device.
+
+    Triton pipelines only an innermost loop. That is the one along K if a tile has all the ranks.
+    """
+    wide, form = spec.dtypes.adapter == torch.float32, spec.format
+    rows, ranks = (32, 16) if wide else (64, power_of_two(spec.rank, 64 if spec.rank <= 64 else 32))
+    most = min(form.in_features // 128, MOST_SPLITS)
+    splits = splits_to_fill(spec, ceil_div(form.out_features, rows), most, 4)
+    return Tile(rows, 64, ranks, 4, 3, splits)
+
+
+def _transpose(spec: TransposeSpec) -> tuple[int, ...]:
+    """A box of up to 4,096 values, whose shortest side is doubled for as long as one can be."""
+    box = [1, 1, 1]
+    while prod(box) < 4096 and (short := [a for a in range(3) if box[a] < spec.shape[a]]):
+        box[min(short, key=box.__getitem__)] *= 2
+    return tuple(box)
 
 
 def _expand(spec: AdapterSpec) -> Tile:
@@ -183,14 +220,18 @@ _VARIANTS: dict[str, Callable[[Any], Any]] = {
     "matmul": _matmul,
     "matmul_int8": _matmul_int8,
     "norms": _norms,
+    "scale": lambda spec: Tile(8, 512, 0),
+    "scale_back": lambda spec: Tile(16, 256, 0),
     "project": _project,
     "outer": _outer,
     "expand": _expand,
     "gather": lambda spec: Tile(16, 256, 0),
     "scatter": lambda spec: Tile(16, 256, 0),
     "combine": lambda spec: Tile(1, 1024, 0),
+    "transpose": _transpose,
 }
 KERNELS: tuple[str, ...] = tuple(_VARIANTS)
+SHARED_KERNELS = "matmul", "matmul_int8", "project", "outer"
 
 
 def choose(spec: Any) -> Any:
