@@ -229,6 +229,10 @@ _VARIANTS: dict[str, Callable[[Any], Any]] = {
     "scatter": lambda spec: Tile(16, 256, 0),
     "combine": lambda spec: Tile(1, 1024, 0),
     "transpose": _transpose,
+    # These have one variant. Liger chooses its own tiles, and attention.py the others.
+    **dict.fromkeys(("rms_norm", "rms_norm_back", "add_rms_norm"), lambda spec: ()),
+    **dict.fromkeys(("gate", "gate_back", "rope", "rope_back"), lambda spec: ()),
+    **dict.fromkeys(("rope_write", "attend"), lambda spec: ()),
 }
 KERNELS: tuple[str, ...] = tuple(_VARIANTS)
 SHARED_KERNELS = "matmul", "matmul_int8", "project", "outer"
