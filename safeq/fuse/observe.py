@@ -10,7 +10,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from operator import attrgetter
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -33,7 +33,7 @@ class Reads:
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._attributes = module, dict[str, Any]()
-        self._globals: list[tuple[dict[str, Any], str, Any]] = []
+        self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
         self.attribute("__class__.forward")
         self.attribute("__class__")
 
@@ -43,8 +43,8 @@ class Reads:
         return value
 
     def hold(self) -> bool:
-        for table, name, value in self._globals:
-            if table.get(name) is not value:
+        for scope, name, value in self._globals.values():
+            if scope.get(name) is not value:
                 return False
         return self._get(self._module) == self.values
 
@@ -59,26 +59,25 @@ class Reads:
 
         return type("Proxy", (), {"__getattribute__": get, "__setattr__": _refuse})()
 
-    def require_pure(self, function: Any) -> None:
+    def require_pure(self, function: Any, callers: tuple[Any, ...] = ()) -> None:
         """Raises unless the function depends on its arguments alone, and only calls torch."""
         function = function.func if type(function) is functools.partial else function
-        is_python = isinstance(function, FunctionType)
-        origin = function.__globals__.get("__name__") if is_python else None
-        if not is_python and _is_torch(getattr(function, "__module__", None)):
+        if isinstance(function, BuiltinFunctionType) and _is_torch(function.__module__):
             return
-        if origin == "torch.nn.functional":
+        if not isinstance(function, FunctionType) or function in callers:
+            raise Unknown
+        scope = function.__globals__
+        if scope is vars(nn.functional):
             return
-        if not is_python or function.__closure__:
+        if function.__closure__:
             raise Unknown
         for name in global_names(function.__code__):
-            value = function.__globals__.get(name)
-            if isinstance(value, ModuleType):
+            if isinstance(value := scope.get(name), ModuleType):
                 if not _is_torch(value.__name__):
                     raise Unknown
             elif value is not None or name not in _ARITHMETIC:
-                if all(known is not value for *_, known in self._globals):
-                    self._globals.append((function.__globals__, name, value))
-                    self.require_pure(value)
+                self._globals[id(scope), name] = scope, name, value
+                self.require_pure(value, (*callers, function))
 
     def pure_forward(self, **tensors: torch.Tensor) -> Callable[..., Any]:
         """The module's forward, with `tensors` in place of its own."""
@@ -89,7 +88,7 @@ class Reads:
             is_method = isinstance(value, MethodType) and value.__self__ is self._module
             if isinstance(value, nn.Module | torch.Tensor):
                 raise Unknown
-            self.attribute(f"__class__.{name}" if name == "forward" else name)
+            self.attribute(name)
             self.require_pure(value.__func__ if is_method else value)
             return MethodType(value.__func__, proxy) if is_method else value
 

@@ -7,7 +7,8 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from safeq.backends.specs.fusion import ACTIVATIONS, Activation
+from safeq.backends.launch import Activation
+from safeq.backends.specs.weight import ACTIVATIONS
 from safeq.fuse.observe import Reads, Term, agree, attempt, child_called, made_up, trace
 from safeq.fuse.rope import RopeForward
 from safeq.nn.hooks import forward_replaced, intercepted, siblings

@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from safeq.backends.dispatch import dispatcher
-from safeq.backends.launch import ALIGNMENT
+from safeq.backends.launch import ALIGNMENT, Activation
 from safeq.backends.specs import Launcher, Spec, bind_torch
 from safeq.backends.specs.attention import RopeSpec, rotated
 from safeq.backends.specs.fusion import (
-    Activation,
     GateSpec,
     Norm,
     NormSpec,

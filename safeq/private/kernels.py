@@ -16,8 +16,8 @@ def replaceable_functions(module: nn.Module) -> Iterable[nn.Module]:
 
 def decorated(function: Any) -> Any:
     """The function inside the module that `kernels` makes of it. Anything else is returned."""
-    if not (isinstance(function, nn.Module) and type(function).__module__.startswith("kernels.")):
+    forward: Any = type(function).forward if isinstance(function, nn.Module) else None
+    if not getattr(forward, "__globals__", {}).get("__name__", "").startswith("kernels."):
         return function
-    forward = type(function).forward
     cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
     return cells["func"].cell_contents if "func" in cells else function

@@ -6,17 +6,13 @@ from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from safeq.backends.device import DeviceProfile
+from safeq.backends.launch import Activation
 from safeq.backends.oracle import Samples
 from safeq.backends.specs import DEFINITIONS, Definition
+from safeq.backends.specs.weight import ACTIVATIONS
 
-Activation = Literal["silu", "gelu_tanh"]
-ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-}
 _DERIVATIVES: dict[Activation, Callable[[Tensor, Tensor], Tensor]] = {
     "silu": lambda dy, x: dy * (s := x.sigmoid()) * (1 + x * (1 - s)),
     "gelu_tanh": partial(torch.ops.aten.gelu_backward, approximate="tanh"),
