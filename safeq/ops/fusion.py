@@ -54,7 +54,7 @@ def are_plain(device: torch.device, *tensors: Any) -> bool:
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """For work that only a first call does, which a checkpoint's recomputation will not repeat."""
-    with torch.no_grad(), private.no_dispatch_modes(), autograd.no_function_modes():
+    with autograd.no_function_modes(), private.no_dispatch_modes(), torch.no_grad():
         yield
 
 
