@@ -26,7 +26,7 @@ _READ_NO_VALUES = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
     *(Tensor.dim, Tensor.is_contiguous, Tensor.numel, Tensor.size, Tensor.stride),
 }
-_MOST_CHANNELS, _LARGEST_GROUP = 256, 32  # whose sums fit in a program's registers
+_MOST_CHANNELS, _LARGEST_GROUP = 256, 16  # whose sums fit in a program's registers
 
 
 class _Sum(NamedTuple):
@@ -76,7 +76,7 @@ class Step(TorchFunctionMode):
     def rope(
         self, spec: RopeSpec, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
     ) -> tuple[Tensor, Tensor]:
-        if q.shape[2] != 1 or torch.is_grad_enabled():
+        if not spec.one_token or torch.is_grad_enabled():
             return fusion.rope(spec, q, k, cos, sin)
         results = spec.allocate(q), spec.allocate(k)
         self.held = _Rotation(spec, (*results, fusion.aligned(q), fusion.aligned(k), cos, sin))

@@ -68,21 +68,19 @@ class FusedRope:
         q, k, cos, sin = args
         if function is not self._function or not self._reads.hold():
             self._observe()
-        key = q.device, q.shape[3], cos.shape[2], q.dtype, cos.dtype
+        (_, length, width), is_contiguous = cos.shape, q.is_contiguous()
+        key = q.device, q.shape[3], width, q.dtype, cos.dtype, length == 1, is_contiguous
         if key not in self._specs:
             self._specs[key] = self._test(*key)
         spec = self._specs[key]
         if spec is None or (isinstance(function, nn.Module) and forward_replaced(function)):
             return function(*args)
-        by_head = q.shape[2] > 1 and (spec.by_head or q.is_contiguous())
-        if by_head != spec.by_head:
-            spec = spec._replace(by_head=by_head)
         step = decode.current.get()
         return (fusion.rope if step is None else step.rope)(spec, q, k, ready(cos), ready(sin))
 
     def _test(
         self, device: torch.device, channels: int, width: int, dtype: torch.dtype,
-        table_dtype: torch.dtype,
+        table_dtype: torch.dtype, one_token: bool = False, is_contiguous: bool = False,
     ) -> RopeSpec | None:  # fmt: skip
         """On tables that are no cosines and sines, so that nothing is assumed about them."""
         with attempt():
@@ -99,7 +97,8 @@ class FusedRope:
             for turned in (n for n in (width, 2 * width) if n <= channels and n % 2 == 0):
                 dtypes = dtype, table_dtype, first.dtype
                 sizes = dispatcher.profile(device), channels, turned, width
-                spec = RopeSpec("rope", *sizes, *dtypes, first.is_contiguous())
+                by_head = not one_token and (is_contiguous or first.is_contiguous())
+                spec = RopeSpec("rope", *sizes, *dtypes, by_head, one_token)
                 if all(map(agree, found, (rotated(spec, t.double(), cos, sin) for t in (q, k)))):
                     return spec
         return None

@@ -30,6 +30,7 @@ class RopeSpec(NamedTuple):
     table_dtype: torch.dtype
     out_dtype: torch.dtype
     by_head: bool = False  # whether the results are contiguous; if not, each token's heads are
+    one_token: bool = False  # for each row of the batch
     rows: int = 0
 
     @property
@@ -83,7 +84,7 @@ def _heads(samples: Samples, heads: int, length: int, channels: int, dtype: torc
 
 
 def _sample_rope(spec: RopeSpec, samples: Samples) -> tuple[Tensor, ...]:
-    length = 1 if spec.kernel == "rope_write" else spec.rows
+    length = 1 if spec.one_token else spec.rows
     q, k, v = (_heads(samples, heads, length, spec.channels, spec.dtype) for heads in (3, 2, 2))
     shape = 1 + spec.rows % 2, length, spec.table_width
     cos, sin = (samples.floats(*shape, dtype=spec.table_dtype) for _ in range(2))
@@ -102,7 +103,7 @@ def _exact_rope(
 
 
 def _exact_rope_write(spec: RopeSpec, *operands: Tensor) -> tuple[Tensor, ...]:
-    """For one token. It also writes k's result and v to `keys` and `values`, at `position`."""
+    """With `one_token`. It also writes k's result and v to `keys` and `values`, at `position`."""
     *rope, v, keys, values, position = operands
     q, k = _exact_rope(spec, *rope)
     at = position.view(1)
