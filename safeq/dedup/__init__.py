@@ -1,18 +1,75 @@
-"""Computing each distinct token of a batch once."""
+"""Computing each distinct token of a batch once.
 
-from collections.abc import Iterable
+A decoder stack runs on one row of the distinct tokens (`tokens.py`), with their own position ids,
+and its outputs are spread back over the batch (`call.py`). Only the modules that mix tokens need
+to know (`mixers.py`). `stack.py` decides for each call, after a check of the model (`check.py`).
+"""
+
+from collections.abc import Iterator
+from functools import partial
 
 from torch import nn
+from transformers import GenerationMixin, PreTrainedModel
 
+from safeq.dedup import mixers
+from safeq.dedup.layout import Layout
+from safeq.dedup.readers import head_of, noting_labels, parameters_of
+from safeq.dedup.stack import Counts, StackDedup
 from safeq.nn.optimization import Method, Stacks
+
+__all__ = ["Counts", "Dedup", "Layout"]
+
+_INPUTS = {"input_ids", "attention_mask", "position_ids"}
 
 
 class Dedup:
     def __init__(self, model: nn.Module, stacks: Stacks) -> None:
-        self._model, self._stacks = model, stacks
+        self.counts = Counts()
+        self._model = model
+        self._stacks = {stack: blocks for stack, blocks in stacks.items() if _is_decoder(stack)}
+        mixers.register()
 
-    def methods(self) -> Iterable[Method]:
-        return ()
+    def methods(self) -> Iterator[Method]:
+        heads = {stack: head_of(stack, self._model) for stack in self._stacks}
+        for stack, blocks in self._stacks.items():
+            dedup = StackDedup(stack, heads[stack], blocks[0], self.counts)
+            yield Method(stack, "forward", dedup.forward)
+            parts = (part for block in blocks for part in block.modules() if part is not block)
+            for mixer in dict.fromkeys(filter(mixers.takes_mask, parts)):
+                yield Method(mixer, "forward", partial(mixers.forward, mixer))
+        for head in dict.fromkeys(heads.values()):
+            if isinstance(head, GenerationMixin):
+                yield Method(head, "forward", partial(noting_labels, parameters_of(head)))
 
-    def describe(self) -> Iterable[str]:
-        return ()
+    def describe(self) -> Iterator[str]:
+        counts = self.counts
+        if not self._stacks:
+            yield "Dedup is off, because the model has no causal decoder that takes position ids."
+        elif counts.calls:
+            yield (
+                f"Dedup computed {counts.distinct:,} of {counts.total:,} tokens "
+                f"({counts.distinct / counts.total:.0%}) in {_calls(counts.calls)}."
+            )
+        elif counts.ordinary:
+            yield "Dedup has saved nothing so far."
+        else:
+            yield "Dedup will skip a batch's padding and repeated prefixes."
+        for what, reasons in (
+            ("ran attention on the whole batch", counts.on_rectangle),
+            ("computed the padding", counts.with_padding),
+            ("took the ordinary pass", counts.ordinary),
+        ):
+            for reason, count in reasons.most_common():
+                yield f"  {_calls(count)} {what}: {reason}."
+
+
+def _is_decoder(stack: nn.Module) -> bool:
+    return (
+        isinstance(stack, PreTrainedModel)
+        and not stack.config.is_encoder_decoder
+        and _INPUTS <= set(parameters_of(stack))
+    )
+
+
+def _calls(count: int) -> str:
+    return f"{count:,} call{'s' * (count != 1)}"

@@ -30,6 +30,13 @@ def attention_name(config: Any) -> Any:
     return config._attn_implementation
 
 
+def with_attention(config: Any, name: str) -> Any:
+    """A shallow copy. The setter would also change the sub-configs, which the two share."""
+    copy = object.__new__(type(config))
+    vars(copy).update(vars(config), _attn_implementation_internal=name)
+    return copy
+
+
 # Loading, merging and saving.
 
 # The model's list of what the last load renamed or rearranged, which saving undoes.

@@ -1,0 +1,163 @@
+"""One call of a decoder stack, and running it on the distinct tokens."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.cache_utils import (
+    CacheLayerMixin,
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+)
+
+from safeq.dedup.layout import Placeholder, Rectangle, Unsupported
+from safeq.dedup.mixers import PASSED_ALONG, renamed_attention
+
+CACHES = ("cache", "past_key_values")  # transformers has renamed it
+_OUTPUTS = ("hidden_states", "router_logits")
+
+
+class Kind(NamedTuple):
+    """The calls that one check of a model speaks for."""
+
+    cache: str | None  # the argument's name, if the call returns a cache
+    outputs: tuple[str, ...]
+    embeds: tuple[int, torch.dtype] | None  # the width and dtype of `inputs_embeds`
+    positions: tuple[int, ...] | None  # the dimensions of `position_ids` before the batch
+
+
+@dataclasses.dataclass
+class Call:
+    inputs: Tensor  # ids or embeddings
+    mask: Tensor | None
+    positions: Tensor | None
+    options: dict[str, Any]
+    kind: Kind
+
+    @classmethod
+    def of(cls, stack: PreTrainedModel, names: list[str], arguments: dict[str, Any]) -> "Call":
+        """`names` are the stack's parameters. Raises `Unsupported` for all that is not known."""
+        options = {name: value for name, value in arguments.items() if value is not None}
+        ids, embeds = options.pop("input_ids", None), options.pop("inputs_embeds", None)
+        mask, positions = options.pop("attention_mask", None), options.pop("position_ids", None)
+        inputs = embeds if ids is None else ids
+        if not _is_plain(inputs) or inputs.ndim != 2 + (ids is None) or not inputs.numel():
+            raise Unsupported("the inputs are not an ordinary batch")
+        shape = inputs.shape[:2]
+        if unknown := options.keys() - (PASSED_ALONG - {"cache_position"}):
+            raise Unsupported(f"the call has the argument {min(unknown)}")
+        if ids is not None and embeds is not None:
+            raise Unsupported("the call has both ids and embeddings")
+        if mask is not None and not (_is_plain(mask) and mask.shape == shape):
+            raise Unsupported("the attention mask is not a 2D padding mask")
+        if positions is not None and not (
+            _is_plain(positions)
+            and positions.ndim in (2, 3)
+            and positions.shape[-2:] in (shape, (1, shape[1]))
+            and not positions.is_floating_point()
+        ):
+            raise Unsupported("the position ids are of an unusual kind")
+
+        def setting(name: str) -> Any:
+            value = options.get(name, getattr(stack.config, name, False))
+            return value is not None and value is not False
+
+        if setting("output_attentions"):
+            raise Unsupported("the call asks for the attention weights")
+        checkpoints = getattr(stack, "gradient_checkpointing", False) and stack.training
+        caches = setting("use_cache") and not (checkpoints and torch.is_grad_enabled())
+        kind = Kind(
+            next((name for name in CACHES if name in names), CACHES[0]) if caches else None,
+            tuple(name for name in _OUTPUTS if setting(f"output_{name}")),
+            None if embeds is None else (embeds.shape[2], embeds.dtype),
+            None if positions is None else tuple(positions.shape[:-2]),
+        )
+        return cls(inputs, mask, positions, options, kind)
+
+    def run(self, stock: Callable[..., Any], **changes: Any) -> Any:
+        name = "input_ids" if self.inputs.ndim == 2 else "inputs_embeds"
+        inputs = {name: self.inputs, "attention_mask": self.mask, "position_ids": self.positions}
+        settings = {"use_cache": self.kind.cache is not None, "return_dict": True}
+        return stock(**inputs | self.options | settings | changes)
+
+    def run_packed(
+        self, stack: PreTrainedModel, stock: Callable[..., Any], placeholder: Placeholder,
+        embed_first: bool,
+    ) -> Any:  # fmt: skip
+        """The output, still for the distinct tokens. With `embed_first`, hooks see the batch."""
+        rectangle, (batch, length) = placeholder.rectangle, self.inputs.shape[:2]
+        inputs = stack.get_input_embeddings()(self.inputs) if embed_first else self.inputs
+        if self.positions is None:
+            positions = rectangle.kept[None] % length
+        else:
+            every = self.positions.expand(*self.positions.shape[:-2], batch, length).flatten(-2)
+            positions = every.index_select(-1, rectangle.kept.to(every.device)).unsqueeze(-2)
+        packed = dataclasses.replace(self, inputs=rectangle.pack(inputs), positions=positions)
+        cache = {self.kind.cache: _PackedCache.empty(stack.config)} if self.kind.cache else {}
+        with renamed_attention(stack):
+            return packed.run(stock, attention_mask=placeholder, **cache)
+
+    def spread(self, output: Any, config: Any, rectangle: Rectangle) -> Any:
+        """The stack's output, changed in place to what the ordinary pass would give."""
+        count, known = len(rectangle.kept), dict[int, Any]()
+
+        def spread(value: Any) -> Any:
+            if value is None:
+                return None
+            if type(value) in (tuple, list):
+                return type(value)(map(spread, value))
+            if type(value) is DynamicCache:
+                return _PackedCache.spread(value, config, rectangle)
+            shape = value.shape if isinstance(value, Tensor) else ()
+            if id(value) not in known and shape[:2] == (1, count):
+                known[id(value)] = value, rectangle.spread(value)
+            elif id(value) not in known and len(shape) == 2 and shape[0] == count:
+                known[id(value)] = value, rectangle.spread(value[None]).flatten(0, 1)
+            elif id(value) not in known:
+                raise Unsupported("the model returns something that is not one value a token")
+            return known[id(value)][1]
+
+        if not set(self.kind.outputs) <= output.keys():
+            raise Unsupported("the stack does not return all the outputs that are asked for")
+        for name, value in list(output.items()):
+            output[name] = spread(value)
+        return output
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is Tensor and not (value.is_meta or value.is_nested)
+
+
+class _PackedCache:
+    """Most callers leave `use_cache` on and never read the cache, but it is right for any who do.
+
+    Mixers that run on the rectangle fill their layers of it as they always do.
+    """
+
+    PLAIN = (DynamicLayer, DynamicSlidingWindowLayer)
+
+    @classmethod
+    def empty(cls, config: Any) -> DynamicCache:
+        """It has no sliding windows, which would drop other rows' tokens."""
+        cache = DynamicCache(config=config)
+        for index, layer in enumerate(cache.layers):
+            if type(layer) in cls.PLAIN:
+                cache.layers[index] = DynamicLayer()
+            elif isinstance(layer, CacheLayerMixin):
+                raise Unsupported("the model's cache is of a special kind; pass use_cache=False")
+        return cache
+
+    @classmethod
+    def spread(cls, cache: DynamicCache, config: Any, rectangle: Rectangle) -> DynamicCache:
+        for index, layer in enumerate(DynamicCache(config=config).layers):
+            if type(layer) in cls.PLAIN:
+                packed: Any = cache.layers[index]
+                cache.layers[index] = layer
+                if packed.is_initialized:
+                    states = (each.transpose(1, 2) for each in (packed.keys, packed.values))
+                    layer.update(*(rectangle.spread(each).transpose(1, 2) for each in states))
+        return cache

@@ -1,0 +1,109 @@
+"""What is inside a stack right now: whose code runs there, and who is watching."""
+
+import contextlib
+import functools
+import inspect
+import re
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from safeq.nn.hooks import FORWARD_SLOTS, Attached, intercepted
+from safeq.private.torch import CALL_HOOKS
+
+_LIBRARIES = {"torch", "transformers", "peft", "bitsandbytes", "accelerate", "safeq", "kernels"}
+_LIBRARIES |= {"liger_kernel", "fla", "swift"}
+_HUB_KERNEL = re.compile(r"[\\/]build[\\/]torch[\w-]+[\\/]")
+_FSDP = ("torch.distributed.fsdp.", "torch.distributed._composable")
+_CAPTURING, _REQUIRING = "output_capturing_hook", "make_inputs_require_grad"
+
+
+class Contents(NamedTuple):
+    code: Hashable  # a check of the model holds for as long as this is the same
+    watched: str | None  # why someone could tell that the batch has another shape
+    embedding_is_hooked: bool  # as by NEFTune, whose noise makes equal ids different tokens
+
+    @classmethod
+    def of(cls, stack: Any) -> "Contents":
+        embedding, watched, is_hooked = stack.get_input_embeddings(), None, False
+        if intercepted():
+            watched = "a global module hook is registered"
+        code: list[Any] = []
+        modules = [*stack.children()]
+        for module in modules:
+            if module is None:
+                continue
+            attributes = module.__dict__
+            modules += attributes["_modules"].values()
+            code.append(type(module).forward)
+            if "forward" in attributes:
+                code += filter(None, (_function(attributes.get(slot)) for slot in FORWARD_SLOTS))
+            if (
+                attributes["_forward_hooks"]
+                or attributes["_forward_pre_hooks"]
+                or attributes["_backward_hooks"]
+                or attributes["_backward_pre_hooks"]
+            ):
+                for hook in (hook for table in CALL_HOOKS for hook in attributes[table].values()):
+                    if _is_harmless(hook):
+                        continue
+                    if module is embedding:
+                        is_hooked = True
+                    else:
+                        watched = watched or f"a module in the stack has the hook {_name(hook)}"
+        functions = frozenset([*code, type(stack).forward])
+        if foreign := sorted(map(_name, filter(_is_foreign, functions))):
+            watched = watched or f"{foreign[0]} is not from a library that safeq knows"
+        return cls((len(modules), functions), watched, is_hooked)
+
+
+@contextlib.contextmanager
+def hooks_suspended(stack: nn.Module) -> Iterator[None]:
+    """Only FSDP's, which bring the weights, and those that collect the stack's own outputs."""
+    tables = [vars(module)[name] for module in stack.modules() for name in CALL_HOOKS]
+    saved = [(table, table.copy()) for table in tables if table]
+    for table, hooks in saved:
+        for key, hook in hooks.items():
+            if not (_origin(hook).startswith(_FSDP) or _name(hook).endswith(_CAPTURING)):
+                del table[key]
+    try:
+        yield
+    finally:
+        for table, hooks in saved:
+            merged = hooks | table
+            table.clear()
+            table.update(merged)
+
+
+def _function(forward: Any) -> Any:
+    """The function that an instance's `forward` calls, beneath safeq's own."""
+    while isinstance(forward, Attached):
+        forward = forward.previous
+    forward = forward.func if type(forward) is functools.partial else forward
+    return getattr(forward, "__func__", forward)
+
+
+def _origin(function: Any) -> str:
+    """Where the code is, since a decorator copies `__module__`."""
+    return getattr(_function(function), "__globals__", {}).get("__name__", "")
+
+
+def _name(function: Any) -> str:
+    function = _function(function)
+    return getattr(function, "__qualname__", type(function).__name__)
+
+
+def _is_foreign(function: Any) -> bool:
+    return not all(
+        _origin(each).partition(".")[0] in _LIBRARIES
+        or _HUB_KERNEL.search(getattr(each, "__globals__", {}).get("__file__") or "")
+        for each in (function, inspect.unwrap(function))
+    )
+
+
+def _is_harmless(hook: Any) -> bool:
+    if isinstance(hook, Attached) or (origin := _origin(hook)).startswith(_FSDP):
+        return True
+    is_known = origin.startswith(("transformers.", "peft.", "trl.", "safeq."))
+    return is_known and _name(hook).rpartition(".")[2].startswith((_CAPTURING, _REQUIRING))

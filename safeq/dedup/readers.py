@@ -1,0 +1,84 @@
+"""Who reads a stack's output, and so which padded positions have to be computed."""
+
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from transformers import GenerationMixin
+from transformers.modeling_layers import GenericForSequenceClassification
+
+from safeq.dedup.call import Call
+
+_LABELS = ("labels", "shift_labels")
+# These keep the labels to themselves, and compute the loss from hidden states or logits.
+_TRAINERS = ("trl.", "transformers.trainer")
+_labels: ContextVar[dict[str, Any]] = ContextVar("labels")
+
+
+def head_of(stack: nn.Module, model: nn.Module) -> nn.Module | None:
+    """The innermost model around the stack, if it is one whose use of padding is known."""
+    kinds = GenerationMixin, GenericForSequenceClassification
+    heads = [m for m in model.modules() if isinstance(m, kinds) and stack in m.modules()]
+    return heads[-1] if heads else None
+
+
+def parameters_of(module: nn.Module) -> list[str]:
+    """Those of its class's `forward` that may be given by position."""
+    parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+
+def noting_labels(names: list[str], stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """In place of the `forward` of a language model, whose stack never sees the labels."""
+    token = _labels.set(dict(zip(names, args, strict=False)) | kwargs)
+    try:
+        return stock(*args, **kwargs)
+    finally:
+        _labels.reset(token)
+
+
+class Callers:
+    """What the functions that led to this call say about it."""
+
+    def __init__(self) -> None:
+        self.is_generation = False
+        self._of_model, self._of_trainers = _labels.get({}), list[dict[str, Any]]()
+        frame = inspect.currentframe()
+        while frame is not None:
+            module = frame.f_globals.get("__name__") or ""
+            if module.startswith("transformers.generation."):
+                self.is_generation = True
+            elif module.startswith(_TRAINERS) and "labels" in frame.f_code.co_varnames:
+                self._of_trainers.append({name: frame.f_locals.get(name) for name in _LABELS})
+            frame = frame.f_back
+
+    def read_positions(self, head: Any, call: Call) -> Tensor:
+        """[batch, length]. Only its padded positions matter."""
+        assert call.mask is not None
+        shape, device = call.mask.shape, call.mask.device
+        if not isinstance(head, GenerationMixin):  # a classifier finds its token by the ids
+            last = torch.full((shape[0], 1), shape[1] - 1, device=device)
+            padding, columns = head.config.get_text_config().pad_token_id, _columns(call.mask)
+            if padding is not None and not call.kind.embeds:
+                last = (columns * (call.inputs.to(device) != padding)).argmax(1, keepdim=True)
+            return columns == last
+
+        def read_by(arguments: dict[str, Any]) -> list[Tensor]:
+            return [
+                pad(labels[:, shift:].to(device) != -100, (0, shift))
+                for shift, labels in zip((1, 0), map(arguments.get, _LABELS), strict=True)
+                if isinstance(labels, Tensor) and labels.shape == shape
+            ]
+
+        # Without labels, a loss may well predict every real token from the position before it.
+        reads = read_by(self._of_model) or [pad(call.mask[:, 1:] != 0, (0, 1))]
+        reads += (read for arguments in self._of_trainers for read in read_by(arguments))
+        return reads[0] if len(reads) == 1 else torch.stack(reads).any(0)
+
+
+def _columns(like: Tensor) -> Tensor:
+    return torch.arange(like.shape[1], device=like.device)

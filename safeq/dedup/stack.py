@@ -1,0 +1,182 @@
+"""Deciding, call by call, whether a decoder stack runs on the distinct tokens."""
+
+import dataclasses
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from safeq.backends.device import capturing
+from safeq.dedup import mixers
+from safeq.dedup.call import CACHES, Call
+from safeq.dedup.check import Verified, check
+from safeq.dedup.contents import Contents
+from safeq.dedup.layout import Placeholder, Unsupported
+from safeq.dedup.readers import Callers, parameters_of
+from safeq.dedup.tokens import Array, Tokens
+from safeq.private.torch import dispatch_modes, is_sharded, jit_tracing, transforms_active
+from safeq.private.transformers import attention_name
+
+MOST_DISTINCT = 0.9  # above this share, moving the tokens may cost what it saves
+_LITTLE_TO_GAIN = "the batch has little padding and repetition"
+_READS_PADDING = "a loss reads padded positions that no labels name"
+
+
+@dataclasses.dataclass
+class Counts:
+    """`distinct` and `total` count the tokens of the deduplicated calls."""
+
+    calls: int = 0
+    distinct: int = 0
+    total: int = 0
+    ordinary: Counter[str] = dataclasses.field(default_factory=Counter)  # by reason
+    on_rectangle: Counter[str] = dataclasses.field(default_factory=Counter)
+    with_padding: Counter[str] = dataclasses.field(default_factory=Counter)
+
+
+class HostBatch(NamedTuple):
+    real: Array
+    ids: Array | None
+    positions: Array
+    read: Array
+
+
+class StackDedup:
+    def __init__(
+        self, stack: Any, head: nn.Module | None, block: nn.Module, counts: Counts
+    ) -> None:
+        self._stack, self._head, self._block, self._counts = stack, head, block, counts
+        self._names = parameters_of(stack)
+        self._checks: dict[Hashable, dict[Hashable, Verified | str]] = {}
+        self._filler_gradient: Tensor | None = None
+        self._reads_padding = False
+
+    def forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(self._names, args, strict=False)) | kwargs
+        has_cache = any(arguments.get(name) is not None for name in CACHES)
+        if has_cache or (callers := Callers()).is_generation:  # which the report leaves out
+            return stock(*args, **kwargs)
+        try:
+            if len(arguments) != len(args) + len(kwargs):
+                raise Unsupported("the call's arguments do not fit the stack's")
+            return self._deduplicated(stock, Call.of(self._stack, self._names, arguments), callers)
+        except Unsupported as reason:
+            self._counts.ordinary[str(reason)] += 1
+        return stock(*args, **kwargs)
+
+    def _deduplicated(self, stock: Callable[..., Any], call: Call, callers: Callers) -> Any:
+        stack, device, (batch, length) = self._stack, call.inputs.device, call.inputs.shape[:2]
+        if dispatch_modes() or transforms_active() or jit_tracing() or capturing(device):
+            raise Unsupported("the call is being traced or captured")
+        # Under FSDP a check talks to the other processes, so no batch may decide when it runs.
+        known = self._verified(stock, call) if is_sharded(self._block) else None
+        if call.mask is None and (batch == 1 or call.kind.embeds):
+            raise Unsupported(_LITTLE_TO_GAIN)
+        host, keeps_padding = self._to_host(call, callers), self._keeps_padding(call)
+        wanted = ~host.real if keeps_padding else host.read & ~host.real
+        tokens = _worth_it(Tokens(host.real, host.ids, host.positions, wanted))
+
+        contents, verified = known or self._verified(stock, call)
+        if contents.watched or isinstance(verified, str):
+            raise Unsupported(contents.watched or verified)
+        embed_first = contents.embedding_is_hooked and not call.kind.embeds
+        if embed_first or (tokens.computes_padding and not verified.unseeing_is_zero):
+            if not verified.unseeing_is_zero:
+                wanted = wanted | wanted.any(1, keepdims=True)
+            ids = None if embed_first else host.ids
+            tokens = _worth_it(Tokens(host.real, ids, host.positions, wanted))
+        use_paths = not verified.no_paths and (verified.unseeing_is_zero or not wanted.any())
+
+        placeholder = Placeholder(tokens, device, use_paths)
+        output = call.run_packed(stack, stock, placeholder, embed_first)
+        if output[0].requires_grad and not keeps_padding:
+            output[0].register_hook(self._note_filler_gradient)
+        output = call.spread(output, stack.config, placeholder.rectangle)
+
+        counts = self._counts
+        counts.calls, counts.total = counts.calls + 1, counts.total + batch * length
+        counts.distinct += len(tokens) - 1
+        if verified.no_paths:
+            counts.on_rectangle[verified.no_paths] += 1
+        if keeps_padding and tokens.computes_padding:
+            counts.with_padding[keeps_padding] += 1
+        return output if call.options.get("return_dict", stack.config.return_dict) else output[:]
+
+    def _keeps_padding(self, call: Call) -> str | None:
+        """Diffusion models, for one, read a text encoder's states at padded positions."""
+        if self._head is None:
+            return "the model has no head that is known to ignore it"
+        if "hidden_states" in call.kind.outputs:
+            return "the call asks for every layer's hidden states"
+        return _READS_PADDING if self._reads_padding else None
+
+    def _verified(self, stock: Callable[..., Any], call: Call) -> tuple[Contents, Verified | str]:
+        stack, kind, device = self._stack, call.kind, call.inputs.device
+        config, contents = mixers.original(stack.config), Contents.of(stack)
+        sharded = is_sharded(self._block)
+        if reason := mixers.replaced_attention(config) or (not sharded and contents.watched):
+            return contents, reason
+        embed_first = contents.embedding_is_hooked and not kind.embeds
+        autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+        surroundings = device, autocast, stack.dtype, torch.backends.cuda.flash_sdp_enabled()
+        common = contents.code, attention_name(config), surroundings, kind.cache, kind.outputs
+        checks, inputs = self._checks.setdefault(common, {}), (kind, embed_first)
+        if inputs not in checks:
+            if sharded and checks:  # the other processes may not have such inputs now
+                return contents, "under FSDP, only inputs of the first call's kind are checked"
+            checks[inputs] = check(stack, stock, call, embed_first)
+        return contents, checks[inputs]
+
+    def _to_host(self, call: Call, callers: Callers) -> HostBatch:
+        """All in one copy, which is the only wait for the device."""
+        (batch, length), mask = call.inputs.shape[:2], call.mask
+        if mask is not None and mask.is_floating_point():
+            mask = mask.abs().ceil()
+        has_reader = mask is not None and self._head is not None
+        tensors = {
+            "mask": mask,
+            "ids": None if call.kind.embeds else call.inputs,
+            "positions": call.positions,
+            "read": callers.read_positions(self._head, call) if has_reader else None,
+            "filler": self._filler_gradient,
+        }
+        self._filler_gradient = None
+        given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        parts = [each.flatten().to(call.inputs.device, torch.long) for each in given.values()]
+        ends = np.cumsum([len(part) for part in parts])
+        values = dict(zip(given, np.split(torch.cat(parts).cpu().numpy(), ends[:-1]), strict=True))
+
+        if values.get("filler", 0) and not self._reads_padding:
+            self._reads_padding = True
+            warnings.warn(
+                f"The last step's gradient shows that {_READS_PADDING}, which safeq had not "
+                "computed. From now on it computes them. To include the first step, pass the "
+                "labels to the model, or use safeq.patch(model, dedup=False).",
+                stacklevel=2,
+            )
+        real = values.get("mask", np.ones(batch * length)).reshape(batch, length)
+        if not (((real == 0) | (real == 1)).all() and real.any()):
+            raise Unsupported("the attention mask is not a 2D padding mask")
+        rows = 1 if call.positions is None else call.positions.shape[-2]
+        positions = values.get("positions", np.arange(length)).reshape(-1, rows, length)
+        if real.all() and (np.diff(positions[0]) != 1).any():
+            raise Unsupported("the rows are packed")
+        ids = values["ids"].reshape(real.shape) if "ids" in values else None
+        read = values.get("read", np.zeros(real.size)).reshape(real.shape) != 0
+        positions = np.broadcast_to(positions, (len(positions), batch, length))
+        return HostBatch(real != 0, ids, positions, read)
+
+    def _note_filler_gradient(self, gradient: Tensor | None) -> None:
+        """Only the positions that were not computed add to it. Loss scaling may overflow."""
+        if gradient is not None:
+            self._filler_gradient = gradient.detach()[0, -1].nan_to_num(0, 0, 0).any()
+
+
+def _worth_it(tokens: Tokens) -> Tokens:
+    if len(tokens) > MOST_DISTINCT * tokens.real.size:
+        raise Unsupported(_LITTLE_TO_GAIN)
+    return tokens
