@@ -67,7 +67,7 @@ def _is_decoder(stack: nn.Module) -> bool:
     return (
         isinstance(stack, PreTrainedModel)
         and not stack.config.is_encoder_decoder
-        and _INPUTS <= set(parameters_of(stack))
+        and set(parameters_of(stack)) >= _INPUTS
     )
 
 

@@ -44,6 +44,8 @@ class Call:
         options = {name: value for name, value in arguments.items() if value is not None}
         ids, embeds = options.pop("input_ids", None), options.pop("inputs_embeds", None)
         mask, positions = options.pop("attention_mask", None), options.pop("position_ids", None)
+        if type(last := options.get("logits_to_keep")) is int and not last:  # which keeps them all
+            del options["logits_to_keep"]
         inputs = embeds if ids is None else ids
         if not _is_plain(inputs) or inputs.ndim != 2 + (ids is None) or not inputs.numel():
             raise Unsupported("the inputs are not an ordinary batch")

@@ -15,7 +15,7 @@ from safeq.private.torch import CALL_HOOKS
 _LIBRARIES = {"torch", "transformers", "peft", "bitsandbytes", "accelerate", "safeq", "kernels"}
 _LIBRARIES |= {"liger_kernel", "fla", "swift"}
 _HUB_KERNEL = re.compile(r"[\\/]build[\\/]torch[\w-]+[\\/]")
-_FSDP = ("torch.distributed.fsdp.", "torch.distributed._composable")
+_FSDP = "torch.distributed.fsdp."
 _CAPTURING, _REQUIRING = "output_capturing_hook", "make_inputs_require_grad"
 
 
@@ -65,7 +65,7 @@ def hooks_suspended(stack: nn.Module) -> Iterator[None]:
     saved = [(table, table.copy()) for table in tables if table]
     for table, hooks in saved:
         for key, hook in hooks.items():
-            if not (_origin(hook).startswith(_FSDP) or _name(hook).endswith(_CAPTURING)):
+            if not (_is_fsdps(hook) or _name(hook).endswith(_CAPTURING)):
                 del table[key]
     try:
         yield
@@ -102,8 +102,12 @@ def _is_foreign(function: Any) -> bool:
     )
 
 
+def _is_fsdps(hook: Any) -> bool:
+    return (getattr(_function(hook), "__module__", None) or "").startswith(_FSDP)
+
+
 def _is_harmless(hook: Any) -> bool:
-    if isinstance(hook, Attached) or (origin := _origin(hook)).startswith(_FSDP):
+    if isinstance(hook, Attached) or _is_fsdps(hook):
         return True
-    is_known = origin.startswith(("transformers.", "peft.", "trl.", "safeq."))
+    is_known = _origin(hook).startswith(("transformers.", "peft.", "trl.", "safeq."))
     return is_known and _name(hook).rpartition(".")[2].startswith((_CAPTURING, _REQUIRING))

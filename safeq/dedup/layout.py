@@ -5,7 +5,7 @@ block's arguments, however long after the forward pass it runs.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,14 +57,36 @@ class Layout(NamedTuple):
     window: int | None
     origin: "Placeholder | None"  # None in a graph
 
-    def padded(self, length: int) -> "Layout | str":
-        """For a CUDA graph of `length` tokens: tensors of rounded shapes, and plain values."""
+    def padded(self, length: int, round_up: Callable[[int], int]) -> "Padded":
+        """For a CUDA graph of `length` tokens: its key, and tensors of rounded shapes."""
         assert self.origin is not None
-        if self.paths is None:
-            return self._replace(rectangle=self.origin.rounded_rectangle(length), origin=None)
-        if not self.paths.query_offsets.is_cuda:
-            return "attention loops over the batch's rows"
-        return self._replace(rectangle=None, paths=self.origin.rounded_paths(length), origin=None)
+        part: Rectangle | Paths
+        if self.paths is not None and self.paths.query_offsets.is_cuda:
+            part = self.origin.rounded_paths(length)
+        else:
+            part = self.origin.rounded_rectangle(length, round_up)
+        fields = tuple(Tensor if isinstance(field, Tensor) else field for field in part)
+        form = Form(type(part), fields, self.is_causal_mask, self.window)
+        return form, tuple(field for field in part if isinstance(field, Tensor))
+
+
+class Form(NamedTuple):
+    """A layout without its tensors. In `fields`, the class `Tensor` marks their places."""
+
+    part: Callable[..., Rectangle | Paths]
+    fields: tuple[Any, ...]
+    is_causal_mask: bool
+    window: int | None
+
+    def filled(self, tensors: Sequence[Tensor]) -> Layout:
+        remaining = iter(tensors)
+        part = self.part(*(next(remaining) if it is Tensor else it for it in self.fields))
+        if isinstance(part, Paths):
+            return Layout(None, part, self.is_causal_mask, self.window, None)
+        return Layout(part, None, self.is_causal_mask, self.window, None)
+
+
+Padded = tuple[Form, tuple[Tensor, ...]]
 
 
 class Placeholder:
@@ -93,19 +115,16 @@ class Placeholder:
         paths = self._paths(len(self.tokens), False) if use_paths else None
         return Layout(self.rectangle, paths, True, window, self)
 
-    def padded(self, length: int) -> Layout | str:
-        return self.as_padding_mask().padded(length)
+    def padded(self, length: int, round_up: Callable[[int], int]) -> Padded:
+        return self.as_padding_mask().padded(length, round_up)
 
     def rounded_paths(self, length: int) -> Paths:
         return self._paths(length, True)
 
-    def rounded_rectangle(self, length: int) -> Rectangle:
+    def rounded_rectangle(self, length: int, round_up: Callable[[int], int]) -> Rectangle:
+        """Under eager attention, the query at a padded position may see every column."""
         width = self.tokens.real.shape[1]
-        if not self.tokens.computes_padding:  # whose queries may see every column
-            step = max(32, _power_of_two(width) // 8)
-            width = -(-width // step) * step
-            width += 8 * (width % 128 == 64)  # as in graphs/cache.py, for cuDNN
-        return self._rectangle(length, width)
+        return self._rectangle(length, width if self.tokens.computes_padding else round_up(width))
 
     def to(self, *args: Any, **kwargs: Any) -> "Placeholder":
         return self

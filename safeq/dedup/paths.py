@@ -129,7 +129,8 @@ def _self_test(
                 for each in (torch.device("cpu"), device)
             )
             exact = results(here, [each.to(dtype).double() for each in drawn], _row_by_row)
-            actual = results(there.padded(count), [t.to(device, dtype) for t in drawn], attend)
+            form, tensors = there.padded(count, int)
+            actual = results(form.filled(tensors), [t.to(device, dtype) for t in drawn], attend)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:

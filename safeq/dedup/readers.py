@@ -14,8 +14,8 @@ from transformers.modeling_layers import GenericForSequenceClassification
 from safeq.dedup.call import Call
 
 _LABELS = ("labels", "shift_labels")
-# These keep the labels to themselves, and compute the loss from hidden states or logits.
-_TRAINERS = ("trl.", "transformers.trainer")
+# Their trainers and their replacements of a model's `forward` keep the labels to themselves.
+_TRAINERS = ("trl.", "transformers.trainer", "liger_kernel.")
 _labels: ContextVar[dict[str, Any]] = ContextVar("labels")
 
 

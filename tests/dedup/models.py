@@ -69,7 +69,7 @@ def batch_of(*rows, device="cpu"):
 
 
 def ragged(device="cpu"):
-    """27 of its 56 positions are distinct."""
+    """26 of its 56 positions are distinct."""
     rows = "systemAbcdefgh", "systemAbcXY...", "systemQrstuvw.", "systemQrsZ12.."
     return batch_of(*rows, device=device)
 
