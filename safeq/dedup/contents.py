@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from safeq.nn.hooks import FORWARD_SLOTS, Attached, intercepted
+from safeq.nn.hooks import FORWARD_SLOTS, Attached, detached, intercepted
 from safeq.private.torch import CALL_HOOKS
 
 _LIBRARIES = {"torch", "transformers", "peft", "bitsandbytes", "accelerate", "safeq", "kernels"}
@@ -55,7 +55,7 @@ class Contents(NamedTuple):
         functions = frozenset([*code, type(stack).forward])
         if foreign := sorted(map(_name, filter(_is_foreign, functions))):
             watched = watched or f"{foreign[0]} is not from a library that safeq knows"
-        return cls((len(modules), functions), watched, is_hooked)
+        return cls((len(code), functions), watched, is_hooked)
 
 
 @contextlib.contextmanager
@@ -78,8 +78,7 @@ def hooks_suspended(stack: nn.Module) -> Iterator[None]:
 
 def _function(forward: Any) -> Any:
     """The function that an instance's `forward` calls, beneath safeq's own."""
-    while isinstance(forward, Attached):
-        forward = forward.previous
+    forward = detached(forward)
     forward = forward.func if type(forward) is functools.partial else forward
     return getattr(forward, "__func__", forward)
 

@@ -13,7 +13,7 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import safeq
-from safeq.nn.hooks import Attached
+from safeq.nn.hooks import detached
 from tests.builders import VOCABULARY, relative_error, tiny_llama, token_batch, with_lora
 from tests.layers.paths import operations
 
@@ -164,10 +164,7 @@ def test_liger_composes_in_either_order(device, liger_first):
             ours = step()
     finally:
         vars(modeling).update(before)  # Liger also replaces the module's classes and functions
-    forward = model.get_base_model().forward
-    while isinstance(forward, Attached):
-        forward = forward.previous
-    assert "liger" in forward.__module__
+    assert "liger" in detached(model.get_base_model().forward).__module__
     assert (seen.count("fused"), seen.count("base")) == (6, 8)
     torch.testing.assert_close(ours, stock)
 
