@@ -18,7 +18,7 @@ from torch import nn
 from safeq.backends.memory import Unmetered
 from safeq.blocks.activations import SavedActivations, saving
 from safeq.blocks.budget import Budget, RecomputeCounts, TrainingStep
-from safeq.graphs.cache import ReplayCounts
+from safeq.graphs.cache import NotYet, ReplayCounts
 from safeq.graphs.capture import NotReplayable
 from safeq.graphs.training import TrainingGraphs
 from safeq.nn.hooks import Attached
@@ -119,6 +119,9 @@ class BlockWrapper(Attached):
             if unsupported:
                 raise NotReplayable(unsupported)
             output = graphs.replay(self.block, call, args, checkpointed, saved)
+        except NotYet:
+            counts.waited += 1
+            return None
         except NotReplayable as reason:
             counts.eager[str(reason)] += 1
             return None

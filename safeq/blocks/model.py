@@ -6,9 +6,10 @@ first of those to be used installs new wrappers.
 
 import contextlib
 import copy
-import dataclasses
+import math
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -26,7 +27,8 @@ from safeq.blocks.methods import Replacement
 from safeq.dedup import Dedup
 from safeq.fuse.loss import ChunkedLoss
 from safeq.fuse.operations import FusedOperations
-from safeq.graphs.decode import Generation
+from safeq.graphs.auto import Pass, Room
+from safeq.graphs.decode import Generation, is_decoding, longest_text
 from safeq.graphs.training import TrainingGraphs
 from safeq.nn.hooks import FORWARD_SLOTS, Attached
 from safeq.nn.optimization import Optimization
@@ -164,34 +166,51 @@ class StackWrapper:
                 block.attach()
 
     def begin_pass(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:
-        owner, features = self.owner, self.owner.features
-        if features.budget:
+        owner, budget, graphs = self.owner, self.owner.features.budget, self.owner.features.graphs
+        if budget:
             announce(module, args, kwargs)
-        if not (module.training and torch.is_grad_enabled()):
+        if is_decoding():
             return
-        graphs = features.graphs
+        trains = module.training and torch.is_grad_enabled()
         if graphs:
-            graphs.is_idle = graphs.auto and not owner.is_on_gpu()
-        if not (features.budget or (graphs and not graphs.is_idle)):
+            graphs.is_idle = graphs.is_auto and not owner.is_on_gpu()
+        if not budget and (graphs is None or graphs.is_idle):
             return
-        for wrapper in owner.blocks:
-            wrapper.attach()
-        uncheckpointed = sum(not wrapper.block.gradient_checkpointing for wrapper in owner.blocks)
-        if features.budget:
+        uncheckpointed = 0
+        if trains:
+            for wrapper in owner.blocks:
+                wrapper.attach()
+            uncheckpointed = sum(not each.block.gradient_checkpointing for each in owner.blocks)
+        if budget and trains:
             owner.hook_heads()
             if uncheckpointed == len(owner.blocks):
-                features.budget.warn_that_checkpointing_is_off()
-        if graphs and not graphs.is_idle:
-            is_replica = module is not self.stack and module not in self.stack.children()
-            if not is_replica:  # of DataParallel
+                budget.warn_that_checkpointing_is_off()
+        if graphs is None or graphs.is_idle:
+            return
+        owner.make_room(
+            self._pass(module, [*args, *(kwargs or {}).values()], trains, uncheckpointed)
+        )
+        if trains:
+            graphs.begin_pass()
+            if module is self.stack or module in self.stack.children():  # not DataParallel's
                 for hook in self._forwards:
                     if not hook.module.gradient_checkpointing:
                         hook.attach()
-            tables = [module] if isinstance(module, nn.Embedding) else _embeddings(module)
-            vocabulary = max((table.num_embeddings for table in tables), default=0)
-            graphs.begin_pass(uncheckpointed, vocabulary)
-            for generation in owner.generations.values():  # training needs their memory
-                generation.make_room()
+
+    def _pass(self, module: nn.Module, inputs: list[Any], trains: bool, kept: int) -> Pass:
+        tables = [module] if isinstance(module, nn.Embedding) else _embeddings(module)
+        # Ids and masks are (batch, length), and embeddings have their width after that.
+        shapes = [each.shape for each in inputs if isinstance(each, torch.Tensor) and each.ndim > 1]
+        batch, length, *rest = shapes[0] if shapes else (0, 0)
+        return Pass(
+            tokens=batch * length,
+            width=max([table.embedding_dim for table in tables] or [math.prod(rest)]),
+            blocks=len(self.owner.blocks),
+            vocabulary=max((table.num_embeddings for table in tables), default=0),
+            uncheckpointed=kept,
+            trains=trains,
+            longest=batch * longest_text(),
+        )
 
     def move(self, stock: Callable[..., nn.Module], /, *args: Any, **kwargs: Any) -> nn.Module:
         """In place of `_apply`, so that `model.cpu()` leaves nothing on the GPU."""
@@ -218,9 +237,6 @@ class ModelWrapper(Placed):
         known: dict[nn.Module, Generation] = {}
         if old is not None and blocks == [wrapper.block for wrapper in old.blocks]:
             kept, known = old.features, old.generations
-            # A graph's key does not tell safeq's own hooks apart.
-            if dataclasses.replace(old.options, memory=options.memory) != options:
-                old.free_graphs()
         if options.memory is not None:
             if kept.budget:
                 counters.memory = kept.counters.memory
@@ -230,13 +246,17 @@ class ModelWrapper(Placed):
             if kept.graphs:
                 counters.training = kept.counters.training
                 counters.generation = kept.counters.generation
-            features.graphs = kept.graphs or TrainingGraphs(counters.training, checkpoint)
-            kept.graphs = None
-            features.graphs.auto = auto = options.graphs == "auto"
+            # A graph's key does not tell safeq's own hooks apart.
+            if old and kept.graphs and replace(old.options, memory=options.memory) == options:
+                features.graphs, kept.graphs = kept.graphs, None
+                self.generations = {each: known.pop(each) for each in generators if each in known}
+            is_auto = options.graphs == "auto"
+            room = features.graphs.room if features.graphs else Room()
+            if features.graphs is None:
+                features.graphs = TrainingGraphs(counters.training, checkpoint, room, is_auto)
             for each in generators:
-                generation = known.pop(each) if each in known else None
-                self.generations[each] = generation or Generation(each, counters.generation)
-                self.generations[each].auto = auto
+                if each not in self.generations:
+                    self.generations[each] = Generation(each, counters.generation, room, is_auto)
 
         self.stacks = [StackWrapper(self, stack, blocks) for stack, blocks in stacks.items()]
         self.blocks: list[BlockWrapper] = [each for stack in self.stacks for each in stack.blocks]
@@ -260,7 +280,7 @@ class ModelWrapper(Placed):
             vars(host)[_ATTRIBUTE] = self
 
     def origin(self) -> tuple[list[nn.Module], dict[str, Any]]:
-        return self.hosts, dataclasses.asdict(self.options)
+        return self.hosts, asdict(self.options)
 
     def is_on_gpu(self) -> bool:
         """Whether a block is. A device map fills the GPUs first, so the first block tells."""
@@ -275,6 +295,17 @@ class ModelWrapper(Placed):
                 isinstance(hook, Hook) for hook in head._forward_pre_hooks.values()
             ):
                 Hook(self, head, announce).attach()
+
+    def make_room(self, current: Pass) -> None:
+        """If the pass may need the memory, free what generation holds, and then training's."""
+        graphs = self.features.graphs
+        assert graphs is not None
+        graphs.room.begin_pass(current)
+        if graphs.room.is_scarce() and (graphs.is_auto or current.trains):
+            for generation in self.generations.values():
+                generation.make_room()
+            if graphs.workspaces and graphs.room.is_scarce(measure_again=True):
+                graphs.make_room()
 
     def free_graphs(self) -> None:
         for part in filter(None, (self.features.graphs, *self.generations.values())):

@@ -59,23 +59,28 @@ def unused_options(model: nn.Module) -> list[str]:
 
 def _training(wrapper: ModelWrapper) -> Iterator[str]:
     counts = wrapper.features.counters.training
-    if counts.replayed or counts.eager:
+    if counts.replayed or counts.waited or counts.eager:
         yield from _replays(counts, "in training", "block call", "block call")
     elif not (wrapper.blocks and wrapper.is_on_gpu()):
         reason = _NO_GPU if wrapper.blocks else _NO_BLOCKS
         yield f"CUDA graphs are off in training, because {reason}."
     else:
-        yield f"CUDA graphs will replay {_count(len(wrapper.blocks), 'block')} in training."
+        blocks = _count(len(wrapper.blocks), "block")
+        yield f"CUDA graphs will replay {blocks} in training{_condition(wrapper)}."
 
 
 def _generation(wrapper: ModelWrapper) -> Iterator[str]:
     counts = wrapper.features.counters.generation
-    if counts.replayed or counts.eager:
+    if counts.replayed or counts.waited or counts.eager:
         yield from _replays(counts, "in generation", "decoding step", "generate() call")
     elif wrapper.generations and wrapper.is_on_gpu():
-        yield "CUDA graphs will replay the decoding step in generation."
+        yield f"CUDA graphs will replay the decoding step in generation{_condition(wrapper)}."
     elif wrapper.generations:
         yield f"CUDA graphs are off in generation, because {_NO_GPU}."
+
+
+def _condition(wrapper: ModelWrapper) -> str:
+    return ", where that pays" if wrapper.options.graphs == "auto" else ""
 
 
 def _replays(counts: ReplayCounts, where: str, unit: str, eager_unit: str) -> Iterator[str]:
@@ -87,6 +92,8 @@ def _replays(counts: ReplayCounts, where: str, unit: str, eager_unit: str) -> It
     if counts.recomputed:
         calls = _count(counts.recomputed, unit)
         yield f"  {calls} recomputed the activations, to need no more memory than without graphs."
+    if counts.waited:
+        yield f"  {_count(counts.waited, unit)} ran without a graph until a capture would pay."
     for reason, count in counts.eager.most_common():
         yield f"  {_count(count, eager_unit)} ran without a graph: {reason}."
 

@@ -23,9 +23,11 @@ Writes = dict[tuple[str, Hashable], Any]  # by the argument's name, and the key 
 
 # transformers hands these to every block, but only the loss reads them.
 _FOR_THE_LOSS = ("num_items_in_batch", "shift_labels")
+_MASK = "attention_mask"
 _ORDINARY_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 # The dimensions that run along the sequence, by the argument's name and rank.
 _SEQUENCE_DIMS = {
+    ("attention_mask", 2): (1,),
     ("attention_mask", 4): (2, 3),
     ("position_embeddings", 2): (0,),
     ("position_embeddings", 3): (1,),
@@ -47,6 +49,17 @@ class CacheLayout(NamedTuple):
     layers: frozenset[int]  # the block's own, which are empty
 
 
+class PaddedRows(NamedTuple):
+    """The rows of `dedup`, which stand for the mask. Their tensors are the call's last."""
+
+    form: Any
+    tensors: int
+
+
+class Verbatim(NamedTuple):
+    value: Any
+
+
 class Call(NamedTuple):
     """A block's call without its tensors. In `layout`, the class `Tensor` marks their places."""
 
@@ -57,7 +70,12 @@ class Call(NamedTuple):
 
     def run(self, x: Tensor, *tensors: Tensor) -> tuple[Any, Writes]:
         remaining = iter(tensors)
-        values = {name: _filled(layout, remaining) for name, layout in self.layout}
+        values = {
+            name: layout.form.filled(tensors[len(tensors) - layout.tensors :])
+            if type(layout) is PaddedRows
+            else _filled(layout, remaining)
+            for name, layout in self.layout
+        }
         given = {n: dict(values[n]) for n, layout in self.layout if type(layout) is MappingLayout}
         items = list(values.items())
         positional = (value for _, value in items[: self.positional])
@@ -80,6 +98,8 @@ def _filled(layout: Any, tensors: Iterator[Tensor]) -> Any:
         return layout.kind({key: _filled(value, tensors) for key, value in layout.items})
     if type(layout) is CacheLayout:
         return _EmptyCache(layout.layers)
+    if type(layout) is Verbatim:
+        return layout.value
     if type(layout) is tuple:
         return tuple(_filled(item, tensors) for item in layout)
     return next(tensors) if layout is Tensor else layout
@@ -152,9 +172,14 @@ class Arguments:
         self.extras: list[Extra] = []
         self._paddable, self._layers = pad, signature.layers
         layout = tuple((name, self._argument(name, value)) for name, value in self._values.items())
-        self.call = Call(call.func, call.args, len(positional), layout)
+        self.call = self.unpadded = Call(call.func, call.args, len(positional), layout)
         batch, length, width = self.x.shape
         self.length = training_length(length) if self._paddable else length
+        if type(rows := dict(layout).get(_MASK)) is Verbatim:
+            form, tensors = rows.value.padded(self.length, training_length)
+            self.extras += (Extra(("rows", i), tensor, ()) for i, tensor in enumerate(tensors))
+            layout = tuple((dict(layout) | {_MASK: PaddedRows(form, len(tensors))}).items())
+            self.call = self.call._replace(layout=layout)
         self.key: Hashable = (
             (batch, self.length, width, self.x.dtype, self.x.requires_grad),
             layout,
@@ -165,6 +190,8 @@ class Arguments:
         )
 
     def _argument(self, name: str, value: Any) -> Hashable:
+        if name == _MASK and hasattr(value, "padded"):
+            return Verbatim(value)
         if type(value) is DynamicCache:
             return CacheLayout(_empty_layers(value, self._layers))
         if type(value) is dict or (isinstance(value, UserDict) and vars(value).keys() == {"data"}):

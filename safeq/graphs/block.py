@@ -345,7 +345,7 @@ def padding_is_invisible(
         with _evaluating(block) if graphs.is_random else contextlib.nullcontext():
             if graphs.is_random:  # dropout's masks depend on the length
                 with_zeros = real(graphs.run_eagerly(x, extras)[0])
-            eager = results_in(arguments.call.run(x, *(extra.tensor for extra in extras)))[0]
+            eager = results_in(arguments.unpadded.run(x, *(extra.tensor for extra in extras)))[0]
         return validation.distance(with_zeros, real(eager)).item() <= TOLERANCE
 
 

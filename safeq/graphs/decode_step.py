@@ -18,7 +18,7 @@ from safeq.backends.specs import ComputeDtypes
 from safeq.graphs import validation
 from safeq.graphs.capture import NotReplayable, Recorder
 from safeq.graphs.key import StateReader
-from safeq.graphs.kv_cache import KeyValueStore, disposable
+from safeq.graphs.kv_cache import CacheStore, disposable, length_of
 from safeq.graphs.objects import PLAIN
 from safeq.graphs.validation import refusing_host_access
 from safeq.ops.dora import holder
@@ -74,7 +74,8 @@ class StepInputs:
 class StepGraph:
     """Building it captures the step, and checks a replay against transformers' own eager step.
 
-    A replay writes one position of the cache and nothing else, so repeating it does no harm.
+    A replay writes one position of the keys and values, which does no harm if it is repeated. It
+    also advances any recurrent state, which building the graph leaves as it was.
     It reads DoRA's scales from `dora_scales`, which whoever replays it must keep fresh.
     """
 
@@ -82,7 +83,7 @@ class StepGraph:
         self,
         reader: StateReader,
         inputs: StepInputs,
-        store: KeyValueStore,
+        store: CacheStore,
         length: int,
         recorder: Recorder,
         guarded: bool,
@@ -91,7 +92,7 @@ class StepGraph:
         model, generator = reader.root, recorder.generator
         reader.require_device(inputs.device)
         recorder.follow()
-        with validation.isolation(generator):
+        with validation.isolation(generator), store.states.preserved() as rewind:
             self._position = torch.zeros((), dtype=torch.long, device=inputs.device)
             self._inputs = {
                 name: tensor.new_empty((len(tensor), length) if name == _MASK else tensor.shape)
@@ -100,29 +101,33 @@ class StepGraph:
             start = generator.get_state()
             with validation.steady_buffers(model):
                 eager = model(**inputs.keywords | {inputs.cache_name: disposable(inputs.cache)})
+            expected = {"logits": eager.logits} | store.states.values()
             self.is_random = not torch.equal(generator.get_state(), start)
             for name in eager.keys() - {"logits", inputs.cache_name, "rope_deltas"}:
                 raise NotReplayable(f"the step returns {name}")
             self._output_type, self._logits = type(eager), torch.empty_like(eager.logits)
-            cache = {inputs.cache_name: store.bucket(length, self._position)}
+            bucket = store.bucket(inputs.cache, length, self._position)
+            cache = {inputs.cache_name: bucket}
 
             def step() -> None:
                 with _one_token_attention(), self.dora_scales.in_use():
                     self._logits.copy_(model(**inputs.keywords | self._inputs | cache).logits)
 
-            self.load(inputs, inputs.cache.get_seq_length())
+            self.load(inputs, length_of(inputs.cache))
+            rewind()
             with refusing_host_access(inputs.device) if guarded else contextlib.nullcontext():
                 step()  # cuDNN plans its attention for each new shape, which a capture cannot
+            store.states.require_in_place(bucket)
             with validation.capture_of(reader):
                 self.replay = recorder.capture(step).replay
                 self.dora_scales.capture(recorder)
             self._logits.zero_()
+            rewind()
             generator.set_state(start)
             self.dora_scales.refresh()
             self.replay()
-            validation.require_agreement(
-                {"logits": self._logits}, {"logits": eager.logits}, TOLERANCE
-            )
+            actual = {"logits": self._logits} | store.states.values()
+            validation.require_agreement(actual, expected, TOLERANCE)
 
     def load(self, inputs: StepInputs, position: int) -> None:
         self._position.fill_(position)

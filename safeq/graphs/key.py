@@ -60,8 +60,12 @@ class StateReader:
     hold the same objects, only the tensors' addresses and safeq's layers are read again.
     """
 
-    def __init__(self, root: nn.Module, on_new_weights: Callable[[], None]) -> None:
+    def __init__(
+        self, root: nn.Module, on_new_weights: Callable[[], None], libraries_only: bool = False
+    ) -> None:
         self.root, self._on_new_weights = root, on_new_weights
+        self._libraries_only = libraries_only
+        self.scans = 0
         self._views: set[QuantizedWeight] = set()
         self._scan: _Scan | None = None
         self._state = State(None, None)
@@ -70,6 +74,11 @@ class StateReader:
         scan = self._scanned()
         if scan.unsupported:
             raise NotReplayable(scan.unsupported)
+        if self._libraries_only and scan.objects.foreign:
+            raise NotReplayable(
+                f"{scan.objects.foreign} is not from the model's libraries; "
+                "graphs=True replays other code too"
+            )
         keys, _ = weights = scan.weights()
         for (name, _layer), key in zip(scan.layers, keys, strict=True):
             if isinstance(key, str):
@@ -90,6 +99,7 @@ class StateReader:
     def _scanned(self) -> "_Scan":
         if self._scan is None or not self._scan.objects.unchanged():
             self._scan = _Scan(self.root)
+            self.scans += 1
         return self._scan
 
     @property

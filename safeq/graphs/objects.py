@@ -38,8 +38,10 @@ _CONTAINERS = {object, dict, list, set, tuple, frozenset, types.SimpleNamespace}
 _CONTAINERS |= {collections.OrderedDict, collections.defaultdict}
 _LIBRARIES = {"torch", "transformers", "peft", "bitsandbytes", "accelerate", "liger_kernel"}
 _LIBRARIES |= {"safeq", "math"}
-# An installed package, or a kernel from the Hub.
-_INSTALLED = re.compile(r"\b(site|dist)-packages\b|[\\/]build[\\/]torch[\w-]+[\\/]")
+# They wrap those libraries' methods.
+_TRUSTED = _LIBRARIES | {"trl", "kernels", "huggingface_hub", "triton", "typing_extensions"}
+_INSTALLED = re.compile(r"\b(site|dist)-packages\b")
+_HUB_KERNEL = re.compile(r"[\\/]build[\\/]torch[\w-]+[\\/]")
 _ESCAPES = {"globals", "eval", "exec", "open", "__import__"}
 _MOST_VALUES = 20_000  # behind one attribute. Each is compared on every call.
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # bits of a class's `__flags__`
@@ -60,6 +62,7 @@ class Objects:
         self._seen: dict[int, tuple[int, Any]] = {}
         self._classes: set[type] = {torch.nn.Module}
         self._budget = 0
+        self.foreign: str | None = None  # a function that is from none of the trusted libraries
 
     def note(self, table: Any) -> None:
         """Have `unchanged` compare the values of a dict or of a class's namespace."""
@@ -117,6 +120,7 @@ class Objects:
         if isinstance(value, type):
             return value, None if _is_library(_module_of(value)) else self._members(value)
         if isinstance(value, types.FunctionType):
+            self._check_origin(value)
             names = self._callees if _is_library_code(value) else self._other_code
             return Identity(value), names(value)
         if isinstance(value, types.ModuleType):
@@ -174,6 +178,8 @@ class Objects:
                 elif name == "forward" or not (name == "__init__" or _is_library_code(member)):
                     parts.append((name, self._value(member)))
                 else:
+                    if name != "__init__":
+                        self._check_origin(member)
                     parts.append(member)
         return tuple(parts)
 
@@ -185,12 +191,20 @@ class Objects:
         wrapped = [each for each in held if isinstance(each, types.FunctionType | Attached)]
         look_up = function.__globals__.get
         called = [self.read(look_up, n) for n in _names(function.__code__) if callable(look_up(n))]
+        for callee in called:
+            if isinstance(callee, types.FunctionType):
+                self._check_origin(callee)
         return self._value(tuple(wrapped)), tuple(
             self._value(callee)
             if isinstance(callee, types.FunctionType) and not _is_library_code(callee)
             else Identity(callee)
             for callee in called
         )
+
+    def _check_origin(self, function: types.FunctionType) -> None:
+        module = function.__globals__.get("__name__")
+        if not (self.foreign or _is_trusted(_package(module))):
+            self.foreign = f"{module}.{function.__qualname__}"
 
     def _other_code(self, function: types.FunctionType) -> Hashable:
         code, *own = (
@@ -239,12 +253,20 @@ def _has_only_a_dict(cls: type) -> bool:
     return _is_python(cls) and not vars(cls).get("__slots__")
 
 
-def _is_library(module: str | None) -> bool:
-    package = _package(module)
-    if package in _LIBRARIES or package in sys.stdlib_module_names:
+def _file_of(package: str) -> str:
+    return "" if package == "__main__" else getattr(sys.modules.get(package), "__file__", "") or ""
+
+
+def _is_trusted(package: str) -> bool:
+    if package in _TRUSTED or package in sys.stdlib_module_names:
         return True
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package != "__main__" and bool(_INSTALLED.search(file))
+    return bool(_HUB_KERNEL.search(_file_of(package)))
+
+
+def _is_library(module: str | None) -> bool:
+    """Whether it is trusted, or at least installed."""
+    package = _package(module)
+    return _is_trusted(package) or bool(_INSTALLED.search(_file_of(package)))
 
 
 def _is_library_code(function: types.FunctionType) -> bool:

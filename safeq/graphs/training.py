@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from safeq.graphs import auto
 from safeq.graphs.arguments import Arguments, Extra, Signature
 from safeq.graphs.block import BlockGraphs, padding_is_invisible
 from safeq.graphs.cache import GraphCache, ReplayCounts
@@ -20,6 +21,7 @@ from safeq.graphs.workspace import Overhead, Workspace
 # From this many values in the hidden states (4,096 tokens of an 8B model) the GPU is the
 # bottleneck, and a graph would only add padding and hold memory.
 GPU_BOUND = 2**24
+_GPU_IS_BUSY = "the batch is large enough to keep the GPU busy without graphs"
 
 
 class Saved(Protocol):
@@ -34,21 +36,30 @@ class Saved(Protocol):
 class TrainingGraphs:
     """The graphs of one model's blocks, and what they share. `checkpoint` is torch's own."""
 
-    def __init__(self, counts: ReplayCounts, checkpoint: Callable[..., Any]) -> None:
-        self._counts, self._checkpoint = counts, checkpoint
-        self.auto = False  # replay only where that pays and is safe
+    def __init__(
+        self, counts: ReplayCounts, checkpoint: Callable[..., Any], room: auto.Room, is_auto: bool
+    ) -> None:
+        self._counts, self._checkpoint, self.room = counts, checkpoint, room
+        self.is_auto = is_auto  # replay only where that pays and is safe
         self.is_idle = False  # in this pass, and then it counts no call
+        self._cost = auto.BLOCK_CALLS if is_auto else 0
         self.free()
-        self.begin_pass(blocks=0, vocabulary=0)
+        self.begin_pass()
 
     def free(self) -> None:
         self.blocks: dict[nn.Module, _BlockCache] = {}
         self.workspaces: dict[torch.device, Workspace] = {}
 
-    def begin_pass(self, blocks: int, vocabulary: int) -> None:
-        """`blocks` counts those that are not checkpointed."""
+    def make_room(self) -> None:
+        """Under "auto", free the graphs, and wait longer before capturing them again."""
+        if self.is_auto and self.workspaces:
+            self.free()
+            self._cost *= 2
+
+    def begin_pass(self) -> None:
+        current = self.room.current
         self._overheads: dict[torch.device, Overhead]
-        self._overheads = defaultdict(partial(Overhead, blocks, vocabulary))
+        self._overheads = defaultdict(partial(Overhead, current.uncheckpointed, current.vocabulary))
         for workspace in self.workspaces.values():
             workspace.begin_pass()
 
@@ -58,20 +69,27 @@ class TrainingGraphs:
     ) -> Any:  # fmt: skip
         """The block's output. Raises `NotReplayable` if the call has to run eagerly."""
         if block not in self.blocks:
-            self.blocks[block] = _BlockCache(GraphCache(block, self._counts), Signature.of(block))
+            trainable = sum(p.nbytes for p in block.parameters() if p.requires_grad)
+            captured: GraphCache[BlockGraphs] = GraphCache(block, self._counts, self._cost)
+            self.blocks[block] = _BlockCache(captured, Signature.of(block), trainable)
         cache, counts = self.blocks[block], self._counts
         arguments = Arguments(call, args, cache.signature, pad=cache.pads)
         x, reader = arguments.x, cache.captured.reader
         if x.numel() >= GPU_BOUND:
-            raise NotReplayable("the batch is large enough to keep the GPU busy without graphs")
+            raise NotReplayable(_GPU_IS_BUSY)
+        if self.is_auto:
+            self._require_gain_and_room(arguments, cache.trainable)
+        cache.captured.count(arguments.key)
+        state = reader.state()
+        # Under a budget, one pair of graphs serves whether the activations stay or not.
+        keeps = saved is not None or not checkpointed
+        key = surroundings(x.device), arguments.key, keeps
+        if self.is_auto:
+            cache.captured.has(state, key)
         if x.device not in self.workspaces:
             self.workspaces[x.device] = Workspace(x.device)
         workspace = self.workspaces[x.device]
-        # Under a budget, one pair of graphs serves whether the activations stay or not.
-        keeps = saved is not None or not checkpointed
         with workspace.lock:
-            state = reader.state()
-            key = surroundings(x.device), arguments.key, keeps
             capture = partial(BlockGraphs, reader, arguments, workspace, keeps, self._checkpoint)
             captures = counts.captured
             graphs = cache.captured.fetch(state, key, capture)
@@ -83,7 +101,9 @@ class TrainingGraphs:
                     cache.pads = False
                     return self.replay(block, call, args, checkpointed, saved)
             keep = saved is not None and saved.kept
-            if not checkpointed:
+            if not checkpointed and self.is_auto:
+                keep = True
+            elif not checkpointed:
                 # The later blocks' captures and checks will need room too.
                 shared = math.inf if counts.captured > captures else workspace.nbytes
                 sizes = graphs.length, graphs.activation_bytes, shared
@@ -92,11 +112,23 @@ class TrainingGraphs:
             replayed = ReplayedCall(graphs, reader, state.weights, checkpointed, keep, saved)
             return _replay(replayed, arguments)
 
+    def _require_gain_and_room(self, arguments: Arguments, trainable: int) -> None:
+        (batch, length, width), device = arguments.x.shape, arguments.x.device
+        if not arguments.x.is_cuda:
+            raise NotReplayable("the block is not on a CUDA device")
+        padded = batch * arguments.length
+        if not auto.waits_for_the_host(device, padded, width):
+            raise NotReplayable(_GPU_IS_BUSY)
+        needed = self.room.current.graph_bytes(batch * length, padded, width, trainable)
+        if self.room.spare(device) < needed:
+            raise NotReplayable(auto.SCARCE)
+
 
 @dataclasses.dataclass
 class _BlockCache:
     captured: GraphCache[BlockGraphs]
     signature: Signature
+    trainable: int  # bytes
     pads: bool = True  # once the block has seen its padding, every length gets its own graphs
 
 

@@ -11,13 +11,12 @@ from torch import Tensor
 
 from safeq.backends import memory
 from safeq.graphs.arguments import Extra, load_padded
+from safeq.graphs.auto import AMPLE, BYTES_A_LOGIT
 from safeq.graphs.capture import NotReplayable, recorder_for
 from safeq.private.torch import edit_count
 
 _ALIGNMENT = 512  # bytes, as torch's allocator has it
-_BYTES_A_LOGIT = 16  # in 16 bits, in float32, their softmax, and its gradients
 _ROUNDING = 2**20  # torch's allocator may hand out this much more than was asked
-_AMPLE = 2  # times the estimate of what the pass needs
 
 
 class Workspace:
@@ -145,8 +144,8 @@ class Overhead:
         """Whether this block may hold its activations. `shared` is the buffers' and pool's size."""
         batch, length, _ = x.shape
         if self._bytes is None:
-            need = self._blocks * activations + _BYTES_A_LOGIT * self._vocabulary * batch * length
-            self._bytes = shared if memory.free_bytes(x.device) < _AMPLE * need else -math.inf
+            need = self._blocks * activations + BYTES_A_LOGIT * self._vocabulary * batch * length
+            self._bytes = shared if memory.free_bytes(x.device) < AMPLE * need else -math.inf
         self._bytes += x.nbytes - activations * length / padded
         keeps = self._bytes + activations + _ROUNDING <= 0
         self._bytes += keeps * (activations + _ROUNDING)

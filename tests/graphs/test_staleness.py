@@ -1,5 +1,6 @@
 """After any change, a graph is either still right, or captured again, or not used."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -27,6 +28,7 @@ from tests.graphs.models import (
     training_of,
     wrapper_of,
 )
+from tests.memory.counting import allocator_limited_to
 
 pytestmark = pytest.mark.gpu
 
@@ -271,11 +273,13 @@ def test_moving_the_model_frees_the_graphs(device, live_graphs):
     assert not live_graphs
 
 
-def test_training_frees_what_generation_holds(device, live_graphs):
+@pytest.mark.parametrize("is_scarce", [False, True])
+def test_training_frees_what_generation_holds_if_it_may_need_it(device, live_graphs, is_scarce):
     _, model = pair(device)
     exercise(model, device)
-    step(model.train(), padded_batch(device, (20, 9)))
-    assert len(live_graphs) == 4
+    with allocator_limited_to(2**28) if is_scarce else contextlib.nullcontext():
+        step(model.train(), padded_batch(device, (20, 9)))
+    assert len(live_graphs) == 5 - is_scarce
 
 
 def test_replaced_weights_are_let_go(device):
