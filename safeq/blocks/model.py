@@ -256,7 +256,7 @@ class ModelWrapper(Placed):
                 features.graphs = TrainingGraphs(counters.training, checkpoint, room, is_auto)
             for each in generators:
                 if each not in self.generations:
-                    self.generations[each] = Generation(each, counters.generation, room, is_auto)
+                    self.generations[each] = Generation(each, counters.generation, room, options)
 
         self.stacks = [StackWrapper(self, stack, blocks) for stack, blocks in stacks.items()]
         self.blocks: list[BlockWrapper] = [each for stack in self.stacks for each in stack.blocks]

@@ -16,6 +16,7 @@ from safeq.graphs.capture import NotReplayable
 from safeq.graphs.decode_step import StepGraph, StepInputs
 from safeq.graphs.key import State, surroundings
 from safeq.graphs.kv_cache import CacheStore, capacity_for, layout_of, length_of
+from safeq.options import Options
 from safeq.private.transformers import PREPARE_CACHE, STOPPING_CRITERIA
 
 # The user's code that runs between tokens, and so could change the model.
@@ -41,9 +42,9 @@ def is_decoding() -> bool:
 class Generation:
     """The hooks on one generating model. Each is given the `stock` method that it replaces."""
 
-    def __init__(self, model: Any, counts: ReplayCounts, room: auto.Room, is_auto: bool) -> None:
+    def __init__(self, model: Any, counts: ReplayCounts, room: auto.Room, options: Options) -> None:
         self.model, self.counts, self.room = model, counts, room
-        self.is_auto = is_auto  # replay only where that pays and is safe
+        self.is_auto, self.fuse = options.graphs == "auto", options.fuse
         self._busy = threading.Lock()
         self.free()
 
@@ -223,7 +224,8 @@ class _Run(StoppingCriteria):
             self._settle()
             with capture.LOCK:
                 self._require_no_other_thread()
-                return StepGraph(captured.reader, inputs, store, length, recorder, guarded)
+                reader, fuse = captured.reader, self.generation.fuse
+                return StepGraph(reader, inputs, store, length, recorder, guarded, fuse)
 
         return captured.fetch(self._state, call, build)
 

@@ -15,6 +15,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from safeq import ops
 from safeq.backends.adapter import Adapter
 from safeq.backends.specs import ComputeDtypes
+from safeq.fuse.decode import attend, lean_step
 from safeq.graphs import validation
 from safeq.graphs.capture import NotReplayable, Recorder
 from safeq.graphs.key import StateReader
@@ -87,6 +88,7 @@ class StepGraph:
         length: int,
         recorder: Recorder,
         guarded: bool,
+        fuse: bool,
     ) -> None:
         self.length, self.dora_scales = length, DoraScales()
         model, generator = reader.root, recorder.generator
@@ -110,7 +112,8 @@ class StepGraph:
             cache = {inputs.cache_name: bucket}
 
             def step() -> None:
-                with _one_token_attention(), self.dora_scales.in_use():
+                fused = lean_step() if fuse else contextlib.nullcontext()
+                with _one_token_attention(fuse), self.dora_scales.in_use(), fused:
                     self._logits.copy_(model(**inputs.keywords | self._inputs | cache).logits)
 
             self.load(inputs, length_of(inputs.cache))
@@ -200,14 +203,14 @@ class DoraScales:
 
 
 @contextlib.contextmanager
-def _one_token_attention() -> Iterator[None]:
+def _one_token_attention(fuse: bool) -> Iterator[None]:
     """Replace transformers' attention and mask functions by forms that suit a captured step.
 
     Both compute what the originals do, so other threads may meet them.
     """
     masks = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
     with (
-        _replaced(ALL_ATTENTION_FUNCTIONS, "sdpa", sdpa_attention_forward, _GroupedAttention()),
+        _replaced(ALL_ATTENTION_FUNCTIONS, "sdpa", sdpa_attention_forward, _GroupedAttention(fuse)),
         _replaced(masks, "eager", masking_utils.eager_mask, _additive_mask),
     ):
         yield
@@ -234,7 +237,8 @@ class _GroupedAttention:
     torch would turn the mask into a bias in every layer.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, fuse: bool) -> None:
+        self._fuse = fuse
         self._biases: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
 
     def __call__(
@@ -254,6 +258,10 @@ class _GroupedAttention:
             or options.get("position_bias") is not None
         ):
             return sdpa_attention_forward(module, query, key, value, mask, **options)
+        if self._fuse and not options.get("dropout"):
+            fused = attend(query, key, value, mask, options.get("scaling"))
+            if fused is not None:
+                return fused, None
         identity = id(mask), group, query.dtype
         if identity not in self._biases:
             bias = query.new_full((len(mask), 1, group, mask.shape[3]), -torch.inf)

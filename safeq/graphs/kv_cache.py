@@ -8,6 +8,7 @@ import torch
 from transformers import cache_utils
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, LinearAttentionLayer
 
+from safeq.fuse.decode import write_cache
 from safeq.graphs import recurrent
 from safeq.graphs.cache import cache_length
 from safeq.graphs.capture import NotReplayable
@@ -174,8 +175,7 @@ class _BucketLayer(DynamicLayer):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        self.keys.index_copy_(2, self.position.view(1), key_states.to(self.keys.dtype))
-        self.values.index_copy_(2, self.position.view(1), value_states.to(self.values.dtype))
+        write_cache(self.keys, self.values, self.position, key_states, value_states)
         return self.keys, self.values
 
     def get_seq_length(self) -> Any:

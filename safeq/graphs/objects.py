@@ -172,6 +172,8 @@ class Objects:
             self._classes.add(base)
             self.note(vars(base))
             for name, member in vars(base).items():
+                if isinstance(member, staticmethod | classmethod):
+                    member = member.__func__
                 if not isinstance(member, types.FunctionType):
                     if not name.startswith(("__", "_abc_")):
                         parts.append((name, self._value(member)))

@@ -66,7 +66,8 @@ class States:
 
     def __init__(self, on_move: Callable[[], None]) -> None:
         self._on_move = on_move
-        self._storage = self._used = torch.empty(0, dtype=torch.uint8)
+        with torch.inference_mode(False):
+            self._storage = self._used = torch.empty(0, dtype=torch.uint8)
         self._saved: Tensor | None = None
         self._tensors: list[Tensor] = []
         self._layout: Hashable = None

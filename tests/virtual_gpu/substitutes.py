@@ -72,6 +72,12 @@ def _histc(x: Tensor, *bins: int) -> Tensor:
     return torch.histc(x.double(), *bins)
 
 
+@substitute("_conv_depthwise2d")
+def _depthwise(x: Tensor, weight: Tensor, size: Any, bias: Tensor | None, *rest: Any) -> Tensor:
+    wide = None if bias is None else bias.float()
+    return torch.conv2d(x.float(), weight.float(), wide, *rest, x.shape[1])
+
+
 class Attention:
     """Flash attention's causal mask ends at the last key, and the efficient one's at the first."""
 

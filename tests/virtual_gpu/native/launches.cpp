@@ -136,7 +136,7 @@ int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, voi
 ALIASES(virtual_gpu_product,
         "cublasGemmEx, cublasGemmStridedBatchedEx, cublasSgemm_v2, cublasSgemmEx, cublasDgemm_v2, "
         "cublasSgemmStridedBatched, cublasDgemmStridedBatched, cublasSgemv_v2, cublasDgemv_v2, "
-        "cublasSdot_v2, cublasDdot_v2, cublasDotEx")
+        "cublasSdot_v2, cublasDdot_v2, cublasDotEx, cublasStrsm_v2, cublasStrsmBatched")
 ALIASES(virtual_gpu_succeed,
         "__cudaRegisterFatBinaryEnd, __cudaUnregisterFatBinary, __cudaRegisterVar, "
         "cudaFuncSetAttribute, cudaStreamDestroy, cudaHostRegister, cudaHostUnregister, "
