@@ -1,0 +1,72 @@
+"""Whole models on a card's own kernels."""
+
+import copy
+
+import pytest
+import torch
+
+from safeq import backends
+from safeq.backends import triton
+from safeq.ops import fusion
+from tests import builders
+from tests.fuse.blocks import counted, dense_model, patch, step
+
+pytestmark = pytest.mark.gpu
+SMALL = dict(num_hidden_layers=1)
+FORWARD = "rms_norm", "rope", "gate"
+
+
+@pytest.fixture
+def gpu():
+    device = torch.device("cuda", torch.cuda.current_device())
+    if reason := fusion.why_unfused(device):
+        pytest.skip(reason)
+    return device
+
+
+def assert_as_accurate(found, stock, exact):
+    for ours, theirs, truth in zip(found, stock, exact, strict=True):
+        assert ours.dtype == theirs.dtype
+        assert builders.relative_error(ours, truth) <= 1.5 * builders.relative_error(theirs, truth)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "norms"), [("llama", torch.bfloat16, 3), ("gemma3_text", torch.float16, 7)]
+)
+def test_a_step_is_fused_and_as_accurate_as_stocks(gpu, name, dtype, norms):
+    model = dense_model(name, **SMALL).to(dtype)
+    exact = step(copy.deepcopy(model).double(), shape=(2, 4))
+    stock = step(model.to(gpu), shape=(2, 4))
+    report = patch(model)
+    with counted("triton") as counts:
+        assert_as_accurate(step(model, shape=(2, 4)), stock, exact)
+    for end in "", "_back":
+        assert [counts[kernel + end] for kernel in FORWARD] == [norms, 1, 1]
+    assert f"Fused kernels run {norms} norms, 1 RoPE, 1 gated activation." in str(report)
+    assert not backends.disabled()
+
+
+def test_a_kernel_that_does_not_compile_is_replaced_and_reported(
+    gpu, fresh_dispatcher, monkeypatch
+):
+    def bind(spec, variant):
+        raise RuntimeError("no C compiler")
+
+    model = dense_model(**SMALL).half()
+    exact = step(copy.deepcopy(model).double())
+    stock = step(model.to(gpu))
+    monkeypatch.setattr(triton, "bind", bind)
+    report = patch(model)
+    with pytest.warns(RuntimeWarning, match="no C compiler"):
+        assert_as_accurate(step(model), stock, exact)
+    assert "rms_norm kernel is disabled" in str(report) and "no C compiler" in str(report)
+
+
+def test_a_card_without_tritons_kernels_runs_the_models_own_code():
+    if not (reason := fusion.why_unfused(torch.device("cuda", torch.cuda.current_device()))):
+        pytest.skip("this card runs Triton's kernels")
+    model = dense_model(**SMALL).half().cuda()
+    stock, report = step(model), patch(model)
+    with counted() as counts:
+        assert all(map(torch.equal, step(model), stock))
+    assert not counts and f"are not fused: {reason}" in " ".join(str(report).split())
