@@ -1,5 +1,6 @@
 """Modules that turn out to be an RMSNorm."""
 
+import contextlib
 import math
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -35,7 +36,7 @@ class FusedNorm:
                 self._known[key] = None
                 self._known[key] = _constants(forward, weight, reads.values)
             constants = self._known[key]
-        self._dtypes: dict[Hashable, torch.dtype] = {}
+        self._dtypes: dict[Hashable, torch.dtype | None] = {}
         self._reads, self._shape, self.constants = reads, (width,), constants
 
     def __call__(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -65,11 +66,12 @@ class FusedNorm:
         y = fusion.rms_norm(x.permute(order).contiguous(), norm)
         return y.permute([order.index(axis) for axis in range(x.ndim)])
 
-    def _dtype(self, stock: Callable[..., Any], x: Tensor, weight: Tensor) -> torch.dtype:
+    def _dtype(self, stock: Callable[..., Any], x: Tensor, weight: Tensor) -> torch.dtype | None:
         """That of the module's own result. An input without rows shows it, and launches nothing."""
         key = x.dtype, weight.dtype, torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
         if key not in self._dtypes:
-            with fusion.unobserved():
+            self._dtypes[key] = None
+            with fusion.unobserved(), contextlib.suppress(RuntimeError):  # from a reshape
                 self._dtypes[key] = stock(x.new_empty(0, *x.shape[1:])).dtype
         return self._dtypes[key]
 

@@ -41,8 +41,8 @@ class RopeForward:
 def _takes_four(function: Any) -> bool:
     if not inspect.isfunction(function := decorated(function)):
         return False
-    parameters = inspect.signature(function).parameters.values()
-    return sum(each.default is each.empty for each in parameters) == 4
+    most = function.__code__.co_argcount
+    return most - len(function.__defaults__ or ()) <= 4 <= most
 
 
 class FusedRope:

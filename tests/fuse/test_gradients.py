@@ -1,4 +1,4 @@
-"""Fused operations under all the ways to run a backward pass. With a GPU, on its kernels."""
+"""Fused operations under all the ways to run a backward pass."""
 
 import contextlib
 import copy

@@ -9,9 +9,15 @@ import torch
 import transformers
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.models.llama import modeling_llama as llama
 
 import safeq
+from safeq import blocks
+from safeq.options import Options
+from safeq.private.kernels import decorated, replaceable_functions
+from tests.builders import relative_error
+from tests.dedup.models import tiny
 from tests.fuse.blocks import EXPERTS, as_on_a_gpu, assert_close, counted, dense_model, patch, step
 
 KERNELS = "rms_norm", "rope", "gate"
@@ -155,7 +161,7 @@ def test_another_librarys_forward_is_left_alone(first):
     """Liger and Hub kernels bind theirs to the module, or to its own copy of a function."""
     model = dense_model()
     block, stock = model.model.layers[0], step(model)
-    functions = vars(block.self_attn).get("_kernel_funcs", {}).values()
+    functions = list(replaceable_functions(block.self_attn))
     targets = [block.input_layernorm, block.mlp.act_fn, *functions]
     calls = []
 
@@ -164,7 +170,7 @@ def test_another_librarys_forward_is_left_alone(first):
         is_function = self in functions
         return rope(*args) if is_function else type(self).forward(self, *args)
 
-    rope = safeq.private.kernels.decorated(llama.apply_rotary_pos_emb)
+    rope = decorated(llama.apply_rotary_pos_emb)
     if not first:
         patch(model)
     for module in targets:
@@ -190,3 +196,22 @@ def test_accelerates_hooks_stay_outside(first):
     assert launches(model, stock) == (5, 2, 2)
     safeq.unpatch(model)
     assert launches(model, stock) == (0, 0, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_every_causal_architecture_keeps_its_results():
+    fused = 0
+    for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        try:
+            with torch.device("meta"):
+                assert tiny(name).num_parameters() < 3e6
+            stock = step(model := tiny(name), shape=(2, 6))
+        except Exception:  # the stock model does not run from a tiny config
+            continue
+        blocks.install(model, Options(dedup=False, graphs=False))
+        with counted() as counts:
+            found = step(model, shape=(2, 6))
+        assert max(map(relative_error, found, stock)) < 2e-5, name
+        fused += all(counts[kernel] for kernel in KERNELS)
+    assert fused >= 30
