@@ -11,10 +11,11 @@ from safeq import backends
 from safeq.fuse.norm import FusedNorm
 from safeq.fuse.parents import FusedParent
 from safeq.nn.hooks import Attached, forward_replaced
+from safeq.nn.linear import QuantizedLinear
 from safeq.nn.optimization import Method, Stacks
+from safeq.nn.swap import base_of
 from safeq.ops import fusion
 from safeq.private.accelerate import OLD_FORWARD
-from safeq.private.kernels import replaceable_functions
 
 _KERNELS = "rms_norm", "gate", "rope", "attend"  # parts of the names of the kernels used here
 
@@ -35,7 +36,7 @@ class FusedOperations:
                     self._norms.append(norm)
             elif module in inside:
                 parent = FusedParent(module, ropes)
-                if parent.groups or parent.rope.forward:
+                if parent.groups or parent.with_rope():
                     self._parents.append(parent)
 
     def methods(self) -> Iterable[Method]:
@@ -49,7 +50,7 @@ class FusedOperations:
         tensors = (t for each in (*norms, *parents) for t in each.module.parameters())
         if (device := next((t.device for t in tensors if not t.is_meta), None)) is None:
             return
-        ropes = [each for each in parents if each.rope.forward and not _has_hub_kernel(each.module)]
+        ropes = [each for each in parents if each.with_rope()]
         gates = [each for each in parents if each.activation()]
         counts = (len(norms), "norm"), (len(ropes), "RoPE"), (len(gates), "gated activation")
         found = ", ".join(_count(number, noun) for number, noun in counts if number)
@@ -58,15 +59,23 @@ class FusedOperations:
             yield from (s for s in backends.disabled() if any(name in s for name in _KERNELS))
         elif found and device.type != "cpu":
             yield f"Norms, RoPE and gated activations are not fused: {reason}."
-        groups: collections.Counter[str | None] = collections.Counter()
-        for parent in parents:
-            groups[parent.refusal] += len(parent.groups)
-        for refusal, number in (+groups).items():
-            subject = f"{_count(number, 'group')} of layers with one input"
-            if refusal is None:
-                yield f"Launches are shared within {subject}."
-            else:
-                yield f"No launch is shared within {subject}, because {refusal}."
+        if not all(fusion.why_unfused(device, name) for name in ("cuda", "triton", "cpu")):
+            yield from _sharing(parents)
+
+
+def _sharing(parents: list[FusedParent]) -> Iterator[str]:
+    refusals = collections.Counter(
+        parent.refusal
+        for parent in parents
+        for names in parent.groups
+        if any(isinstance(base_of(parent.module._modules.get(n)), QuantizedLinear) for n in names)
+    )
+    for refusal, number in refusals.items():
+        subject = f"{_count(number, 'group')} of layers with one input"
+        if refusal is None:
+            yield f"Launches are shared within {subject}."
+        else:
+            yield f"No launch is shared within {subject}, because {refusal}."
 
 
 def _modules(module: nn.Module) -> Iterator[nn.Module]:
@@ -92,10 +101,6 @@ def _is_in_place(fused: Any) -> bool:
     while isinstance(hook, Attached) and getattr(hook, "function", None) is not fused:
         hook = hook.previous
     return isinstance(hook, Attached)
-
-
-def _has_hub_kernel(module: nn.Module) -> bool:
-    return any(map(forward_replaced, replaceable_functions(module)))
 
 
 def _count(number: int, noun: str) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from safeq.backends.launch import Activation
 from safeq.backends.specs.weight import ACTIVATIONS
 from safeq.fuse.observe import Reads, Term, agree, attempt, child_called, made_up, trace
-from safeq.fuse.rope import RopeForward
+from safeq.fuse.rope import with_fused_rope
 from safeq.nn.hooks import forward_replaced, intercepted, siblings
 from safeq.nn.linear import QuantizedLinear
 from safeq.nn.shared import gated_output, shared_outputs
@@ -34,7 +34,7 @@ class Gated(NamedTuple):
 class FusedParent:
     """In place of a module's `forward`. Children are looked up in each call, as peft swaps them."""
 
-    def __init__(self, module: nn.Module, ropes: dict[Any, RopeForward]) -> None:
+    def __init__(self, module: nn.Module, ropes: dict[Any, Any]) -> None:
         """`ropes` holds a copy for each `forward`, which the modules of a model share."""
         self.module, self._ropes = module, ropes
         self.refusal: str | None = None  # why its layers shared no launch, in the last call
@@ -46,11 +46,18 @@ class FusedParent:
         forward: Any = type(module).forward
         log, result = trace(module, reads)
         if forward not in self._ropes:
-            self._ropes[forward] = RopeForward(module)
-        self.rope, self.groups = self._ropes[forward], _groups(module, log)
+            self._ropes[forward] = with_fused_rope(module)
+        self._rope, self.groups = self._ropes[forward], _groups(module, log)
         is_whole = not hasattr(forward, "__wrapped__")  # a trace leaves decorators out
         self.gated = _gated(log, result) if is_whole and self.groups else None
         self._reads = reads
+
+    def with_rope(self) -> Any:
+        """The copy of the forward that fuses RoPE, unless a Hub kernel has taken RoPE's place."""
+        for function in replaceable_functions(self.module):
+            if forward_replaced(function):
+                return None
+        return self._rope
 
     def activation(self) -> Activation | None:
         """That of a gated MLP, if it is known, and if nothing but the MLP sees its values."""
@@ -73,14 +80,12 @@ class FusedParent:
     def __call__(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._reads.hold():
             self._observe()
-        module = self.module
         if self.gated and len(args) == 1 and not kwargs and (name := self.activation()):
             return self._gated_forward(self.gated, name, *args)
-        forward = self.rope.forward
-        if forward is None or any(map(forward_replaced, replaceable_functions(module))):
+        if (forward := self.with_rope()) is None:
             forward = stock
         else:
-            args = module, *args
+            args = self.module, *args
         if not self.groups:
             return forward(*args, **kwargs)
         token = siblings.set(_SharedCall(self))

@@ -21,21 +21,17 @@ from safeq.ops import fusion
 from safeq.private.kernels import decorated
 
 
-class RopeForward:
-    """The copy of a class's `forward`, if that calls a function which may be RoPE."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.functions: list[FusedRope] = []
-        self.forward: Any = None
-        with attempt():
-            forward = type(module).forward
-            inner = inspect.unwrap(forward)
-            scope = inner.__globals__
-            names = [n for n in global_names(inner.__code__) if _takes_four(scope.get(n))]
-            own = {name: FusedRope(module, scope, name) for name in names}
-            own = {name: rope for name, rope in own.items() if rope.is_rope()}
-            if own:
-                self.forward, self.functions = with_globals(forward, own), list(own.values())
+def with_fused_rope(module: nn.Module) -> Any:
+    """That copy of the class's `forward`, or None if it calls no function that is RoPE."""
+    with attempt():
+        forward = type(module).forward
+        inner = inspect.unwrap(forward)
+        scope = inner.__globals__
+        names = [name for name in global_names(inner.__code__) if _takes_four(scope.get(name))]
+        own = {name: rope for name in names if (rope := FusedRope(module, scope, name)).is_rope()}
+        if own:
+            return with_globals(forward, own)
+    return None
 
 
 def _takes_four(function: Any) -> bool:

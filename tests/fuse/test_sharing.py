@@ -13,6 +13,9 @@ from safeq.fuse import parents
 from tests import builders
 from tests.fuse.blocks import assert_close, counted, dense_model, lora_llama, patch, step
 
+NO_KERNELS = dispatcher.availability(torch.device("cpu"))["cpu"]
+with_cpu_kernels = pytest.mark.skipif(bool(NO_KERNELS), reason=str(NO_KERNELS))
+
 
 @pytest.fixture
 def shared(monkeypatch):
@@ -53,7 +56,7 @@ def test_a_step_is_as_accurate_as_stocks(shared, targets):
     for ours, theirs, truth in zip(step(model), stock, exact, strict=True):
         assert builders.relative_error(ours, truth) <= 1.5 * builders.relative_error(theirs, truth)
     assert shared == [3, 2, 3, 2]
-    assert "Launches are shared within 4 groups" in str(report)
+    assert NO_KERNELS or "Launches are shared within 4 groups" in str(report)
 
 
 def test_peft_may_come_after_patch_and_a_merge_after_that(shared):
@@ -69,6 +72,7 @@ def test_peft_may_come_after_patch_and_a_merge_after_that(shared):
         assert_close([safeq.merge(model)(builders.token_batch()["input_ids"]).logits], [adapted])
 
 
+@with_cpu_kernels
 def test_a_hooked_layer_is_called_and_the_report_says_so(shared):
     model = lora_llama(dtype=torch.float32)
     twin = copy.deepcopy(model)
@@ -94,9 +98,8 @@ def test_a_recomputation_stops_before_the_last_matmul(shared):
     assert (shared, calls) == ([3, 2, 3, 2], ["began", "ended", "began"])
 
 
+@with_cpu_kernels
 def test_a_token_on_a_cpu_takes_four_matmuls_a_block():
-    if reason := dispatcher.availability(torch.device("cpu"))["cpu"]:
-        pytest.skip(reason)
     model, ids = lora_llama().eval(), builders.token_batch(shape=(2, 1))["input_ids"]
     with torch.no_grad():
         stock, exact = model(ids).logits, in_float64(model)(ids).logits
