@@ -32,14 +32,28 @@ def specs(profile):
     yield from (AttendSpec("attend", profile, *sizes, HALF) for sizes in ((24, 3), (256, 1)))
 
 
-def test_torch_and_triton_agree_with_the_oracle(device):
+def interpret_liger(monkeypatch):
+    """An earlier test may have imported Liger, which then holds libdevice's own functions."""
+    from liger_kernel.ops import fused_add_rms_norm, geglu, rms_norm
+    from triton.language.extra import libdevice
+    from triton.runtime import interpreter
+
+    from tests.virtual_gpu.interpreter import complete
+
+    monkeypatch.setattr(interpreter, "_implicit_cvt", interpreter._implicit_cvt)
+    complete()
+    for module, name in (rms_norm, "rsqrt"), (fused_add_rms_norm, "rsqrt"), (geglu, "tanh"):
+        monkeypatch.setattr(module, name, getattr(libdevice, name))
+
+
+def test_torch_and_triton_agree_with_the_oracle(device, monkeypatch):
     pytest.importorskip("liger_kernel")
     device = torch.empty(0, device=device).device
     profile = profile_of(device)
     if reason := triton.unavailable(profile, True):
         pytest.skip(reason)
     if profile.is_cpu:
-        pytest.importorskip("tests.virtual_gpu.interpreter").complete()
+        interpret_liger(monkeypatch)
     for spec in specs(profile):
         small = spec.miniature()
         for launcher in bind_torch(small), triton.bind(small, triton.choose(small)):
