@@ -26,7 +26,8 @@ class Dedup:
     def __init__(self, model: nn.Module, stacks: Stacks) -> None:
         self.counts = Counts()
         self._model = model
-        self._stacks = {stack: blocks for stack, blocks in stacks.items() if _is_decoder(stack)}
+        found = ((m, _blocks_of(m, stacks)) for m in model.modules() if _is_decoder(m))
+        self._stacks = {stack: blocks for stack, blocks in found if blocks}
         mixers.register()
 
     def methods(self) -> Iterator[Method]:
@@ -69,6 +70,13 @@ def _is_decoder(stack: nn.Module) -> bool:
         and not stack.config.is_encoder_decoder
         and set(parameters_of(stack)) >= _INPUTS
     )
+
+
+def _blocks_of(stack: nn.Module, stacks: Stacks) -> list[nn.Module]:
+    """FSDP1 puts a wrapper around each block, which then counts as its stack."""
+    lists = (child for child in stack.children() if isinstance(child, nn.ModuleList))
+    callers = stack, *(item for each in lists for item in each)
+    return [block for caller in callers for block in stacks.get(caller, ())]
 
 
 def _calls(count: int) -> str:

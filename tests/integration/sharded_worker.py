@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import safeq
 from tests.builders import tiny_llama, token_batch, with_lora
+from tests.dedup.models import counts, ragged
 from tests.layers.paths import operations
 
 
@@ -61,6 +62,36 @@ def train(model, batch):
     return dict(losses=losses, fused=seen.count("fused"), base=seen.count("base"))
 
 
+def train_by_turns(model, rank):
+    """One rank's batch is ragged while the other's is full, so they never decide alike."""
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1.0)
+    losses = []
+    for index in range(3):
+        loss = model(**ragged() if (index + rank) % 2 else token_batch()).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def deduplicate(original, rank):
+    """Each engine's losses, and the number of calls that were deduplicated."""
+    original.gradient_checkpointing_enable({"use_reentrant": False})
+    results = {"stock": train_by_turns(DistributedDataParallel(copy.deepcopy(original)), rank)}
+    for name, engine in (*zip(ENGINES, ENGINES, strict=True), ("hooked", "fsdp2")):
+        model = copy.deepcopy(original)
+        if name == "hooked" and rank:
+            model.get_base_model().model.layers[0].mlp.register_forward_hook(lambda *_: None)
+        if name != "fsdp1":
+            safeq.patch(model)
+        model = ENGINES[engine](model)
+        if name == "fsdp1":
+            safeq.patch(model)
+        results[name] = train_by_turns(model, rank), counts(model).calls
+    return results
+
+
 @torch.no_grad()
 def merge_while_sharded(model, batch):
     before = model(**batch).loss.item()
@@ -96,6 +127,7 @@ def main(rank, folder):
     for name in "fsdp1_by_block", "fsdp2":
         safeq.patch(model := copy.deepcopy(dora))
         results[name, "DoRA"] = train(ENGINES[name](model), batch)
+    results["dedup"] = deduplicate(original, rank)
     torch.save(results, f"{folder}/{rank}.pt")
     dist.destroy_process_group()
 

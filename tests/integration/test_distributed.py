@@ -53,6 +53,15 @@ def test_dora_follows_stock_ddp(results, engine):
         assert ours["losses"] == pytest.approx(stock, rel=torch.finfo(torch.bfloat16).eps)
 
 
+@pytest.mark.parametrize("engine", ["ddp", "fsdp1", "fsdp1_by_block", "fsdp2", "hooked"])
+def test_each_rank_decides_for_itself_whether_to_deduplicate(results, engine):
+    for rank, saved in enumerate(results):
+        (losses, calls), stock = saved["dedup"][engine], saved["dedup"]["stock"]
+        assert losses == pytest.approx(stock, rel=torch.finfo(torch.bfloat16).eps)
+        assert stock[2] < 0.98 * stock[0]
+        assert calls == (0 if rank and engine == "hooked" else 1 + rank)
+
+
 def test_a_refused_merge_under_fsdp2_keeps_the_loss(results):
     for before, after in (rank["merged"] for rank in results):
         assert after == before

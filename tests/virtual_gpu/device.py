@@ -58,6 +58,7 @@ def launch(stream: int, kernel: Callable[[], object], addresses: Iterable[int]) 
 
 
 def _intercept(namespace: str, *more: str) -> None:
+    from tests.virtual_gpu import varlen  # noqa: F401 (it adds substitutes)
     from tests.virtual_gpu.substitutes import SUBSTITUTED
 
     for full in [*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), *more]:
