@@ -40,6 +40,7 @@ def fsdp2(model):
     return fully_shard(model, mesh=mesh)
 
 
+LAYERS_ONLY = dict(dedup=False, fuse=False)  # so that `operations` sees each product, once
 ENGINES = {
     "ddp": DistributedDataParallel,
     "fsdp1": fsdp1,
@@ -117,15 +118,15 @@ def main(rank, folder):
         for patch_first in True, False:
             model = copy.deepcopy(original)
             if patch_first:
-                safeq.patch(model)
+                safeq.patch(model, **LAYERS_ONLY)
             model = wrap(model)
             if not patch_first:
-                safeq.patch(model)
+                safeq.patch(model, **LAYERS_ONLY)
             results[name, patch_first] = train(model, batch)
     results["merged"] = merge_while_sharded(model, batch)  # the last one is FSDP2's
     results["stock DoRA"] = train(DistributedDataParallel(copy.deepcopy(dora.train())), batch)
     for name in "fsdp1_by_block", "fsdp2":
-        safeq.patch(model := copy.deepcopy(dora))
+        safeq.patch(model := copy.deepcopy(dora), **LAYERS_ONLY)
         results[name, "DoRA"] = train(ENGINES[name](model), batch)
     results["dedup"] = deduplicate(original, rank)
     torch.save(results, f"{folder}/{rank}.pt")
