@@ -11,9 +11,10 @@
 #include "multi_lora.h"
 #include "norms.h"
 #include "scale.h"
+#include "token.h"
 #pragma GCC pop_options
 
 const safeq::Kernels safeq::kAvx512 = {
-    dequantize_rows, matmul_rows,     row_norms,   scale_rows,
-    scale_rows_back, multi_lora_rows, fingerprint,
+    dequantize_rows, matmul_rows,   row_norms,  scale_rows,  scale_rows_back,
+    multi_lora_rows, rms_norm_rows, rope_heads, fingerprint,
 };

@@ -70,6 +70,20 @@ void multi_lora(Tensor out, Tensor x, const std::vector<Adapter>& adapters, std:
   kernels().multi_lora(values_of(out), values_of(x), batch);
 }
 
+void rms_norm(Address out, Address factors, Tensor x, Tensor weight, float eps, float offset,
+              int64_t rows, int width) {
+  kernels().rms_norm(at(out), at<float>(factors), values_of(x), values_of(weight), eps, offset,
+                     rows, width);
+}
+
+void rope(Address out, Tensor x, Address cos, Address sin, int64_t rows, int64_t heads,
+          int64_t row_stride, int64_t head_stride, int64_t table_stride, int channels, int rotated,
+          int table_width) {
+  kernels().rope(
+      at(out), values_of(x), at(cos), at(sin),
+      {rows, heads, row_stride, head_stride, table_stride, channels, rotated, table_width});
+}
+
 // Of memory, given as each part's address and then its size.
 pybind11::bytes fingerprint(const pybind11::args& numbers) {
   std::vector<Bytes> parts;
@@ -104,6 +118,8 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("scale", &safeq::scale, unlocked);
   module.def("scale_back", &safeq::scale_back, unlocked);
   module.def("multi_lora", &safeq::multi_lora, unlocked);
+  module.def("rms_norm", &safeq::rms_norm);
+  module.def("rope", &safeq::rope);
   module.def("fingerprint", &safeq::fingerprint);
   module.def("instruction_sets", &safeq::instruction_sets);
   module.def("select", &safeq::select);

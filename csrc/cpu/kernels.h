@@ -43,6 +43,12 @@ struct MultiLora {
   int length, in_features, out_features;
 };
 
+// One token for each row, with `heads` of `channels`, of which the first `rotated` turn.
+struct Rotation {
+  int64_t rows, heads, row_stride, head_stride, table_stride;
+  int channels, rotated, table_width;
+};
+
 struct Bytes {
   const uint8_t* data;
   int64_t size;
@@ -61,6 +67,9 @@ struct Kernels {
   void (*scale_back)(Values dz, float* sums, Values dy, Values z, const float* dora_scale,
                      int64_t rows, int width);
   void (*multi_lora)(Values out, Values x, const MultiLora& batch);
+  void (*rms_norm)(void* out, float* factors, Values x, Values weight, float eps, float offset,
+                   int64_t rows, int width);
+  void (*rope)(void* out, Values x, const void* cos, const void* sin, const Rotation& rotation);
   Fingerprint (*fingerprint)(const std::vector<Bytes>& parts);
 };
 

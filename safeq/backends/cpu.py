@@ -15,7 +15,9 @@ from safeq.backends.adapter import Adapter
 from safeq.backends.device import DeviceProfile
 from safeq.backends.native import DTYPES, addresses, format_of
 from safeq.backends.specs import Launcher, Spec
+from safeq.backends.specs.attention import RopeSpec
 from safeq.backends.specs.dora import ScaleSpec
+from safeq.backends.specs.fusion import Norm, NormSpec
 from safeq.backends.specs.multi_lora import MultiLoraSpec
 from safeq.backends.specs.weight import WeightSpec
 from safeq.weights import QuantizedWeight
@@ -73,6 +75,10 @@ def _most_rows(spec: WeightSpec) -> float:
 
 
 def choose(spec: Spec) -> native.Variant | str:
+    if isinstance(spec, RopeSpec) and not spec.dtype == spec.table_dtype == spec.out_dtype:
+        return "its operands differ in dtype"
+    if isinstance(spec, RopeSpec) and not spec.one_token:
+        return "it takes one token for each row"
     if not isinstance(spec, WeightSpec):
         return native.Variant()
     step = 32 if spec.kernel == "dequantize" else 64
@@ -157,12 +163,44 @@ def _multi_lora(spec: MultiLoraSpec) -> Launcher:
     return launch
 
 
+def _rms_norm(spec: NormSpec) -> Launcher:
+    run, width = _extension().rms_norm, spec.width
+    of_x, of_weight = DTYPES[spec.dtype], DTYPES[spec.weight_dtype]
+
+    def launch(x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        rows = x.numel() // width
+        y, factors = torch.empty_like(x), x.new_empty(rows, dtype=torch.float32)
+        operands = (x.data_ptr(), of_x), (norm.weight.data_ptr(), of_weight)
+        run(y.data_ptr(), factors.data_ptr(), *operands, norm.eps, norm.offset, rows, width)
+        return y, factors
+
+    return launch
+
+
+def _rope(spec: RopeSpec) -> Launcher:
+    run, dtype = _extension().rope, DTYPES[spec.dtype]
+    sizes = spec.channels, spec.rotated, spec.table_width
+
+    def launch(
+        q_out: Tensor, k_out: Tensor, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        tables, pitch = (cos.data_ptr(), sin.data_ptr()), spec.table_width * (cos.shape[0] > 1)
+        for out, x in (q_out, q), (k_out, k):
+            heads = *x.shape[:2], *x.stride()[:2]
+            run(out.data_ptr(), (x.data_ptr(), dtype), *tables, *heads, pitch, *sizes)
+        return q_out, k_out
+
+    return launch
+
+
 # The kernels that only this extension has.
 _LAUNCHERS: dict[str, Callable[[Any], Launcher]] = {
     "norms": _norms,
     "scale": _scale,
     "scale_back": _scale_back,
     "multi_lora": _multi_lora,
+    "rms_norm": _rms_norm,
+    "rope": _rope,
 }
 KERNELS: tuple[str, ...] = ("dequantize", "matmul", *_LAUNCHERS)
 SHARED_KERNELS: tuple[str, ...] = ("matmul",)

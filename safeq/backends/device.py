@@ -17,7 +17,7 @@ from safeq.private import torch as private
 # Values that plain torch works on at once. On a CPU the float32 steps then stay in the cache; on a
 # GPU they stay small beside the result.
 CPU_CHUNK, GPU_CHUNK = 2**20, 2**23
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter, type(None))
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter, type(None))
 
 
 class DeviceProfile(NamedTuple):
@@ -125,6 +125,6 @@ def tracer(*tensors: Tensor | None) -> Literal["transform", "operators"] | None:
     if private.transforms_active() or private.forward_ad_level() >= 0:
         return "transform"
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TENSORS:
+        if type(tensor) not in PLAIN_TENSORS:
             return "operators"
     return "operators" if private.dispatch_modes() or private.jit_tracing() else None

@@ -173,8 +173,10 @@ def gradients(
         Segment(dx, output.weight, None, *terms.get(i, (None, None)), dys[i] if dys[1:] else None)
         for i, output in enumerate(outputs)
     )
-    run = run_matmul if len(segments) == 1 else run_shared
-    run(Launch(dys[0], segments, groups), dtypes, not transposed, in_int8)
+    if len(segments) > 1:
+        run_shared(Launch(dys[0], segments), dtypes, in_int8)
+    else:
+        run_matmul(Launch(dys[0], segments, groups), dtypes, not transposed, in_int8)
     if groups is not None and len(dx) != x_shape[0]:  # a token's row fed all of its choices
         dx = dx.view(x_shape[0], -1, x_shape[1]).sum(1, dtype=x_dtype)
     return dx, factors

@@ -55,6 +55,11 @@ def require_magnitude(adapter: Adapter, n: int, device: torch.device) -> None:
         raise refuse("DoRA's magnitude", magnitude, f"[{n}]", device)
 
 
+def autocast_state(device_type: str) -> tuple[torch.dtype, bool]:
+    """What `dtypes_of` reads while autocast is on."""
+    return torch.get_autocast_dtype(device_type), torch.is_autocast_enabled()
+
+
 def dtypes_of(
     x: torch.dtype, compute: torch.dtype | None, adapter: torch.dtype | None, device_type: str
 ) -> tuple[ComputeDtypes, torch.dtype]:
@@ -63,9 +68,9 @@ def dtypes_of(
     `adapter` is the dtype of A and B, if there are any.
     """
     if torch.is_autocast_enabled(device_type):
-        autocast = torch.get_autocast_dtype(device_type)
+        autocast, on_cuda = autocast_state(device_type)
         # peft casts the adapter's term to the base's dtype unless CUDA's autocast is on.
-        promotes = adapter is not None and x != autocast and torch.is_autocast_enabled()
+        promotes = adapter is not None and x != autocast and on_cuda
         dtypes = _UNIFORM.get(autocast) or ComputeDtypes.uniform(autocast)
         return dtypes, torch.float32 if promotes else x
     compute = compute or x

@@ -1,17 +1,26 @@
 """The differentiable operation of a layer, or of several that read one input."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from safeq.backends import dropout
 from safeq.backends.adapter import Adapter, with_biases
-from safeq.backends.device import tracer
+from safeq.backends.device import PLAIN_TENSORS, tracer
 from safeq.backends.dispatch import dispatcher
-from safeq.backends.launch import Activation, Epilogue, Launch, Segment, ready, ready_adapter
-from safeq.backends.specs import ComputeDtypes
+from safeq.backends.launch import (
+    ALIGNMENT,
+    Activation,
+    Epilogue,
+    Launch,
+    Segment,
+    ready,
+    ready_adapter,
+)
+from safeq.backends.specs import ComputeDtypes, row_bucket
 from safeq.ops import custom_ops
 from safeq.ops.backward import (
     Output,
@@ -21,15 +30,33 @@ from safeq.ops.backward import (
     output_in_torch,
     project,
 )
-from safeq.ops.checks import FLOATS, dtypes_of, refuse, refuse_compute_dtype
-from safeq.ops.planning import run_matmul
-from safeq.ops.sharing import run_shared
+from safeq.ops.checks import (
+    FLOATS,
+    autocast_state,
+    dtypes_of,
+    refuse,
+    refuse_compute_dtype,
+    require,
+    require_factors,
+)
+from safeq.ops.planning import MatmulRequest, plan_for, ready_segment, request_fields
+from safeq.ops.plans import Plan
+from safeq.ops.sharing import SharedRequest
 from safeq.options import Matmul
 from safeq.private import torch as private
 from safeq.weights import QuantizedWeight
 
 Layer = tuple[QuantizedWeight, Tensor | None, Adapter | None]  # with its bias and its adapter
 _SAVED = 6  # tensors for each layer
+
+
+class _Call(NamedTuple):
+    """What follows from the shapes, dtypes and devices of operands that have been checked."""
+
+    dtypes: ComputeDtypes
+    outputs: tuple[tuple[int, torch.dtype], ...]  # each one's width and dtype
+    plan: Plan | None = None  # None if there is nothing to compute
+    epilogue: Epilogue | None = None
 
 
 class _SaveAndAllocate(torch.autograd.Function):
@@ -42,20 +69,21 @@ class _SaveAndAllocate(torch.autograd.Function):
         x: Tensor,
         *trained: Tensor | None,  # each layer's bias, A and B
     ) -> tuple[Tensor, ...]:
-        layers, xas, dtypes, adapted_dtype, plain_dtype, in_int8 = rest
+        layers, xas, call, in_int8 = rest
         wanted, shape = ctx.needs_input_grad, x.shape
         saved: list[Any] = [x if True in wanted[3::3] or True in wanted[4::3] else None]
-        ys, ctx.layers, ctx.call = [], [], (shape, x.dtype, dtypes, in_int8)
-        for (weight, _, adapter), xa in zip(layers, xas, strict=True):
+        ys, ctx.layers, ctx.call = [], [], (shape, x.dtype, call.dtypes, in_int8)
+        for i, ((weight, _, adapter), (n, dtype)) in enumerate(
+            zip(layers, call.outputs, strict=True)
+        ):
             A = B = drawn = None
             if adapter is not None:
                 A, B, drawn = adapter.A, adapter.B, adapter.mask.drawn if adapter.mask else None
-            saved += A, B, drawn, xa, weight.data, weight.scales
+            saved += A, B, drawn, xas and xas[i], weight.data, weight.scales
             # No offloading or sharding takes the tables away.
             numbers = adapter and (adapter.scaling, adapter.dropout)
             ctx.layers.append((weight.format, weight.tables, numbers))
-            dtype = plain_dtype if adapter is None else adapted_dtype
-            ys.append(x.new_empty(*shape[:-1], weight.format.out_features, dtype=dtype))
+            ys.append(x.new_empty(*shape[:-1], n, dtype=dtype))
         ctx.save_for_backward(*saved)
         if len(ys) > 1:
             ctx.set_materialize_grads(False)
@@ -139,92 +167,172 @@ def shared_linear(
     matmul: Matmul | None = None,
     out_dtype: torch.dtype | None = None,
     activation: Activation | None = None,
+    xas: Sequence[Tensor | None] | None = None,
 ) -> tuple[Tensor, ...]:
     """`linear` for each layer, in one launch where a kernel takes them all. None may be a DoRA.
 
     With an activation there are two layers, and if a kernel has that epilogue and no gradient is
-    needed, the one output is activation(first) * second.
+    needed, the one output is activation(first) * second. Only `_resolved` passes `xas`.
     """
-    # The checks are spelled out, since each Python call here costs a short batch a few percent.
-    shape, x_dtype, x_device = x.shape, x.dtype, x.device
-    needs_grad, masked = x.requires_grad, False
-    factor_dtype: torch.dtype | None = None
-    epilogue: Epilogue | None = None
-    resolved: list[Layer] = []
-    trained: list[Tensor | None] = []
+    if tracer(x):
+        return _resolved(x, layers, compute_dtype, matmul, out_dtype, activation)
+    # Python's share decides a short batch's time. So this only reads what the checks would, and
+    # operands that are like some that have passed them go straight to their plan.
+    shape, device = [*x.shape], x.device
+    k = shape.pop() if shape else 0
+    rows = row_bucket(x.numel() // k) if k else 0
+    device_type = "cuda" if x.is_cuda else "cpu" if x.is_cpu else device.type  # the last is slow
+    autocast = torch.is_autocast_enabled(device_type) and autocast_state(device_type)
+    key: tuple[Any, ...] = rows, k, x.dtype, device, compute_dtype, out_dtype, matmul, autocast
+    addresses, in_order = x.data_ptr(), x.is_contiguous()
     for weight, bias, adapter in layers:
-        form, device = weight.format, weight.data.device
-        n, k = form.out_features, form.in_features
-        if not shape or shape[-1] != k or x_dtype not in FLOATS or x_device != device:
-            raise refuse("the input", x, f"[..., {k}]", device)
-        A = B = None
-        if adapter is not None:
-            A, B = adapter.A, adapter.B
-            a_shape, a_dtype, b_dtype = A.shape, A.dtype, B.dtype
-            fits = len(a_shape) == 2 and a_shape[1] == k and a_shape[0]
-            if not fits or a_dtype not in FLOATS or A.device != device:
-                raise refuse("A", A, f"[rank, {k}]", device)
-            if B.shape != (n, a_shape[0]) or b_dtype not in FLOATS or B.device != device:
-                raise refuse("B", B, f"[{n}, {a_shape[0]}]", device)
-            if adapter.bias is not None:
-                bias = with_biases(bias, [adapter])
-            if adapter.dropout or type(adapter.scaling) is not float or a_dtype != b_dtype:
-                adapter = resolve(adapter, x)
-                A, B, a_dtype = adapter.A, adapter.B, adapter.A.dtype
-                masked = masked or adapter.mask is not None
-            factor_dtype = a_dtype if factor_dtype in (None, a_dtype) else torch.float32
-            needs_grad = needs_grad or A.requires_grad or B.requires_grad
-            if adapter.magnitude is not None:
-                epilogue = "dora_scale"
+        data = weight.data
+        addresses |= data.data_ptr() | weight.scales.data_ptr()
+        if adapter is None:
+            key += weight.format, data.device
+        else:
+            A, B, scaling, probability, own_bias, mask, magnitude = adapter
+            dtype = A.dtype
+            if xas is None and not (
+                type(A) in PLAIN_TENSORS and type(B) in PLAIN_TENSORS and type(scaling) is float
+                and not probability and own_bias is mask is None and B.dtype is dtype
+            ):  # fmt: skip
+                return _resolved(x, layers, compute_dtype, matmul, out_dtype, activation)
+            key += (
+                weight.format, data.device, A.shape, B.shape, dtype, A.device, B.device,
+                mask and mask.kind, magnitude is None,
+            )  # fmt: skip
+            addresses |= A.data_ptr() | B.data_ptr()
+            in_order = in_order and A.is_contiguous() and B.is_contiguous()
         if bias is not None:
-            if bias.shape != (n,) or bias.dtype not in FLOATS or bias.device != device:
-                raise refuse("the bias", bias, f"[{n}]", device)
-            needs_grad = needs_grad or bias.requires_grad
-        resolved.append((weight, bias, adapter))
-        trained += bias, A, B
+            if type(bias) not in PLAIN_TENSORS:
+                return _resolved(x, layers, compute_dtype, matmul, out_dtype, activation)
+            key += "bias", bias.shape, bias.dtype, bias.device
+            addresses, in_order = addresses | bias.data_ptr(), in_order and bias.is_contiguous()
+    differentiates = False
+    if torch.is_grad_enabled():
+        trained = _trained(layers)
+        for t in x, *trained:
+            differentiates = differentiates or (t is not None and t.requires_grad)
+    if activation and not differentiates:
+        key += (activation,)
+    call: _Call | None = dispatcher.plans.get(key)
+    if call is None:
+        checked = _checked(x, layers, compute_dtype, out_dtype)
+        options = matmul == "int8", None if differentiates else activation
+        call = dispatcher.remember(
+            key, device, partial(_planned, checked, x, rows, layers, *options)
+        )
+
+    _, outputs, plan, epilogue = call
+    if differentiates:
+        ys = _save_and_allocate((layers, xas, call, matmul is not None), x, *trained)
+    else:
+        ys = ()
+        for n, dtype in outputs:
+            ys += (x.new_empty(*shape, n, dtype=dtype),)
+    if plan is not None:
+        segments: tuple[Segment, ...] = ()
+        for i, layer in enumerate(layers):
+            # As the constructor does, without its Python call. An activation has one output.
+            fields = ys[0 if epilogue else i], *layer, xas and xas[i], None
+            segments += (tuple.__new__(Segment, fields),)
+        if addresses % ALIGNMENT or not in_order:
+            x, segments = ready(x), tuple(map(ready_segment, segments))
+        plan.run(tuple.__new__(Launch, (x, segments, None, epilogue)))
+    return ys
+
+
+def _trained(layers: Sequence[Layer]) -> list[Tensor | None]:
+    """Each layer's bias, A and B."""
+    tensors: list[Tensor | None] = []
+    for _, bias, adapter in layers:
+        tensors += (bias, None, None) if adapter is None else (bias, adapter.A, adapter.B)
+    return tensors
+
+
+def _resolved(
+    x: Tensor, given: Sequence[Layer], compute_dtype: torch.dtype | None, matmul: Matmul | None,
+    out_dtype: torch.dtype | None, activation: Activation | None,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """`shared_linear` for a call that is traced, or whose adapters have options."""
+    layers: list[Layer] = []
+    for weight, bias, adapter in given:
+        if adapter is not None:
+            require_factors(adapter, *weight.format[1:3], weight.data.device)
+            bias = with_biases(bias, [adapter])
+            adapter = resolve(adapter, x)._replace(magnitude=adapter.magnitude)
+        layers.append((weight, bias, adapter))
+    if traced := tracer(x, *_trained(layers)):
+        dtypes, outputs, _, _ = _checked(x, layers, compute_dtype, out_dtype)
+        return tuple(
+            _traced(traced, x, layer, dtypes, dtype, matmul)
+            for layer, (_, dtype) in zip(layers, outputs, strict=True)
+        )
+    xas: Sequence[Tensor | None] = [None] * len(layers)
+    # Under a mask x A^T takes a kernel of its own anyway, which the backward pass is then spared.
+    if _is_masked(layers) and x.numel():
+        xas = _projections(x, layers, _checked(x, layers, compute_dtype, out_dtype).dtypes)
+    return shared_linear(x, layers, compute_dtype, matmul, out_dtype, activation, xas)
+
+
+def _is_masked(layers: Sequence[Layer]) -> bool:
+    return any(adapter and adapter.mask for _, _, adapter in layers)
+
+
+def _checked(
+    x: Tensor, layers: Sequence[Layer], compute_dtype: torch.dtype | None,
+    out_dtype: torch.dtype | None,
+) -> _Call:  # fmt: skip
+    """All that this reads must be in the key of `shared_linear`."""
+    factor_dtype = None
+    for weight, bias, adapter in layers:
+        n, k, device = weight.format.out_features, weight.format.in_features, weight.data.device
+        if not x.shape or x.shape[-1] != k or x.dtype not in FLOATS or x.device != device:
+            raise refuse("the input", x, f"[..., {k}]", device)
+        if adapter is not None:
+            require_factors(adapter, n, k, device)
+            alike = factor_dtype is None or factor_dtype == adapter.A.dtype
+            factor_dtype = adapter.A.dtype if alike else torch.float32
+        if bias is not None:
+            require("the bias", bias, (n,), device)
     if compute_dtype is not None and compute_dtype not in FLOATS:
         raise refuse_compute_dtype(compute_dtype)
-
-    device_type = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x_device.type  # the last is slow
-    dtypes, dtype = dtypes_of(x_dtype, compute_dtype, factor_dtype, device_type)
-    dtype, plain_dtype = out_dtype or dtype, out_dtype or x_dtype  # with an adapter, and without
-    if traced := tracer(x, *trained):
-        return tuple(
-            _traced(traced, x, layer, dtypes, dtype if layer[2] else plain_dtype, matmul)
-            for layer in resolved
-        )
-    has_rows = 0 not in shape
-    # Under a mask x A^T takes a kernel of its own anyway, which the backward pass is then spared.
-    xas = _projections(x, resolved, dtypes) if masked and has_rows else [None] * len(resolved)
-    if needs_grad and torch.is_grad_enabled():
-        rest = resolved, xas, dtypes, dtype, plain_dtype, matmul is not None
-        ys, activation = _save_and_allocate(rest, x, *trained), None
-    else:
-        ys, leading = [], shape[:-1]
-        if activation and (dtype != plain_dtype or n != layers[0][0].format.out_features):
-            activation = None
-        for weight, _, adapter in resolved[:1] if activation else resolved:
-            own = plain_dtype if adapter is None else dtype
-            ys.append(x.new_empty(*leading, weight.format.out_features, dtype=own))
-    if not has_rows:
-        return tuple(ys)
-
-    # As their constructors do, without the Python call in each.
-    if len(resolved) == 1:
-        segment = tuple.__new__(Segment, (ys[0], *resolved[0], xas[0], None))
-        launch = tuple.__new__(Launch, (x, (segment,), None, epilogue))
-        run_matmul(launch, dtypes, False, matmul == "int8")
-        return (ys[0],)
-    assert epilogue is None
-    segments = []
-    for i, layer in enumerate(resolved):
-        segments.append(tuple.__new__(Segment, (ys[0 if activation else i], *layer, xas[i], None)))
-    launch = tuple.__new__(Launch, (x, segments, None, activation))
-    second = run_shared(launch, dtypes, False, matmul == "int8")
-    return tuple(ys) if second is None else (ys[0], second)
+    dtypes, adapted = dtypes_of(x.dtype, compute_dtype, factor_dtype, x.device.type)
+    outputs = tuple(
+        (weight.format.out_features, out_dtype or (x.dtype if adapter is None else adapted))
+        for weight, _, adapter in layers
+    )
+    return _Call(dtypes, outputs)
 
 
-def _projections(x: Tensor, layers: list[Layer], dtypes: ComputeDtypes) -> list[Tensor | None]:
+def _planned(
+    call: _Call, x: Tensor, rows: int, layers: Sequence[Layer], in_int8: bool,
+    activation: Activation | None,
+) -> _Call:  # fmt: skip
+    if not rows:
+        return call
+    fields = tuple(
+        request_fields(*layer, _is_masked(layers), call.dtypes, x.dtype, dtype)
+        for layer, (_, dtype) in zip(layers, call.outputs, strict=True)
+    )
+    is_dora = any(adapter and adapter.magnitude is not None for _, _, adapter in layers)
+    if len(layers) == 1:
+        epilogue: Epilogue | None = "dora_scale" if is_dora else None
+        request = MatmulRequest(x.device, rows, *fields[0])
+        plan = plan_for(request._replace(in_int8=in_int8, epilogue=epilogue))
+        return call._replace(plan=plan, epilogue=epilogue)
+    if is_dora:
+        raise ValueError("a DoRA adapter cannot share a launch")
+    if call.outputs[1:] != call.outputs[:1]:  # an activation takes two of one kind
+        activation = None
+    plan, gated = plan_for(SharedRequest(x.device, rows, fields, in_int8, activation))
+    if gated:
+        return _Call(call.dtypes, call.outputs[:1], plan, activation)
+    return call._replace(plan=plan)
+
+
+def _projections(x: Tensor, layers: Sequence[Layer], dtypes: ComputeDtypes) -> list[Tensor | None]:
     adapters = [ready_adapter(adapter) for _, _, adapter in layers if adapter]
     found = iter(project([ready(x)] * len(adapters), True, adapters, dtypes, None))
     return [next(found) if adapter else None for _, _, adapter in layers]

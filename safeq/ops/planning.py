@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from safeq.backends.adapter import Adapter
 from safeq.backends.device import DeviceProfile
 from safeq.backends.dispatch import LIBRARIES, NAMES, TITLES, Kernel, Kernels, dispatcher
 from safeq.backends.dropout import MaskKind
@@ -241,30 +242,34 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     return dispatcher.kernel(spec).run(ready_weight(weight))
 
 
-def prepare(
-    segment: Segment, x_dtype: torch.dtype, dtypes: ComputeDtypes, transposed: bool,
-    groups: Groups | None,
-) -> tuple[Segment, tuple[Any, ...]]:  # fmt: skip
-    """The segment as kernels take it, and its `MatmulRequest` from `format` to `given_xa`."""
-    # Every layer's call comes through here, so what is usual is tested without further calls.
-    out, weight, bias, adapter, xa, _ = segment
+def ready_segment(
+    segment: Segment, groups: Groups | None = None, transposed: bool = False
+) -> Segment:
+    """As kernels take it, but for an input of its own."""
+    _, weight, bias, adapter, _, _ = segment
     if (weight.data.data_ptr() | weight.scales.data_ptr()) % ALIGNMENT:
         segment = segment._replace(weight=ready_weight(weight))
     if bias is not None and (not bias.is_contiguous() or bias.data_ptr() % ALIGNMENT):
         segment = segment._replace(bias=ready(bias))
-    rank, factor_dtype, mask = 0, None, None
     if adapter is not None:
         A, B = adapter.A, adapter.B
         in_order = A.is_contiguous() and (B.is_contiguous() or reads_b_in_place(groups, transposed))
         if not in_order or (A.data_ptr() | B.data_ptr()) % ALIGNMENT:
-            segment = segment._replace(
-                adapter=(ready_factors if groups else ready_adapter)(adapter)
-            )
-        rank, factor_dtype, mask = B.shape[-1], B.dtype, adapter.mask.kind if adapter.mask else None
-    return segment, (
-        weight.format, dtypes, x_dtype, out.dtype, None if bias is None else bias.dtype, transposed,
-        rank, factor_dtype, mask, xa is not None,
-    )  # fmt: skip
+            adapter = (ready_factors if groups else ready_adapter)(adapter)
+            segment = segment._replace(adapter=adapter)
+    return segment
+
+
+def request_fields(
+    weight: QuantizedWeight, bias: Tensor | None, adapter: Adapter | None, given_xa: bool,
+    dtypes: ComputeDtypes, x_dtype: torch.dtype, out_dtype: torch.dtype, transposed: bool = False,
+) -> tuple[Any, ...]:  # fmt: skip
+    """Those of a `MatmulRequest`, from `format` to `given_xa`."""
+    fields = weight.format, dtypes, x_dtype, out_dtype, None if bias is None else bias.dtype
+    if adapter is None:
+        return *fields, transposed, 0, None, None, False
+    B, mask = adapter.B, adapter.mask
+    return *fields, transposed, B.shape[-1], B.dtype, mask and mask.kind, given_xa
 
 
 def run_matmul(
@@ -275,13 +280,15 @@ def run_matmul(
     A transposed matmul with an adapter must be given `xa`.
     """
     x, [given], groups, epilogue = launch
-    segment, fields = prepare(given, x.dtype, dtypes, transposed, groups)
+    out, weight, bias, adapter, xa, _ = segment = ready_segment(given, groups, transposed)
     if segment is not given or not x.is_contiguous() or x.data_ptr() % ALIGNMENT:
         launch = Launch(ready(x), (segment,), groups, epilogue)
+    fields = request_fields(
+        weight, bias, adapter, xa is not None, dtypes, x.dtype, out.dtype, transposed
+    )
     # A plain tuple finds the plan of an equal `MatmulRequest`, and is quicker to make.
-    out, grouping = given.out, groups and Grouping.of(groups)
-    rows = row_bucket(out.numel() // out.shape[-1])
-    request = (x.device, rows, *fields, grouping, in_int8, epilogue)
+    rows, grouping = row_bucket(out.numel() // out.shape[-1]), groups and Grouping.of(groups)
+    request: Any = x.device, rows, *fields, grouping, in_int8, epilogue
     plan: Plan = dispatcher.plans.get(request) or plan_for(MatmulRequest(*request))
     plan.run(launch)
 

@@ -6,14 +6,13 @@ Whether they share a kernel does not depend on their adapters, so B = 0 changes 
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from safeq.backends.dispatch import LIBRARIES, NAMES, Kernels, dispatcher
-from safeq.backends.launch import ALIGNMENT, MOST_SEGMENTS, Activation, Launch, ready
+from safeq.backends.launch import MOST_SEGMENTS, Activation, Launch
 from safeq.backends.specs import ComputeDtypes, row_bucket
 from safeq.backends.specs.weight import WeightSpec
 from safeq.ops.autotune import Autotuned
-from safeq.ops.planning import MatmulRequest, fused_plan, plan_for, prepare
+from safeq.ops.planning import MatmulRequest, fused_plan, plan_for, ready_segment, request_fields
 from safeq.ops.plans import Fused, Plan, Separate
 
 # The epilogue saves a launch, which counts only in generation. Its exponential may differ from
@@ -29,7 +28,7 @@ class SharedPlan(NamedTuple):
 class SharedRequest(NamedTuple):
     device: torch.device
     rows: int
-    segments: tuple[tuple[Any, ...], ...]  # what `prepare` gives for each
+    segments: tuple[tuple[Any, ...], ...]  # each one's `request_fields`
     in_int8: bool = False
     activation: Activation | None = None
 
@@ -90,29 +89,13 @@ def _rotated_once(
     return Autotuned(key, usual, tuple(tiles))
 
 
-def run_shared(
-    launch: Launch, dtypes: ComputeDtypes, transposed: bool = False, in_int8: bool = False
-) -> Tensor | None:
-    """`run_matmul` for several segments, of which all or none are given `xa` for their adapter.
-
-    If no kernel has the activation, `out` gets the first segment's product, and the second's is
-    returned. Inputs of the segments' own must be ready.
-    """
-    x, given, _, activation = launch
-    if not x.is_contiguous() or x.data_ptr() % ALIGNMENT:
-        x = ready(x)
-    segments, described, x_dtype = [], [], x.dtype
-    for own in given:
-        dtype = x_dtype if own.x is None else own.x.dtype
-        segment, fields = prepare(own, dtype, dtypes, transposed, None)
-        segments.append(segment)
-        described.append(fields)
-    rows = row_bucket(x.numel() // x.shape[-1])
-    request: Any = x.device, rows, tuple(described), in_int8, activation
-    plan, gated = dispatcher.plans.get(request) or plan_for(SharedRequest(*request))
-    second = None
-    if activation and not gated:
-        second, activation = torch.empty_like(segments[1].out), None
-        segments[1] = segments[1]._replace(out=second)
-    plan.run(tuple.__new__(Launch, (x, tuple(segments), None, activation)))
-    return second
+def run_shared(launch: Launch, dtypes: ComputeDtypes, in_int8: bool) -> None:
+    """`run_matmul` for a transposed launch of several segments, whose inputs are ready."""
+    x, segments = launch.x, tuple(map(ready_segment, launch.segments))
+    fields = tuple(
+        request_fields(weight, None, adapter, True, dtypes, own.dtype, out.dtype, transposed=True)
+        for out, weight, _, adapter, _, own in segments
+        if own is not None
+    )
+    request = SharedRequest(x.device, row_bucket(x.numel() // x.shape[-1]), fields, in_int8)
+    (dispatcher.plans.get(request) or plan_for(request)).plan.run(Launch(x, segments))

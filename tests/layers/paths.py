@@ -1,5 +1,6 @@
 """Which path a call took, and the tolerance rule."""
 
+import sys
 from contextlib import contextmanager
 from unittest import mock
 
@@ -12,13 +13,18 @@ from tests.builders import relative_error
 @contextmanager
 def operations():
     """Collect "fused" or "base" for each product of a patched layer, and require real kernels."""
-    seen, linear = [], ops.linear
+    seen, shared_linear = [], ops.shared_linear
 
-    def spy(x, weight, bias, adapter, *options):
-        seen.append("base" if adapter is None else "fused")
-        return linear(x, weight, bias, adapter, *options)
+    def spy(x, layers, *options):
+        if len(options) < 5:  # and not its own second call, with the adapters resolved
+            seen.extend("base" if adapter is None else "fused" for _, _, adapter in layers)
+        return shared_linear(x, layers, *options)
 
-    with mock.patch.object(ops, "linear", spy), backends.record() as kernels:
+    with (
+        mock.patch.object(ops, "shared_linear", spy),
+        mock.patch.object(sys.modules[shared_linear.__module__], "shared_linear", spy),
+        backends.record() as kernels,
+    ):
         yield seen
     assert bool(kernels) == bool(seen)
 
