@@ -19,6 +19,7 @@ from safeq.loading.dry_run import LoadFailure
 from safeq.loading.keys import KeyMap
 from safeq.report import Finding
 from safeq.weights import LAYER_TYPES, quantized_layers, saved_shape
+from safeq.weights.format import PUBLISHED
 
 RESTORE = "Restore the config.json that was saved with these weights."
 NEEDS_SAFEQ_LOAD = "needs-safeq-load"
@@ -46,8 +47,8 @@ def compare(contents: Contents, by_stock: bool) -> list[Finding]:
         return [Finding("load-failed", "config.json", message, RESTORE)]
 
 
-def needs_safeq_load(how: str) -> Finding:
-    message = f"The experts are saved in 4 bits, {how}. Stock transformers 5 cannot load that."
+def needs_safeq_load(how: str, what: str = "experts") -> Finding:
+    message = f"The {what} are saved in 4 bits, {how}. Stock transformers 5 cannot load that."
     return Finding(NEEDS_SAFEQ_LOAD, "", message, "Load it with safeq.load.", "warning")
 
 
@@ -102,9 +103,11 @@ def _as_class(
         message = "The experts are saved in int8. Neither transformers 5 nor safeq can load that."
         yield Finding("load-failed", "", message, "Load the float checkpoint with safeq.load.")
         return
-    if stacked and by_expert:
+    if stacked and by_expert and not contents.encoding:
         yield needs_safeq_load("one by one as transformers 4 did")
-    if contents.stacks or (stacked and by_expert) or (contents.formats and not by_stock):
+    by_stock &= not any(form.kind in PUBLISHED for form in contents.formats.values())
+    ours = contents.stacks or contents.encoding or (stacked and by_expert)
+    if ours or (contents.formats and not by_stock):
         # safeq.load takes each weight in the form that it was saved in, so only shapes matter.
         config, outline = dry_run.unquantized(config), _dequantized(contents, dense)
     yield from _differences(cls, config, outline | _extra_tensors(contents.files, config), dense)

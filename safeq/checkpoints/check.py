@@ -25,6 +25,7 @@ from safeq.checkpoints.files import (
 )
 from safeq.configs import is_bitsandbytes
 from safeq.report import Finding, Report
+from safeq.weights.format import PUBLISHED
 
 CONVERT = "Run `safeq convert SRC DST`, and load DST."
 # What `from_pretrained` parses, of a model, its tokenizer or its processor.
@@ -42,7 +43,10 @@ def check_checkpoint(path: str | os.PathLike[str], base: str | None = None) -> R
     is_dense = True
     for files in loaded_sets(source):
         contents = Contents(files)
-        is_dense &= not (contents.formats or contents.damage or adapters.is_adapter(contents))
+        quantized = contents.formats or contents.scaled or contents.damage or contents.unsupported
+        is_dense &= not (quantized or adapters.is_adapter(contents))
+        for key in sorted(contents.scaled):
+            report.add_route("FP8, which safeq.load quantizes again", key.removesuffix(".weight"))
         for prefix, format in contents.formats.items():
             report.add_route(format.describe(), prefix.removesuffix("."))
         findings = [*map(Finding.from_error, contents.damage), *contents.findings]
@@ -53,7 +57,7 @@ def check_checkpoint(path: str | os.PathLike[str], base: str | None = None) -> R
             findings += (Finding("bad-json", at.name, why, CONVERT) for at, why in bad_json(files))
         report.findings += located(findings, files, source)
     if is_dense:
-        message = "The checkpoint holds no bitsandbytes weights."
+        message = "The checkpoint holds no weights in a format that safeq reads."
         fix = "Name the checkpoint of the quantized base model."
         report.findings.append(Finding("not-quantized", str(source), message, fix, "warning"))
     return report
@@ -74,6 +78,8 @@ def whole_findings(
     files, findings = contents.files, list(adapters.factor_findings(contents))
     if contents.stacks:
         findings.append(architecture.needs_safeq_load("as bitsandbytes' fused stacks"))
+    elif not contents.published and any(f.kind in PUBLISHED for f in contents.formats.values()):
+        findings.append(architecture.needs_safeq_load("as bitsandbytes would", "int4 layers"))
     if contents.damage or not is_loaded(files):
         return findings
     is_adapter = files.entry.name in ADAPTER_FILES
@@ -85,7 +91,9 @@ def whole_findings(
         return findings if malformed else findings + adapter_fit.compare(contents, base)
     if mismatches := list(_settings_findings(contents)):
         return findings + mismatches
-    if contents.settings and not is_bitsandbytes(contents.settings):
+    if contents.unsupported:
+        return [*findings, not_compared("safeq cannot read it", contents.unsupported)]
+    if contents.settings and not (is_bitsandbytes(contents.settings) or contents.encoding):
         return [*findings, not_compared("it is quantized by another method")]
     return findings + architecture.compare(contents, by_stock)
 
@@ -135,9 +143,8 @@ def located(findings: list[Finding], files: Files, source: Path) -> list[Finding
 
 def _settings_findings(contents: Contents) -> Iterator[Finding]:
     # bitsandbytes' `replace_parameter_4bit` packs experts without a quantization_config.
-    kinds = {
-        form.kind for prefix, form in contents.formats.items() if prefix not in contents.stacks
-    }
+    others = contents.stacks.keys() | contents.published.keys()
+    kinds = {form.kind for prefix, form in contents.formats.items() if prefix not in others}
     flags = {"load_in_8bit" if kind == "int8" else "load_in_4bit" for kind in kinds}
     settings = contents.settings
     for flag in sorted(flags):
@@ -152,7 +159,7 @@ def _settings_findings(contents: Contents) -> Iterator[Finding]:
         fix = 'Set it to "bfloat16", "float16" or "float32".'
         yield Finding("config-mismatch", "config.json", message, fix)
     expects_bytes = is_bitsandbytes(settings) and not settings.get("llm_int8_has_fp16_weight")
-    if expects_bytes and not contents.formats:
+    if (expects_bytes or contents.encoding) and not (contents.formats or contents.scaled):
         message = "quantization_config is set, but no weight is quantized."
         fix = "Delete quantization_config from config.json. To quantize, pass it when loading."
         yield Finding("config-mismatch", "config.json", message, fix)

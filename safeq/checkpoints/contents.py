@@ -10,9 +10,10 @@ from safeq.checkpoints.files import Files, Tensors, is_loaded, read_config
 from safeq.configs import is_bitsandbytes, saved_quantization
 from safeq.errors import QuantStateError
 from safeq.experts.interface import STACK_NAMES
+from safeq.loading.encodings import Encoding, Fp8, Packed, encoding_of
 from safeq.report import Finding
 from safeq.weights import is_finite
-from safeq.weights.bnb.checks import Reading, Repair
+from safeq.weights.bnb.checks import Reading, Repair, Sample, naming
 from safeq.weights.bnb.stacks import STATE_SUFFIXES, as_layer_keys, as_stack_keys
 from safeq.weights.bnb.state_dict import (
     STATE_KEYS,
@@ -46,6 +47,12 @@ class Contents:
         self.findings: list[Finding] = []
         self.outline: dict[str, torch.Tensor] = {}  # after the repairs, on the meta device
 
+        self.encoding: Encoding | None = None  # if the model is published in MXFP4, int4 or FP8
+        self.unsupported: str | None = None  # why safeq cannot read such a checkpoint
+        # For each prefix in MXFP4 or int4, the key and the shape that its dense form would have.
+        self.published: dict[str, tuple[str, tuple[int, ...]]] = {}
+        self.scaled: set[str] = set()  # the keys in FP8, which `dense` reads
+
         # Other methods keep bytes under the name "weight" too.
         ours = not self.settings or is_bitsandbytes(self.settings) or has_state(self.tensors)
         prefixes = quantized_prefixes(self.tensors) if ours else []
@@ -54,18 +61,29 @@ class Contents:
         for prefix in prefixes:
             self._add_layer(prefix)
         quantized = {key for prefix in prefixes for key in self.keys_of(prefix)}
+        quantized.update(self._add_published(scan))
         for key in self.tensors:
             if key not in quantized:
                 self._add_dense(key, self.tensors[key], scan)
 
     def keys_of(self, prefix: str) -> list[str]:
-        """Every key that the layer or the stack of experts may have. The first is its weight's."""
+        """Every key that a layer or a stack may have in `outline`. The first is its weight's."""
+        if prefix in self.published:
+            return [self.published[prefix][0]]
         if prefix in self.stacks:
             return [prefix.removesuffix(".") + suffix for suffix in ("", *STATE_SUFFIXES)]
         return [prefix + key for key in ("weight", *STATE_KEYS)]
 
     def repaired(self, prefix: str) -> dict[str, torch.Tensor]:
         return self._as_saved(prefix, self.read(prefix))
+
+    def dense(self, key: str, dtype: torch.dtype) -> torch.Tensor:
+        """A tensor that is not packed. One in FP8 is dequantized to `dtype`; others keep theirs."""
+        if key not in self.scaled:
+            return self.tensors[key]
+        assert isinstance(self.encoding, Fp8)
+        with naming(key.removesuffix(".weight")):
+            return self.encoding.read(self.tensors, key, dtype)
 
     def dense_outline(self) -> dict[str, torch.Tensor]:
         """The outline as it would be without quantization."""
@@ -78,18 +96,25 @@ class Contents:
         return outline
 
     def shape_of(self, prefix: str) -> Any:
+        if prefix in self.published:
+            return self.published[prefix][1]
         if prefix not in self.stacks:
             return self.formats[prefix].out_features, self.formats[prefix].in_features
         key = next(k for k in self.keys_of(prefix) if is_metadata_key(k) and k in self.tensors)
         return shape_in_metadata(self.tensors[key])
 
     def _as_saved(self, prefix: str, reading: Reading) -> dict[str, torch.Tensor]:
+        if isinstance(self.encoding, Packed) and prefix in self.published:
+            return self.encoding.write(reading.weight, *self.published[prefix])
         tensors = stock_tensors(reading)
         if prefix in self.stacks:
             return as_stack_keys(tensors, prefix.removesuffix("."), self.shape_of(prefix))
         return {prefix + key: tensor for key, tensor in tensors.items()}
 
     def read(self, prefix: str) -> Reading:
+        if isinstance(self.encoding, Packed) and prefix in self.published:
+            weight, _ = self.encoding.read(self.tensors, self.published[prefix][0])
+            return Reading(weight, Sample([], []))
         if prefix in self.stacks:
             return read_state_dict(as_layer_keys(self.tensors, prefix.removesuffix(".")), prefix)
         try:
@@ -114,6 +139,34 @@ class Contents:
             self.repairs[prefix] = repairs
         for key, tensor in self._as_saved(prefix, reading).items():
             self.outline[key] = tensor if is_metadata_key(key) else tensor.to("meta")
+
+    def _add_published(self, scan: bool) -> list[str]:
+        """Returns the keys that it has dealt with."""
+        try:
+            encoding = self.encoding = encoding_of(self.settings)
+        except ValueError as error:
+            encoding, self.unsupported = None, str(error)
+        if encoding is None:
+            return []
+        parameters = encoding.parameters(self.tensors)
+        for key in parameters:
+            name = key.removesuffix(".weight")
+            try:
+                with naming(name):
+                    if isinstance(encoding, Packed):
+                        weight, shape = encoding.read(self.tensors, key)
+                        self.published[f"{name}."] = key, shape
+                        self.formats[f"{name}."] = weight.format
+                    elif isinstance(encoding, Fp8):
+                        values, *_ = encoding.validated(self.tensors, key)
+                        self._add_dense(key, values, scan)
+                        self.outline[key] = self.outline[key].bfloat16()
+                        self.scaled.add(key)
+            except QuantStateError as error:
+                self.damage.append(error.with_traceback(None))
+        return [
+            own for key in parameters for own in (*encoding.keys_of(key), *encoding.unread(key))
+        ]
 
     def _add_dense(self, key: str, value: Any, scan: bool) -> None:
         if not isinstance(value, torch.Tensor):

@@ -45,6 +45,10 @@ class Encoding(ABC):
     def keys_of(self, key: str) -> list[str]:
         return [key + suffix for suffix in self.suffixes]
 
+    def unread(self, key: str) -> list[str]:
+        """Further keys of that parameter, which safeq has no use for."""
+        return []
+
 
 class Packed(Encoding):
     """An encoding of one of safeq's formats."""
@@ -172,6 +176,9 @@ class Fp8(Encoding):
             if key + self.suffixes[1] in tensors
             or getattr(tensors[key], "dtype", None) in _FP8_DTYPES
         ]
+
+    def unread(self, key: str) -> list[str]:
+        return [f"{key.rpartition('.')[0]}.activation_scale"]
 
     def validated(self, tensors: Saved, key: str) -> tuple[Tensor, Tensor, tuple[int, int]]:
         """The values, their float32 scales as [matrices, rows, columns], and a block's size."""

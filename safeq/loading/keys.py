@@ -73,6 +73,11 @@ def pattern_for(source: str, suffix: str = "") -> str:
     return f"{source.removesuffix('$')}{suffix}$"
 
 
+def weight_of(module: str) -> str:
+    """For a module's name or pattern, which may end in its dot."""
+    return f"{module}weight" if module.endswith(".") else f"{module}.weight"
+
+
 @dataclass
 class SavedParameters:
     """The parameters that a checkpoint holds, by the model's own names."""
@@ -83,7 +88,8 @@ class SavedParameters:
     by_expert: set[str] = field(default_factory=set)  # packed, in several pieces
     scaled: set[str] = field(default_factory=set)  # dense, but saved in FP8
     converted: set[str] = field(default_factory=set)  # either, under a converter of transformers'
-    converters: set[tuple[str, ...]] = field(default_factory=set)  # the sources of those
+    # The sources of those, and whether they name modules rather than parameters.
+    converters: dict[tuple[str, ...], bool] = field(default_factory=dict)
 
 
 def scan_headers(
@@ -126,13 +132,14 @@ def scan_headers(
 
 def _add_published(saved: SavedParameters, key: str, target: Target, packed: bool) -> None:
     names, converter = target.names, target.converter
-    if packed:
-        readable = len(names) == 1 and (converter is None or only_lines_up(converter.operations))
-    elif converter:
-        # The scales' key must end as the weight's does, or the converter would not collect both.
-        readable = (target.pattern or "").removesuffix("$").endswith(key.rpartition(".")[2])
+    role = key.rpartition(".")[2]
+    by_module = not (target.pattern or "").removesuffix("$").endswith(role)
+    if converter is None:
+        readable = role in ("weight", *STACK_NAMES)
+    elif packed:
+        readable = len(names) == 1 and only_lines_up(converter.operations)
     else:
-        readable = key.rpartition(".")[2] in ("weight", *STACK_NAMES)
+        readable = not by_module or names[0].endswith(weight_of(converter.target_patterns[0]))
     if not readable:
         raise rearranged(names[0])
     saved.held.update(names)
@@ -140,7 +147,7 @@ def _add_published(saved: SavedParameters, key: str, target: Target, packed: boo
     if converter:
         saved.dense.update(() if packed else names)
         saved.converted.update(names)
-        saved.converters.add(tuple(converter.source_patterns))
+        saved.converters[tuple(converter.source_patterns)] = by_module
 
 
 def rearranged(name: str) -> CheckpointError:

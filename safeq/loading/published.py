@@ -15,7 +15,7 @@ from safeq import ops
 from safeq.errors import CheckpointError
 from safeq.experts.interface import STACK_NAMES, builds_stacks
 from safeq.loading.encodings import Encoding, Fp8, Int4, Packed
-from safeq.loading.keys import only_lines_up, pattern_for
+from safeq.loading.keys import only_lines_up, pattern_for, weight_of
 from safeq.loading.readers import LoadOp, ReadStack, copy_scope, stopping
 from safeq.weights import QuantizedWeight, is_sharded, layers_and_stacks, row_range
 from safeq.weights.bnb.checks import fault, naming
@@ -135,13 +135,17 @@ def with_published_readers(quantizer: Any, conversions: list[Any]) -> list[Any]:
 
     result = []
     for old in conversions:
-        new = old
-        if isinstance(old, WeightConverter):
-            stacks = builds_stacks(old) and len(old.target_patterns) == 1
-            if stacks or tuple(old.source_patterns) in quantizer.saved.converters:
-                new = reader(old.source_patterns, old.target_patterns, old.operations)
-                copy_scope(old, new)
-        result.append(new)
+        sources, targets = old.source_patterns, old.target_patterns
+        by_module = quantizer.saved.converters.get(tuple(sources))
+        stacks = builds_stacks(old) and len(targets) == 1
+        if not isinstance(old, WeightConverter) or (by_module is None and not stacks):
+            result.append(old)
+            continue
+        if by_module:  # the old one still reads the biases
+            sources, targets = [*map(weight_of, sources)], [*map(weight_of, targets)]
+        new = reader(sources, targets, old.operations)
+        copy_scope(old, new)
+        result += [new, old] if by_module else [new]
     result += [reader([rf"\.{name}"], [f".{name}"], []) for name in (*STACK_NAMES, "weight")]
     for conversion in result:
         if isinstance(conversion, WeightConverter):

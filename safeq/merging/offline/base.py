@@ -27,14 +27,14 @@ class Matrices(Sequence[Tensor]):
     """A stack of floats that is saved by expert. Each matrix is read when it is asked for."""
 
     keys: list[tuple[str, ...]]  # of each expert's parts
-    read: Callable[[str], Tensor]
+    read: Callable[[str, torch.dtype], Tensor]
     dtype: torch.dtype
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def __getitem__(self, expert: Any) -> Any:
-        return torch.cat([self.read(key) for key in self.keys[expert]]).to(self.dtype)
+        return torch.cat([self.read(key, self.dtype) for key in self.keys[expert]])
 
 
 Stored = QuantizedWeight | Tensor | Matrices
@@ -88,7 +88,7 @@ class Base:
             weights = [self.contents.read(self.prefixes[k]).weight for k in keys]
             return join(weights, cast(Shape, like.shape), name) if source.converter else weights[0]
         if source.converter is None:
-            return self._dense(source.by_expert()[0][0]).to(like.dtype)
+            return self._dense(source.by_expert()[0][0], like.dtype)
         if only_lines_up(source.converter.operations):
             return Matrices(source.by_expert(), self._dense, like.dtype)
         spare = self._spare  # another thread may replace it
@@ -96,17 +96,17 @@ class Base:
             spare = self._spare = self._converted(source)
         return spare.pop(name)
 
-    def _dense(self, key: str) -> Tensor:
-        tensor = self.contents.tensors[key].detach()
+    def _dense(self, key: str, dtype: torch.dtype) -> Tensor:
+        tensor = self.contents.dense(key, dtype).detach()
         refuse_errors(non_finite(key, tensor))
-        return tensor
+        return tensor.to(dtype)
 
     def _converted(self, source: Source) -> dict[str, Tensor]:
         converter, first = copy.deepcopy(source.converter), source.names[0]
         for pattern, keys in source.keys.items():
             for key in keys:
                 converter.add_tensor(
-                    first, key, pattern, self._dense(key).to(self.outline[first].dtype)
+                    first, key, pattern, self._dense(key, self.outline[first].dtype)
                 )
         values = converter.convert(first, model=self.model, config=self.model.config)
         return {name: v[0] if isinstance(v, list) else v for name, v in values.items()}
@@ -124,6 +124,8 @@ class Base:
         if any(name in self.packed or self.sources[name].converter for name in names):
             return False
         keys = [self.sources[name].by_expert()[0][0] for name in names]
+        if self.contents.scaled.intersection(keys):
+            return False
         for start in range(0, self.outline[names[0]].numel(), _VALUES_AT_ONCE):
             # Each part is mapped anew, which releases the one before.
             first, second = (self.contents.tensors[key].reshape(-1)[start:] for key in keys)

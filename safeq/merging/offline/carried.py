@@ -32,6 +32,7 @@ from safeq.loading.dry_run import LoadFailure
 from safeq.loading.keys import KeyMap
 from safeq.merging.offline.base import Base
 from safeq.report import Finding
+from safeq.weights.format import as_parameter
 
 # The names under which transformers and peft look for weights, with variants, shards and indexes.
 _LOADED = re.compile(r"(pytorch_|adapter_)?model([.-].*)?\.(safetensors|bin|index\..*json)")
@@ -123,12 +124,13 @@ class CarriedTensors:
         contents = self.base.contents
         for key in self.keys:
             if (prefix := self.base.prefixes.get(key)) is None:
-                yield {key: contents.tensors[key]}
+                yield {key: contents.dense(key, dtype)}
             elif quantized:
                 yield contents.repaired(prefix)
             else:
                 weight = contents.read(prefix).weight
-                yield {key: ops.dequantize(weight, dtype).view(contents.shape_of(prefix))}
+                values = ops.dequantize(weight, dtype)
+                yield {key: as_parameter(values, contents.shape_of(prefix), weight.format.kind)}
 
     def layers(self, packed: bool) -> list[str]:
         """The names of the quantized or the dense linear layers among them, for the skip list."""

@@ -23,6 +23,7 @@ from safeq.configs import is_bitsandbytes
 from safeq.errors import CheckpointError
 from safeq.experts.interface import is_supported
 from safeq.loading import dry_run
+from safeq.loading.published import published_config
 from safeq.merging import config
 from safeq.merging.math import Tally
 from safeq.merging.offline.adapted import fit
@@ -34,6 +35,7 @@ from safeq.merging.offline.training import Quantization, Training, TrainingConfi
 from safeq.merging.offline.writing import taking_torchs_threads, write_weights
 from safeq.repairs.skip_list import skips_for
 from safeq.report import Finding, Report
+from safeq.weights.format import PUBLISHED
 
 
 @dataclass
@@ -89,13 +91,15 @@ def merge_checkpoint(
         files = CarriedFiles(contents, saved.folder, target)
         beside = Companions(files, saved.folder)
         trained = TrainingConfig(original, saved.folder)
-        if trained_on and not contents.formats:
+        if trained_on and (contents.encoding or not contents.formats):
             training = trained.complete(training)
         adapted = fit(contents, saved, training.as_loaded(trained.architecture, contents))
         _refuse_unmatched(skip, adapted.model)
         quantization = Quantization(adapted.base, training)
-        if not contents.formats:  # training cannot have quantized what it did not load
-            quantization.names = set(filter(adapted.was_loaded, quantization.names))
+        # Training cannot have quantized what it did not load.
+        quantization.names = adapted.base.packed.union(
+            filter(adapted.was_loaded, quantization.names)
+        )
         results = Results(adapted, quantization, dtype)
         carried = CarriedTensors(adapted.base, original)
 
@@ -137,9 +141,11 @@ def _read_base(source: Path, target: Path, layout: str | None) -> tuple[Contents
     contents = Contents(sets[0], layout, scan=False)
     if contents.config is None:
         raise CheckpointError(f"{source} is not the whole model. Name its folder.")
-    if contents.settings and not is_bitsandbytes(contents.settings):
+    if contents.unsupported:
+        raise refusal(str(source), contents.unsupported)
+    if contents.settings and not (is_bitsandbytes(contents.settings) or contents.encoding):
         method = contents.settings.get("quant_method")
-        problem = f"safeq merge takes bitsandbytes' weights or dense ones, not those of {method}."
+        problem = f"safeq merge does not read the weights of {method}."
         raise refusal(str(source), problem, "Name the model's 16-bit checkpoint.")
     require_loadable(contents, folder, by_stock=False)
     architecture = dry_run.read_architecture(saved, folder, contents.tensors)
@@ -174,7 +180,10 @@ def _write_config(
     model = results.adapted.model
     config.forget_quantization_and_adapters(model, results.precision.dtype)
     config.leave_record(model, None if quantized else tally.record())
-    if quantized:
+    if quantized and results.encoding:
+        packed = (name.removesuffix(".weight") for name in results.packed)
+        model.config.quantization_config = published_config(model, results.encoding, packed)
+    elif quantized:
         model.config.quantization_config = _settings(results, carried)
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
@@ -206,14 +215,21 @@ def _notes(results: Results, quantized: bool, beside: Companions) -> Iterator[Fi
         message = "The adapter has more tokens than BASE, but no tokenizer is saved beside it."
         fix = "Save the tokenizer of the training into DST."
         yield Finding("missing-file", "tokenizer.json", message, fix, "warning")
-    if quantized and any(results.outline[name].dim() == 3 for name in results.packed):
+    if not quantized or results.encoding:
+        return
+    if any(results.outline[name].dim() == 3 for name in results.packed):
         yield needs_safeq_load("as bitsandbytes' fused stacks")
+    elif any(form.kind in PUBLISHED for form in base.contents.formats.values()):
+        yield needs_safeq_load("as bitsandbytes would", "int4 layers")
 
 
 def _describe(contents: Contents, quantization: Quantization) -> str:
     if contents.formats:
         formats = {form._replace(layout="row").describe() for form in contents.formats.values()}
-        return f"as it is saved: {'; '.join(sorted(formats))}"
+        rest = f", and {quantization.describe()}" if quantization.chosen else ""
+        return f"as it is saved: {'; '.join(sorted(formats))}{rest}"
     if quantization.names:
         return quantization.describe()
+    if contents.scaled:
+        return "dequantized from FP8. If safeq.load quantized it for training, see --trained-on"
     return "dense as it is saved. If the adapter was trained on it quantized, see --trained-on"

@@ -1,6 +1,7 @@
 """Each tensor of the merged model, computed from the files when it is asked for."""
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
+from safeq.loading.encodings import Packed
 from safeq.merging import dense, sites
 from safeq.merging.math import Sum, Tally, terms_of_expert
 from safeq.merging.offline.adapted import NAME, Adapted, Site, with_values
@@ -19,6 +21,7 @@ from safeq.merging.placement import Precision
 from safeq.nn.merged import Merged, merged_bias
 from safeq.report import Finding
 from safeq.weights import QuantizedWeight, is_finite
+from safeq.weights.format import as_parameter, is_flipped
 from safeq.weights.rounding import narrow, pieces, require_finite_sum
 
 
@@ -34,6 +37,10 @@ class Results:
         everything = adapted.model.state_dict()
         self.outline = {name: everything[name] for name in adapted.names()}
         self.packed = {name for name in quantization.names if self._stays_packed(name)}
+        # What a quantized result is written in, unless that is bitsandbytes' layout.
+        encoding = self.base.contents.encoding
+        as_published = self.packed <= self.base.packed
+        self.encoding = encoding if isinstance(encoding, Packed) and as_published else None
 
     def dense(self, name: str, tally: Tally | None = None) -> Iterator[Tensor]:
         """The tensor's values in the order in which they are stored, a few rows at a time."""
@@ -52,6 +59,8 @@ class Results:
                 tally.add_requantized(total, dtype)
             if isinstance(site.module, Conv1D) and not total.transposed:
                 yield total.dense(dtype).T
+            elif isinstance(stored, QuantizedWeight) and is_flipped(stored.format.kind):
+                yield from (matrix.T for matrix in _by_expert(total, dtype))
             else:
                 yield from (values for _, values in total.chunks(dtype))
 
@@ -102,7 +111,9 @@ class Results:
             return site.saved if exact else narrow(site.saved, loaded.dtype)
         stored = self.base.read(name)
         if isinstance(stored, QuantizedWeight) and name not in self.packed:
-            stored = Sum(stored).dense(loaded.dtype)
+            values = Sum(stored).dense(loaded.dtype)
+            stacked = loaded.dim() == 3
+            stored = as_parameter(values, loaded.shape, stored.format.kind) if stacked else values
         if isinstance(stored, Tensor) and stored.shape != loaded.shape:
             # The vocabulary was resized. The adapter's tokens fill every new row.
             sizes = reversed([*zip(stored.shape, loaded.shape, strict=True)])
@@ -154,6 +165,12 @@ class Results:
             with_values(site.layer, fill), None, self.precision, None, path, Tally()
         )
         return getattr(merged, site.attribute).detach()
+
+
+def _by_expert(total: Sum, dtype: torch.dtype) -> Iterator[Tensor]:
+    height = total.base.shape[0] // total.experts
+    for _, chunks in groupby(total.chunks(dtype), lambda chunk: chunk[0].start // height):
+        yield torch.cat([values for _, values in chunks])
 
 
 def _is_summed(layer: Any) -> bool:

@@ -59,14 +59,22 @@ class Training:
         saved = {f.kind + "-double" * bool(f.nested_blocksize) for f in contents.formats.values()}
         details = {"--skip": self.skip, "--trained-in": self.dtype, "--stock": self.stock}
         given = [option for option, value in details.items() if value]
-        if saved and (given or (self.format and saved != {self.format})):
+        if contents.published:  # a BitsAndBytesConfig may have quantized the other layers
+            if self.stock or self.format == "int8" or (given and not self.format):
+                raise CheckpointError(
+                    f"{folder} is in 4 bits already. Leave out {' and '.join(given) or 'int8'}: "
+                    "only safeq.load trains on it, and --trained-on names the 4-bit format that a "
+                    "BitsAndBytesConfig gave the other layers."
+                )
+        elif saved and (given or (self.format and saved != {self.format})):
             raise CheckpointError(
                 f"{folder} is quantized already, as {' and '.join(sorted(saved))}. Leave out "
                 f"{' and '.join(['--trained-on', *given])}, or name the dense base."
             )
         if not (saved or self.format) and (quantized or given):
+            state = "in FP8" if contents.scaled else "dense"
             raise CheckpointError(
-                f"{folder} is dense, so {'--quantized' if quantized else given[0]} needs "
+                f"{folder} is {state}, so {'--quantized' if quantized else given[0]} needs "
                 "--trained-on: the quantization that the adapter was trained on."
             )
 
@@ -93,12 +101,14 @@ class Quantization:
         self.trained_on, self.stock = training.format or "", training.stock
         self.kind: Any = self.trained_on.removesuffix("-double")
         self.double = self.kind != self.trained_on
-        if base.packed:
+        self.chosen: set[str] = set()  # those of `names` that are saved dense
+        if base.packed and not base.contents.published:
             self.settings = _saved_settings(base)
         elif self.trained_on:
             self.settings = _settings(self.kind, self.double, self.dtype)
             choose = _chosen_by_stock if self.stock else _chosen
-            self.names = choose(base, self.settings, training.skip)
+            self.chosen = choose(base, self.settings, training.skip)
+            self.names = base.packed | self.chosen
 
     def apply(self, matrices: Any, shape: Sequence[int]) -> QuantizedWeight:
         """`matrices` are [outputs, inputs], or a stack's as they are stored."""
@@ -110,7 +120,7 @@ class Quantization:
         loader = "from_pretrained" if self.stock else "safeq.load"
         return (
             f"loaded in {str(self.dtype).removeprefix('torch.')} as by {loader}, after quantizing "
-            f"{len(self.names)} of its weights to {self.trained_on}"
+            f"{len(self.names & self.chosen)} of its weights to {self.trained_on}"
         )
 
 
@@ -140,6 +150,8 @@ def _chosen(base: Base, settings: BitsAndBytesConfig, skip: Sequence[str]) -> se
     if settings.load_in_8bit:  # experts have no int8 format, so they were dense in training
         experts = [name for name, m in model.named_modules() if interface.is_supported(m)]
         settings.llm_int8_skip_modules += [rf"{re.escape(name)}(?=\.|$)" for name in experts]
+    kept = {name.rpartition(".")[0] for name in base.packed}
+    settings.llm_int8_skip_modules += [rf"{re.escape(name)}(?=\.|$)" for name in sorted(kept)]
     with refusing():
         arguments = prepare_arguments(files.folder, type(model), settings, {"config": model.config})
         cls = Int8Quantizer if settings.load_in_8bit else Quantizer

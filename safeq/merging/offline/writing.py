@@ -26,6 +26,7 @@ from transformers.core_model_loading import (
 from safeq.checkpoints.shards import Place, Shards
 from safeq.experts.interface import save_as_they_are
 from safeq.loading.keys import only_lines_up
+from safeq.loading.published import Writer
 from safeq.merging.config import reconcile_ties
 from safeq.merging.math import Tally
 from safeq.merging.offline.refusal import refusing
@@ -65,6 +66,7 @@ def write_weights(
     outline = {name: tensor for name, tensor in results.outline.items() if name not in copies}
     vars(model).pop(CONVERSIONS, None)  # the architecture's usual ones, not the base's
     save_as_they_are(model, packed)
+    writer = Writer(model, results.encoding) if results.encoding else None
 
     def jobs() -> Iterator[tuple[Callable[[], _Done], int]]:
         for group, converter in _groups(model, list(outline)):
@@ -72,7 +74,7 @@ def write_weights(
             if name not in packed and (converter is None or only_lines_up(converter.operations)):
                 place = shards.reserve(_in_stored_order(model, name, outline[name]))
             size = sum(outline[name].nbytes for name in group)
-            yield partial(_compute, results, group, name in packed, place), size
+            yield partial(_compute, results, group, name in packed, place, writer), size
 
     largest_shard = max(path.stat().st_size for path in results.base.contents.files.shards)
     total = sum(tensor.numel() for tensor in outline.values())
@@ -91,11 +93,16 @@ def write_weights(
 
 
 @torch.no_grad()
-def _compute(results: Results, group: list[str], packed: bool, place: Place | None) -> _Done:
+def _compute(
+    results: Results, group: list[str], packed: bool, place: Place | None, writer: Writer | None
+) -> _Done:
     tally, unwritten = Tally(), {}
     with refusing(group[0]):
         if place:
             place.fill(results.dense(group[0], tally))
+        elif packed and writer:
+            weight, shape = results.quantized(group[0], tally), results.outline[group[0]].shape
+            unwritten = writer.tensors(group[0], weight, shape)
         elif packed:
             unwritten = _packed(results, group[0], tally)
         else:
