@@ -23,7 +23,7 @@ _ON_CODES = 0.2  # dequantized values stay below this share, even in bfloat16
 _CODES = 64
 # MXFP4's and int4's values are whole steps, of which the largest of 32 has one of these numbers.
 _STEPS, _GROUP = (5, 6, 7, 8, 12), 32
-_ON_STEPS = 0.6  # other values come to about 0.85, at the number that suits them best
+_ON_STEPS = 0.15  # further from the steps than this, the nearest codes keep an adapter
 
 Matrices = Sequence[Tensor] | Tensor  # a weight's pieces in storage order, all of one shape
 
@@ -108,12 +108,11 @@ def grid_fit(
     if matrices[0].is_meta:
         return GridFit(False)
     fit = _fit_to_codes(matrices, kind, dtype, blocksize)
-    is_settled = fit.dequantized and fit != UNCHANGED
-    return fit if is_settled else _fit_to_steps(matrices, dtype) or fit
+    return fit if fit.erased else _fit_to_steps(matrices, dtype) or fit
 
 
 def _fit_to_steps(matrices: Matrices, dtype: torch.dtype) -> GridFit | None:
-    """The fit of a weak merge into MXFP4 or int4, which the nearest codes would erase too."""
+    """The fit of a weak merge into MXFP4 or int4, of which the nearest codes keep too little."""
     chosen = [matrices[at].detach() for at in range(0, len(matrices), -(-len(matrices) // 8))]
     step = max(SAMPLE // _GROUP // len(chosen), 1)
     for views in chosen, [matrix.mT for matrix in chosen]:  # gpt-oss's blocks run down the columns
@@ -121,8 +120,9 @@ def _fit_to_steps(matrices: Matrices, dtype: torch.dtype) -> GridFit | None:
         sizes = _units(groups.to(dtype).float().cpu()).abs_()
         # Values near zero lie near a step of any size, so only a group's larger ones tell.
         telling = (sizes > 0.1) & (sizes < 1)
-        usable = (telling.sum(1) >= _GROUP // 2) & ((sizes > 0) & (sizes < 0.03)).any(1)
-        if usable.sum() < 8:  # without an adapter, zeros are exact
+        moved_zeros = (sizes > 0) & (sizes < 0.004)  # below FP4's smallest value
+        usable = (telling.sum(1) >= _GROUP // 2) & moved_zeros.any(1)
+        if usable.sum() < 8:
             continue
         steps = sizes[usable] * sizes.new_tensor(_STEPS)[:, None, None]
         distances = ((steps - steps.round()).abs_() * telling[usable]).sum(2).amin(0)

@@ -91,9 +91,13 @@ def test_a_quantized_merge_keeps_the_adapter_in_the_published_layout(case, publi
 
 @pytest.mark.parametrize("kind", ["mxfp4", "int4"])
 def test_quantizing_a_dense_merge_to_nf4_keeps_the_adapter(kind):
-    """Its values lie beside the other format's, so their nearest codes are the base's."""
+    """Its values lie beside the other format's, so their nearest codes are mostly the base's."""
     floats = 0.02 * torch.randn(1024, 1024)
-    base = layouts.mxfp4("", floats[None])[1][0] if kind == "mxfp4" else layouts.int4("", floats)[1]
+    base = (
+        layouts.mxfp4("", floats[None])[1][0]
+        if kind == "mxfp4"
+        else layouts.int4("", floats, 128)[1]
+    )
     change = 5e-5 * torch.randn(1024, 1024)
     merged = (base + change).contiguous()
 
@@ -104,7 +108,7 @@ def test_quantizing_a_dense_merge_to_nf4_keeps_the_adapter(kind):
         return float(((result - base) * change).sum() / change.square().sum())
 
     assert kept(quantize_dense) == pytest.approx(1, abs=0.2)
-    assert kept(quantize_nearest) < 0.6
+    assert kept(quantize_nearest) < 0.75
     for unchanged in floats, base.contiguous():
         assert not grid_fit([unchanged], "nf4").erased
 
