@@ -5,7 +5,7 @@ import triton.language as tl
 
 from safeq.triton_kernels.formats import dequantize_tile
 from safeq.triton_kernels.groups import find_rows
-from safeq.triton_kernels.segments import find_segment, has, pick
+from safeq.triton_kernels.segments import find_segment, is_among, pick
 from safeq.triton_kernels.tiles import load_factor, load_tile, narrow, store_tile, widen
 
 
@@ -71,6 +71,8 @@ def matmul_kernel(
     K_STEP: tl.constexpr,
     RANKS: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    ADAPTED: tl.constexpr,
+    BIASED: tl.constexpr,
 ) -> None:
     """out[split] = a share of x W^T + xa up^T + bias, or if TRANSPOSED of x W + xa up.
 
@@ -133,7 +135,7 @@ def matmul_kernel(
             xa, up, headroom = pick(xas, segment), pick(ups, segment), pick(headrooms, segment)
             if experts is not None:
                 up += expert.to(tl.int64) * up_expert
-            last_rank = tl.where(has(ups, segment), RANK, 0)
+            last_rank = tl.where(is_among(segment, ADAPTED), RANK, 0)
             for first_rank in range(split * RANKS, last_rank, splits * RANKS):
                 ranks = first_rank + tl.arange(0, RANKS)
                 if experts is None or TRANSPOSED:
@@ -155,7 +157,7 @@ def matmul_kernel(
             bias = pick(biases, segment)
             if experts is not None:
                 bias += expert * width
-            biased = (features < width) & (split == 0) & has(biases, segment)
+            biased = (features < width) & (split == 0) & is_among(segment, BIASED)
             product += tl.load(bias + features, biased, other=0).to(tl.float32)[:, None]
 
         if part == 0:

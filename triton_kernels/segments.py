@@ -1,7 +1,8 @@
 """Segments: up to three problems in one launch, and adding up the splits of their sums.
 
 What differs between segments is an argument that is a tuple, with one entry for each. With one
-segment, all choosing is compiled away.
+segment, all choosing is compiled away. Triton 3.6 takes no None in a tuple, so a segment that lacks
+an operand repeats another's, and a constant has a bit for each segment whose entry is its own.
 """
 
 import triton
@@ -12,13 +13,9 @@ from safeq.triton_kernels.tiles import load_tile
 
 @triton.jit
 def pick(values: tl.tuple, segment: tl.tensor) -> tl.tensor:
-    """The segment's entry, or another's if its own is None."""
     value = values[0]
     for other in tl.static_range(1, len(values)):
-        if value is None:
-            value = values[other]
-        elif values[other] is not None:
-            value = tl.where(segment == other, values[other], value)
+        value = tl.where(segment == other, values[other], value)
     return value
 
 
@@ -29,13 +26,8 @@ def pick_integer(values: tl.tuple, segment: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def has(values: tl.tuple, segment: tl.tensor) -> tl.tensor:
-    """Whether the segment's entry is not None."""
-    present = segment >= 0
-    for other in tl.static_range(len(values)):
-        if values[other] is None:
-            present &= segment != other
-    return present
+def is_among(segment: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    return (1 << segment) & BITS != 0
 
 
 @triton.jit

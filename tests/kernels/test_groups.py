@@ -1,5 +1,7 @@
 """Products with a stack of experts, on every backend, against float64."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -10,6 +12,7 @@ from safeq import QuantizedWeight, backends, ops
 from safeq.backends.adapter import Adapter
 from safeq.backends.triton import tuning
 from tests.builders import exact_weight, quantized_layer, relative_error
+from tests.kernels.cards import profile
 
 EXPERTS, CHOICES, RANK, SCALING = 6, 2, 8, 2.0
 ROUTINGS = {
@@ -115,6 +118,34 @@ def test_a_plan_that_waits_for_the_device_refuses_a_capture(backend, monkeypatch
     monkeypatch.setattr("safeq.ops.expert_plans.capturing", lambda device: True)
     with pytest.raises(safeq.BackendError, match="through the host"):
         Stack(backend.device).assert_right(ROUTINGS["ragged"]())
+
+
+@pytest.mark.parametrize(("tokens", "copies"), [(96, 2), (97, 3)])
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+def test_a_short_batch_reorders_b_only_going_back(backend, monkeypatch, tokens, copies):
+    on_a_gpu = SimpleNamespace(
+        profile=lambda device: profile("A100", device), kernel=backends.dispatcher.kernel
+    )
+    monkeypatch.setattr("safeq.ops.expert_plans.dispatcher", on_a_gpu)
+    Stack(backend.device).assert_right(torch.rand(tokens, EXPERTS).topk(CHOICES).indices)
+    assert backend.launched.count(("transpose", "triton")) == copies
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_factors_gradient_is_copied_once(device, monkeypatch, transposed):
+    stack, choices = Stack(device, transposed=transposed), ROUTINGS["ragged"]().to(device)
+    reorder, addresses = ops.moe.reordered, []
+
+    def noting(gradient, order):
+        addresses.append((result := reorder(gradient, order)).data_ptr())
+        return result
+
+    monkeypatch.setattr(ops.moe, "reordered", noting)
+    with safeq.use_backend("torch"):
+        x = stack.random(len(choices), stack.inputs, dtype=stack.dtype)
+        stack.ours(x, choices).sum().backward()
+    factors = [stack.A, stack.B] if transposed else [stack.B]
+    assert {factor.grad.data_ptr() for factor in factors} == set(addresses)
 
 
 def test_no_dense_stack_or_dense_delta_exists(backend, monkeypatch):

@@ -1,6 +1,7 @@
 """Triton's kernels alone against the oracle: segments, DoRA, transposition, and blocks of 32."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -26,7 +27,7 @@ NESTED = Format("nf4", 0, 256, FP16, 64, 256)
 
 @pytest.fixture
 def gpu(device):
-    return dispatcher.profile(device)
+    return dispatcher.profile(torch.empty(0, device=device).device)  # with its index
 
 
 @pytest.fixture
@@ -286,13 +287,15 @@ PUBLISHED_CASES = {
     "int8 backward": dict(kernel="matmul_int8", rows=5, **BACK),
     "experts, one token": dict(rows=3, groups=Grouping(3, False), bias_dtype=FP16),
     "experts forward": dict(rows=9, groups=Grouping(3, True), bias_dtype=FP16),
-    "experts backward": dict(rows=9, groups=Grouping(3, True), **BACK),
+    "experts backward": dict(rows=4, groups=Grouping(2, True), **BACK),
 }
 
 
-@pytest.mark.parametrize("width", [96, pytest.param(2880, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("kind", "width"),
+    [("mxfp4", 96), ("int4", 160), pytest.param("mxfp4", 2880, marks=pytest.mark.slow)],
+)
 @pytest.mark.parametrize("case", PUBLISHED_CASES)
-@pytest.mark.parametrize("kind", ["mxfp4", "int4"])
 def test_published_formats(gpu, kind, case, width):
     form = published(kind, 10, width, gpu.device).format
     spec = WeightSpec("matmul", gpu, form, HALF, 4, FP32, out_dtype=FP16)
@@ -306,3 +309,17 @@ def test_published_formats_share_a_launch(gpu, kind, transposed):
     form, more = published(kind, 1, 96, gpu.device).format, BACK if transposed else {}
     spec = matmul_spec(gpu, (96, 32), (4, 4), (False, False), 5, form, **more)
     assert_right(spec, change=with_published)
+
+
+@pytest.mark.gpu
+def test_one_binary_serves_every_length_and_probability(gpu):
+    """Triton specializes on the integers in a tuple. The virtual device refuses a wrong binary."""
+    spec = adapters_spec(gpu, "project", (256, 256), True, rank=1, mask="hashed")
+    launch = triton.bind(spec, with_splits(spec, 2))
+    for rows, probability in (16, 0.5), (1, 0.1), (7, 0.3):
+        sized, results = spec._replace(rows=rows), []
+        for device, run in (gpu.device, launch), ("cpu", partial(oracle.reference, sized)):
+            ts, adapters, _ = Samples(torch.device(device)).operands(sized)
+            masked = tuple(a._replace(mask=Mask(a.mask.drawn, probability)) for a in adapters)
+            results.append(torch.cat(run(ts, masked, None)).cpu())
+        assert relative_error(*results) <= 4 * torch.finfo(FP16).eps

@@ -12,6 +12,10 @@ from safeq.backends.launch import Groups
 from safeq.backends.oracle import Samples
 from safeq.backends.specs import DEFINITIONS, Definition, Grouping, shorten
 
+# Of n k / (n + k), estimated and not measured. For an expert this narrow, moving its rows to and
+# from torch's grouped matmul costs more than that matmul saves, so it is fused at every length.
+NARROW_EXPERT = 1024
+
 Order = tuple[int, ...]  # a tensor's axes as they lie in memory, the slowest first
 
 

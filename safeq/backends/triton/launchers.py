@@ -1,6 +1,6 @@
 """The grid, scratch memory and arguments of each Triton kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import Any
 
@@ -87,12 +87,25 @@ def _ups(spec: WeightSpec, adapters: Sequence[Adapter | None]) -> tuple[tuple[An
     )
 
 
+def _without_gaps(values: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Those that are None repeat another, as triton_kernels/segments.py wants."""
+    for given in values:
+        if given is not None:
+            return tuple([given if value is None else value for value in values])
+    return None
+
+
+def _bits(values: Iterable[object]) -> int:
+    return sum(1 << place for place, value in enumerate(values) if value)
+
+
 def matmul(spec: WeightSpec, tiles: MatmulTiles) -> Launcher:
     device, each = spec.profile.device, spec.each()
     tile, splits, projection = tiles.tile, tiles.tile.splits, tiles.projection
     kernel = _weight_kernel(
         matmul_kernel, spec, tile, spec.transposed, tile.columns, tile.rows, tiles.step, tile.ranks,
-        spec.activation, widths=tuple(one.format.out_features for one in each),
+        spec.activation, _bits(one.rank for one in each), _bits(one.bias_dtype for one in each),
+        widths=tuple(one.format.out_features for one in each),
     )  # fmt: skip
     out_widths = [
         one.out_width for one in each[: 1 if spec.transposed or spec.activation else None]
@@ -121,7 +134,7 @@ def matmul(spec: WeightSpec, tiles: MatmulTiles) -> Launcher:
             tuple([weight.scales for weight in weights]),
             tuple([weight.tables for weight in weights]) if has_tables else None,
             dys if spec.transposed and spec.segments else (x,),
-            biases if spec.bias_dtype else None, xas, ups, headrooms, shares,
+            _without_gaps(biases), _without_gaps(xas), _without_gaps(ups), headrooms, shares,
             *group_arguments(groups), fan_out, *strides, rows, xa_splits, splits,
         )  # fmt: skip
         if splits > 1:

@@ -13,12 +13,11 @@ import torch
 
 from safeq.backends.specs import Spec, ceil_div
 from safeq.backends.specs.adapter import AdapterSpec
-from safeq.backends.specs.moe import TransposeSpec
+from safeq.backends.specs.moe import NARROW_EXPERT, TransposeSpec
 from safeq.backends.specs.weight import WeightSpec
 from safeq.weights.rotation import BLOCK
 
 MOST_SPLITS = 32
-_NARROW = 1024  # products for each value that a row reads or writes; estimated, not timed
 _WHOLE_ROW = 2**14  # values that one program's registers hold
 # None was tuned on a GPU. Integer sums are exact in any order, so the first call autotunes them.
 # Tokens, features, the step along the sum, warps and stages.
@@ -108,9 +107,8 @@ def _outer(spec: AdapterSpec) -> OuterTiles:
 
 
 def _are_narrow_experts(spec: WeightSpec) -> bool:
-    """For torch's grouped matmul their rows must be moved twice, which outweighs its speed."""
     n, k = spec.format.out_features, spec.format.in_features
-    return spec.groups is not None and n * k <= _NARROW * (n + k)
+    return spec.groups is not None and n * k <= NARROW_EXPERT * (n + k)
 
 
 def _matmul(spec: WeightSpec) -> MatmulTiles | str:
