@@ -128,6 +128,7 @@ def _matmul(spec: WeightSpec) -> MatmulTiles | str:
         tokens, features, step, stages, per_sm = (1, 16, 256, 3, 4) if many else (1, 8, 512, 1, 4)
     elif rows > 64:  # each tile of tokens dequantizes the weight again
         tokens, features, step, stages, per_sm = 128, 64, 64, 3, 4
+        ranks = 16  # more would spill registers
     else:
         tokens, features, step, stages, per_sm = (
             (16, 64, 128, 3, 8) if rows <= 16 else (64, 64, 64, 4, 4)
