@@ -49,6 +49,11 @@ class KeyMap:
         self.by_source = {source: c for c in self.converters for source in c.source_patterns}
         self.expected, self.prefix = model.state_dict(), model.base_model_prefix
 
+    def keeps_together(self, key: str, suffixes: Sequence[str]) -> bool:
+        """Whether the keys of a weight's parts are all renamed as its own is."""
+        own, *parts = (rename_source_key(key + s, self.renamings, [])[0] for s in ("", *suffixes))
+        return parts == [own + suffix for suffix in suffixes]
+
     def of(self, key: str) -> Target | None:
         """None if the model has no place for the key."""
         within = self.prefix, self.expected
@@ -109,6 +114,8 @@ def scan_headers(
         assert encoding is not None
         found = [headers.pop(own, None) for own in encoding.keys_of(key)]
         if (target := key_map.of(key)) is not None:
+            if not key_map.keeps_together(key, encoding.suffixes[:2]):
+                raise rearranged(target.names[0])
             _add_published(saved, key, target, isinstance(encoding, Packed))
             if found[0] is not None and not target.converter and isinstance(encoding, Fp8):
                 headers[key] = found[0]  # whose shape decides, as a dense weight's does

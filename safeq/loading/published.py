@@ -170,7 +170,12 @@ class Writer:
                 f"been replaced by one in {weight.format.describe()}."
             )
         whole = len(shape) == 2 or name.rpartition(".")[2] in self.encoding.names
-        keys, saved = [name] if whole else self._pieces(name, shape), {}
+        keys, saved = [name] if whole else self.pieces(name, shape), {}
+        if not keys:
+            raise ValueError(
+                f"Cannot save {name} expert by expert, as it was published. If it has an adapter, "
+                "save the peft model, or call safeq.merge(model, quantized=True) first."
+            )
         height = weight.format.out_features // len(keys)
         for index, key in enumerate(keys):
             part = weight if whole else row_range(weight, index * height, (index + 1) * height)
@@ -178,8 +183,8 @@ class Writer:
                 saved |= {k: t.cpu() for k, t in self.encoding.write(part, key, shape).items()}
         return saved
 
-    def _pieces(self, name: str, shape: Any) -> list[str]:
-        """The keys of a stack's matrices, in the order in which the stack stores them."""
+    def pieces(self, name: str, shape: Any) -> list[str]:
+        """The keys of a stack's matrices in its own order, if checkpoints hold them one by one."""
         for converter in self.by_expert:
             undo = converter.reverse_transform()
             first, pattern = undo.rename_source_key(name)
@@ -187,10 +192,16 @@ class Writer:
                 undo.add_tensor(first, name, pattern, torch.empty(shape, device="meta"))
                 keys = list(undo.convert(first, model=self.model, config=self.model.config))
                 return [key for expert in range(shape[0]) for key in keys[expert :: shape[0]]]
-        raise ValueError(
-            f"Cannot save {name} expert by expert, as it was published. If it has an adapter, "
-            "save the peft model, or call safeq.merge(model, quantized=True) first."
-        )
+        return []
+
+
+def is_as_published(saved: set[str], packed: set[str]) -> bool:
+    """Whether a checkpoint's config still describes a model with these `packed` parameters.
+
+    `saved` are those that the checkpoint has packed. Of them, only a linear layer may be dense now.
+    """
+    stacks = {name for name in saved if not name.endswith(".weight")}
+    return bool(packed) and stacks <= packed <= saved
 
 
 def published_state(model: Any, encoding: Packed) -> dict[str, Tensor]:
@@ -209,6 +220,10 @@ def published_state(model: Any, encoding: Packed) -> dict[str, Tensor]:
             state.pop(key + suffix, None)
         state |= writer.tensors(key, weight, vars(layer).get("shape", weight.shape))
         packed.append(name)
+    for name in [name for name, tensor in state.items() if tensor.dim() == 3]:
+        if keys := writer.pieces(name, state[name].shape):  # experts that were published dense
+            matrices = state.pop(name).flatten(0, 1).chunk(len(keys))
+            state |= {k: m.to("cpu", copy=True) for k, m in zip(keys, matrices, strict=True)}
     model.config.quantization_config = published_config(model, encoding, packed)
     return state
 

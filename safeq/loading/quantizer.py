@@ -25,7 +25,12 @@ from safeq.experts.interface import Shape, save_as_they_are
 from safeq.experts.module import Experts, swap_in
 from safeq.loading.encodings import Encoding, Mxfp4, Packed, encoding_of
 from safeq.loading.keys import HEADS, SavedParameters, refuse_missing, scan_headers
-from safeq.loading.published import PublishedConfig, published_state, with_published_readers
+from safeq.loading.published import (
+    PublishedConfig,
+    is_as_published,
+    published_state,
+    with_published_readers,
+)
 from safeq.loading.readers import LoadOp, Quantize, with_readers
 from safeq.loading.settings import METHOD_4BIT, METHOD_INT8
 from safeq.merging.config import leave_record
@@ -213,7 +218,7 @@ class _Selective(HfQuantizer):
         fields = settings.to_dict() | {"llm_int8_skip_modules": self.saved_skips}
         plain = self.quantization_config = BitsAndBytesConfig(**fields)
         model.config.quantization_config, model.quantization_method = plain, plain.quant_method
-        if isinstance(self.encoding, Packed) and self.saved.packed.issuperset(packed):
+        if isinstance(self.encoding, Packed) and is_as_published(self.saved.packed, {*packed}):
             model.config.quantization_config = PublishedConfig(**self.encoding.settings)
         if not self.saved.packed:  # a dense merge has been rounded so that it survives
             leave_record(model, None)

@@ -92,11 +92,17 @@ CASES = {
         int4,
         int4_config(["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$"]),
     ),
+    "int4 block": (  # the other block's experts are dense, which stock cannot dequantize
+        "qwen3_moe",
+        r"1\.mlp\.experts.*\.weight$",
+        int4,
+        int4_config(["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$", "re:model.layers.0.*"]),
+    ),
     "int4 mixtral": ("mixtral", _LINEAR, int4, int4_config(["lm_head", "re:.*gate$"])),
     "fp8": ("llama", _LINEAR, fp8, FP8_CONFIG),
     "fp8 experts": ("qwen3_moe", _LINEAR, fp8, FP8_CONFIG),
 }
-PACKED = [name for name in CASES if "fp8" not in name]
+PACKED = ["mxfp4", "int4", "int4 experts", "int4 mixtral"]
 
 
 @dataclass

@@ -11,10 +11,11 @@ import safeq
 from safeq.checkpoints.check import check_checkpoint
 from safeq.errors import CheckpointError, QuantStateError
 from safeq.weights import layers_and_stacks
-from tests.builders import quantization_config
+from tests.builders import quantization_config, relative_error
 from tests.checkpoints.saved import WEIGHTS, errors
 from tests.experts.models import first_experts, logits
 from tests.formats.published import CASES, PACKED
+from tests.formats.test_training import adapted
 
 STACK = "model.layers.1.mlp.experts.down_proj"
 LAYER = "model.layers.1.mlp.down_proj"
@@ -25,7 +26,7 @@ def settings(folder):
     return json.loads((folder / "config.json").read_text())["quantization_config"]
 
 
-@pytest.mark.parametrize("case", PACKED)
+@pytest.mark.parametrize("case", [*PACKED, "int4 block"])
 def test_saving_gives_the_published_files_back(case, published, tmp_path):
     checkpoint = published(case)
     checkpoint.load().save_pretrained(tmp_path)
@@ -55,6 +56,21 @@ def test_safeq_check_finds_nothing_and_names_the_format(case, published):
 def test_safeq_check_says_that_a_mixture_with_nf4_needs_safeq(case, published, tmp_path):
     published(case).load(quantization_config=quantization_config("nf4")).save_pretrained(tmp_path)
     assert [f.code for f in check_checkpoint(tmp_path).findings] == ["needs-safeq-load"]
+
+
+def test_safeq_check_compares_an_adapter_with_its_published_base(published, tmp_path):
+    adapted(published("mxfp4").load()).save_pretrained(tmp_path)
+    assert not check_checkpoint(tmp_path).findings
+
+
+def test_experts_that_were_made_dense_are_not_saved_as_published(published, tmp_path):
+    config = quantization_config("nf4", torch.float32)
+    config.llm_int8_skip_modules = [".*self_attn", "model.layers.0.mlp"]
+    model = published("mxfp4").load(quantization_config=config)
+    assert relative_error(logits(model), logits(published("mxfp4").oracle())) < 1e-5
+    model.save_pretrained(tmp_path)
+    assert settings(tmp_path)["quant_method"] == "bitsandbytes"
+    assert torch.equal(logits(safeq.load(tmp_path, device_map="cpu")), logits(model))
 
 
 def changing(key, change):

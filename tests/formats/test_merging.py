@@ -57,7 +57,7 @@ def test_a_dense_merge_is_pefts(case, published, tmp_path):
     assert_same_files(tmp_path / "disk", tmp_path / "live")
 
 
-@pytest.mark.parametrize("case", PACKED)
+@pytest.mark.parametrize("case", [*PACKED, "int4 block"])
 def test_a_quantized_merge_keeps_the_adapter_in_the_published_layout(case, published, tmp_path):
     checkpoint, live, disk = published(case), tmp_path / "live", tmp_path / "disk"
     options = dict(target_modules="all-linear") if case == "int4" else {}
@@ -82,6 +82,8 @@ def test_a_quantized_merge_keeps_the_adapter_in_the_published_layout(case, publi
     assert settings(disk) == settings(live) and outcome.kept == pytest.approx(1, abs=0.1)
     assert "needs-safeq-load" not in {finding.code for finding in outcome.findings}
 
+    if case == "int4 block":
+        return
     if case != "mxfp4":
         pytest.importorskip("compressed_tensors", minversion="0.21")
     for key, found in stock_dequantized(disk).state_dict().items():

@@ -94,6 +94,28 @@ def test_every_backend_is_as_accurate_as_stock(case, published, backend):
     assert base == {backend.name}
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["mxfp4", "int4"])
+def test_a_gpu_trains_generates_merges_and_saves(case, published, device, tmp_path):
+    dtype, batch = torch.float16, token_batch(device, shape=(1, 8))
+    base = published(case).load(dtype=dtype, device_map={"": device})
+    models = [adapted(m) for m in (base, *(published(case).oracle().to(d) for d in (dtype, float)))]
+    results = []
+    for model in models:
+        output = model(**{k: t.to(model.device) for k, t in batch.items()}, use_cache=False)
+        factors = [p for p in model.parameters() if p.requires_grad]
+        gradient = torch.cat([g.flatten() for g in torch.autograd.grad(output.loss, factors)])
+        results.append((output.logits + 0, gradient))
+    for got, stock, exact in zip(*results, strict=True):
+        assert_as_accurate(got, stock, exact, dtype)
+    assert models[0].generate(batch["input_ids"], min_new_tokens=2, max_new_tokens=2).shape[1] == 10
+
+    merged = safeq.merge(models[0], quantized=True)
+    merged.save_pretrained(tmp_path)
+    loaded = safeq.load(tmp_path, device_map="cpu").state_dict()
+    assert all(torch.equal(t.cpu(), loaded[key]) for key, t in merged.state_dict().items())
+
+
 @pytest.mark.parametrize("case", ["mxfp4", "int4 experts"])
 def test_no_operator_sees_a_dense_stack(case, published):
     class Sizes(TorchDispatchMode):

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
 from safeq.loading.encodings import Packed
+from safeq.loading.published import is_as_published
 from safeq.merging import dense, sites
 from safeq.merging.math import Sum, Tally, terms_of_expert
 from safeq.merging.offline.adapted import NAME, Adapted, Site, with_values
@@ -39,7 +40,7 @@ class Results:
         self.packed = {name for name in quantization.names if self._stays_packed(name)}
         # What a quantized result is written in, unless that is bitsandbytes' layout.
         encoding = self.base.contents.encoding
-        as_published = self.packed <= self.base.packed
+        as_published = is_as_published(self.base.packed, self.packed)
         self.encoding = encoding if isinstance(encoding, Packed) and as_published else None
 
     def dense(self, name: str, tally: Tally | None = None) -> Iterator[Tensor]:

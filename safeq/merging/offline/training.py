@@ -109,6 +109,8 @@ class Quantization:
             choose = _chosen_by_stock if self.stock else _chosen
             self.chosen = choose(base, self.settings, training.skip)
             self.names = base.packed | self.chosen
+        elif base.packed:  # for a result that no longer fits the published layout
+            self.settings = _settings("nf4", True, self.dtype)
 
     def apply(self, matrices: Any, shape: Sequence[int]) -> QuantizedWeight:
         """`matrices` are [outputs, inputs], or a stack's as they are stored."""

@@ -65,7 +65,7 @@ def write_weights(
         copies = _reconcile_ties(model, results)
     outline = {name: tensor for name, tensor in results.outline.items() if name not in copies}
     vars(model).pop(CONVERSIONS, None)  # the architecture's usual ones, not the base's
-    save_as_they_are(model, packed)
+    save_as_they_are(model, () if results.encoding else packed)  # `Writer` has keys of its own
     writer = Writer(model, results.encoding) if results.encoding else None
 
     def jobs() -> Iterator[tuple[Callable[[], _Done], int]]:
