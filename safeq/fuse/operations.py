@@ -10,6 +10,7 @@ from torch import nn
 from safeq import backends
 from safeq.fuse.norm import FusedNorm
 from safeq.fuse.parents import FusedParent
+from safeq.fuse.rope import with_fused_rope
 from safeq.nn.hooks import Attached, forward_replaced
 from safeq.nn.linear import QuantizedLinear
 from safeq.nn.optimization import Method, Stacks
@@ -50,7 +51,8 @@ class FusedOperations:
         tensors = (t for each in (*norms, *parents) for t in each.module.parameters())
         if (device := next((t.device for t in tensors if not t.is_meta), None)) is None:
             return
-        ropes = [each for each in parents if each.with_rope()]
+        # Liger replaces RoPE's function in the model's file.
+        ropes = [each for each in parents if each.with_rope() and with_fused_rope(each.module)]
         gates = [each for each in parents if each.activation()]
         counts = (len(norms), "norm"), (len(ropes), "RoPE"), (len(gates), "gated activation")
         found = ", ".join(_count(number, noun) for number, noun in counts if number)

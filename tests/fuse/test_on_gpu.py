@@ -70,3 +70,24 @@ def test_a_card_without_tritons_kernels_runs_the_models_own_code():
     with counted() as counts:
         assert all(map(torch.equal, step(model), stock))
     assert not counts and f"are not fused: {reason}" in " ".join(str(report).split())
+
+
+def test_a_replayed_step_is_lean_and_gives_the_eager_logits(gpu):
+    model = dense_model(**SMALL).half().to(gpu).eval()
+    prompt = builders.token_batch(gpu, shape=(2, 5))
+    del prompt["labels"]
+    prompt["attention_mask"][0, :2] = 0
+    options = dict(min_new_tokens=3, max_new_tokens=3, do_sample=False, output_logits=True)
+
+    def logits(model):
+        inputs = {name: t.to(model.device) for name, t in prompt.items()}
+        return [
+            torch.stack(model.generate(**inputs, **options, return_dict_in_generate=True).logits)
+        ]
+
+    stock, exact = logits(model), logits(copy.deepcopy(model).cpu().double())
+    report = patch(model, graphs=True)
+    with counted("triton") as counts:
+        assert_as_accurate(logits(model), stock, exact)
+    assert [counts[kernel] for kernel in ("rope_write", "attend", "add_rms_norm")] == [1, 1, 2]
+    assert "2 decoding steps" in str(report)

@@ -183,6 +183,20 @@ def test_another_librarys_forward_is_left_alone(first):
     assert sorted(map(id, calls)) == sorted(map(id, 2 * targets))
 
 
+def test_a_replaced_rope_function_is_called_and_never_tested(monkeypatch):
+    model, rope, calls = dense_model(), llama.apply_rotary_pos_emb, []
+    stock = step(model)
+    patch(model)
+
+    def spy(q, k, cos, sin):
+        calls.append(q.shape)
+        return rope(q, k, cos, sin)
+
+    monkeypatch.setattr(llama, "apply_rotary_pos_emb", spy)
+    assert launches(model, stock) == (5, 0, 2)
+    assert calls == [(2, 4, 12, 16)] * 2
+
+
 @pytest.mark.parametrize("first", [True, False])
 def test_accelerates_hooks_stay_outside(first):
     model = dense_model()

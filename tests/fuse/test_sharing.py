@@ -106,7 +106,7 @@ def test_a_token_on_a_cpu_takes_four_matmuls_a_block():
         patch(model)
         with counted("cpu") as counts:
             ours = model(ids).logits
-    assert counts["matmul"] == 8
+    assert counts == dict(matmul=8, rms_norm=5, rope=2)
     assert builders.relative_error(ours, exact) <= 1.5 * builders.relative_error(stock, exact)
 
 
