@@ -35,8 +35,7 @@ class Dedup:
         for stack, blocks in self._stacks.items():
             dedup = StackDedup(stack, heads[stack], blocks[0], self.counts)
             yield Method(stack, "forward", dedup.forward)
-            parts = (part for block in blocks for part in block.modules() if part is not block)
-            for mixer in dict.fromkeys(filter(mixers.takes_mask, parts)):
+            for mixer in mixers.mixers_in(blocks):
                 yield Method(mixer, "forward", partial(mixers.forward, mixer))
         for head in dict.fromkeys(heads.values()):
             if isinstance(head, GenerationMixin):

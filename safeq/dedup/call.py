@@ -37,48 +37,36 @@ class Call:
     positions: Tensor | None
     options: dict[str, Any]
     kind: Kind
+    refusal: str | None  # why it needs the ordinary pass, whatever the model and the tokens
 
     @classmethod
     def of(cls, stack: PreTrainedModel, names: list[str], arguments: dict[str, Any]) -> "Call":
-        """`names` are the stack's parameters. Raises `Unsupported` for all that is not known."""
+        """`names` are the stack's parameters."""
         options = {name: value for name, value in arguments.items() if value is not None}
         ids, embeds = options.pop("input_ids", None), options.pop("inputs_embeds", None)
         mask, positions = options.pop("attention_mask", None), options.pop("position_ids", None)
         if type(last := options.get("logits_to_keep")) is int and not last:  # which keeps them all
             del options["logits_to_keep"]
-        inputs = embeds if ids is None else ids
+        inputs = embeds if ids is None else ids if embeds is None else None
         if not _is_plain(inputs) or inputs.ndim != 2 + (ids is None) or not inputs.numel():
             raise Unsupported("the inputs are not an ordinary batch")
-        shape = inputs.shape[:2]
-        if unknown := options.keys() - (PASSED_ALONG - {"cache_position"}):
-            raise Unsupported(f"the call has the argument {min(unknown)}")
-        if ids is not None and embeds is not None:
-            raise Unsupported("the call has both ids and embeddings")
-        if mask is not None and not (_is_plain(mask) and mask.shape == shape):
-            raise Unsupported("the attention mask is not a 2D padding mask")
-        if positions is not None and not (
-            _is_plain(positions)
-            and positions.ndim in (2, 3)
-            and positions.shape[-2:] in (shape, (1, shape[1]))
-            and not positions.is_floating_point()
-        ):
-            raise Unsupported("the position ids are of an unusual kind")
 
         def setting(name: str) -> Any:
             value = options.get(name, getattr(stack.config, name, False))
             return value is not None and value is not False
 
-        if setting("output_attentions"):
-            raise Unsupported("the call asks for the attention weights")
         checkpoints = getattr(stack, "gradient_checkpointing", False) and stack.training
         caches = setting("use_cache") and not (checkpoints and torch.is_grad_enabled())
         kind = Kind(
             next((name for name in CACHES if name in names), CACHES[0]) if caches else None,
             tuple(name for name in _OUTPUTS if setting(f"output_{name}")),
             None if embeds is None else (embeds.shape[2], embeds.dtype),
-            None if positions is None else tuple(positions.shape[:-2]),
+            tuple(positions.shape[:-2]) if isinstance(positions, Tensor) else None,
         )
-        return cls(inputs, mask, positions, options, kind)
+        refusal = _refusal(inputs.shape[:2], mask, positions, options)
+        if setting("output_attentions"):
+            refusal = "the call asks for the attention weights"
+        return cls(inputs, mask, positions, options, kind, refusal)
 
     def run(self, stock: Callable[..., Any], **changes: Any) -> Any:
         name = "input_ids" if self.inputs.ndim == 2 else "inputs_embeds"
@@ -128,6 +116,21 @@ class Call:
         for name, value in list(output.items()):
             output[name] = spread(value)
         return output
+
+
+def _refusal(shape: torch.Size, mask: Any, positions: Any, options: dict[str, Any]) -> str | None:
+    if unknown := options.keys() - (PASSED_ALONG - {"cache_position"}):
+        return f"the call has the argument {min(unknown)}"
+    if mask is not None and not (_is_plain(mask) and mask.shape == shape):
+        return "the attention mask is not a 2D padding mask"
+    if positions is not None and not (
+        _is_plain(positions)
+        and positions.ndim in (2, 3)
+        and positions.shape[-2:] in (shape, (1, shape[1]))
+        and not positions.is_floating_point()
+    ):
+        return "the position ids are of an unusual kind"
+    return None
 
 
 def _is_plain(value: Any) -> bool:

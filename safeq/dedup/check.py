@@ -28,7 +28,7 @@ from safeq.dedup.tokens import Tokens
 from safeq.errors import describe, let_interrupts_through
 from safeq.private.torch import tree_flatten, tree_unflatten
 
-# A letter is a token, and a dot is padding. No count of tokens is a likely size of a layer.
+# A letter is a token, and a dot is padding.
 _BATCH = ("ab.cd.efg.hij", "ab.cd.klm.no.", "...pq.rs.tuvw", "...pq.rx.yzA.", "BCDEFG.HI....")
 _CLOSE_CALLS = 4  # tokens for which rounding may have chosen another expert
 
@@ -115,16 +115,26 @@ def _made_up(like: Call, vocabulary: int, embed_first: bool) -> tuple[Call, Toke
         "inputs": inputs.to(device),
         "mask": torch.from_numpy(real).to(device, torch.long),
         "positions": given,
+        "refusal": None,
         "options": {f"output_{name}": True for name in like.kind.outputs},
     }
     return dataclasses.replace(like, **changes), tokens  # type: ignore[arg-type]
 
 
+def _blocks_in(stack: nn.Module) -> list[nn.Module]:
+    return [module for module in stack.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
 class _Comparison:
     def __init__(self, stack: nn.Module, placeholder: Placeholder) -> None:
         self._rectangle, self._real = placeholder.rectangle, torch.tensor(placeholder.tokens.real)
-        blocks = [m for m in stack.modules() if isinstance(m, GradientCheckpointingLayer)]
-        self._parts = {*blocks, *(part for owner in (stack, *blocks) for part in owner.children())}
+        blocks = _blocks_in(stack)
+        owners = (
+            stack,
+            *blocks,
+            *mixers.mixers_in(blocks),
+        )  # attention amplifies its inputs' rounding
+        self._parts = {*blocks, *(part for owner in owners for part in owner.children())}
         self._recorded: defaultdict[nn.Module, deque[list[Any]]] = defaultdict(deque)
         self._wrong: list[tuple[str, Tensor]] = []  # how many tokens of each result are
         dtypes = {parameter.dtype for parameter in stack.parameters()}
@@ -215,10 +225,9 @@ class _Attention(TorchFunctionMode):
             self._is_inside = False
 
         with contextlib.ExitStack() as handles, self:
-            for module in stack.modules():
-                if "forward" in vars(module) and module is not stack and mixers.takes_mask(module):
-                    handles.enter_context(module.register_forward_pre_hook(enter))
-                    handles.enter_context(module.register_forward_hook(leave))
+            for module in mixers.mixers_in(_blocks_in(stack)):
+                handles.enter_context(module.register_forward_pre_hook(enter))
+                handles.enter_context(module.register_forward_hook(leave))
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

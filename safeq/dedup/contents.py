@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from safeq.nn.hooks import FORWARD_SLOTS, Attached, detached, intercepted
 from safeq.private.torch import CALL_HOOKS
@@ -26,10 +27,13 @@ class Contents(NamedTuple):
 
     @classmethod
     def of(cls, stack: Any) -> "Contents":
-        embedding, watched, is_hooked = stack.get_input_embeddings(), None, False
+        embedding, watched, is_hooked = None, None, False
+        with contextlib.suppress(NotImplementedError):
+            embedding = stack.get_input_embeddings()
         if intercepted():
             watched = "a global module hook is registered"
-        code: list[Any] = []
+        code: list[Any] = [type(stack).forward]
+        wrapped = 0  # Liger and Hub kernels may overwrite a mixer's wrapper
         modules = [*stack.children()]
         for module in modules:
             if module is None:
@@ -38,6 +42,8 @@ class Contents(NamedTuple):
             modules += attributes["_modules"].values()
             code.append(type(module).forward)
             if "forward" in attributes:
+                is_block = isinstance(module, GradientCheckpointingLayer)  # its wrapper varies
+                wrapped += isinstance(attributes["forward"], Attached) and not is_block
                 code += filter(None, (_function(attributes.get(slot)) for slot in FORWARD_SLOTS))
             if (
                 attributes["_forward_hooks"]
@@ -52,10 +58,9 @@ class Contents(NamedTuple):
                         is_hooked = True
                     else:
                         watched = watched or f"a module in the stack has the hook {_name(hook)}"
-        functions = frozenset([*code, type(stack).forward])
-        if foreign := sorted(map(_name, filter(_is_foreign, functions))):
+        if foreign := sorted(map(_name, filter(_is_foreign, set(code)))):
             watched = watched or f"{foreign[0]} is not from a library that safeq knows"
-        return cls((len(code), functions), watched, is_hooked)
+        return cls((wrapped, *code), watched, is_hooked)
 
 
 @contextlib.contextmanager

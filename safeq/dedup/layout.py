@@ -103,7 +103,7 @@ class Placeholder:
         self._rectangle = functools.cache(functools.partial(_rectangle, tokens, device))
         self._paths = functools.cache(functools.partial(_paths, tokens, device))
         self.rectangle = self._rectangle(len(tokens), tokens.real.shape[1])
-        self._use_paths = use_paths and not tokens.padding_sees_keys
+        self._use_paths = use_paths
 
     def as_padding_mask(self) -> Layout:
         return Layout(self.rectangle, None, False, None, self)

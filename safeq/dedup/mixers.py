@@ -45,8 +45,11 @@ def register() -> None:
     AttentionMaskInterface.register(NAME, mask)
 
 
-def takes_mask(module: nn.Module) -> bool:
-    return "attention_mask" in inspect.signature(type(module).forward).parameters
+def mixers_in(blocks: list[nn.Module]) -> list[nn.Module]:
+    parts = dict.fromkeys(part for block in blocks for part in block.modules() if part is not block)
+    classes = {type(part) for part in parts}
+    mixing = {c for c in classes if "attention_mask" in inspect.signature(c.forward).parameters}
+    return [part for part in parts if type(part) in mixing]
 
 
 @contextlib.contextmanager

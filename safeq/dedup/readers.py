@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
+from types import CodeType
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ class Callers:
             module = frame.f_globals.get("__name__") or ""
             if module.startswith("transformers.generation."):
                 self.is_generation = True
-            elif module.startswith(_TRAINERS) and "labels" in frame.f_code.co_varnames:
+            elif module.startswith(_TRAINERS) and _computes_loss(frame.f_code):
                 self._of_trainers.append({name: frame.f_locals.get(name) for name in _LABELS})
             frame = frame.f_back
 
@@ -78,6 +79,11 @@ class Callers:
         reads = read_by(self._of_model) or [pad(call.mask[:, 1:] != 0, (0, 1))]
         reads += (read for arguments in self._of_trainers for read in read_by(arguments))
         return reads[0] if len(reads) == 1 else torch.stack(reads).any(0)
+
+
+def _computes_loss(code: CodeType) -> bool:
+    """Reading a frame's variables keeps them alive until it ends, so loops are left alone."""
+    return "labels" in code.co_varnames and ("loss" in code.co_name or "forward" in code.co_name)
 
 
 def _columns(like: Tensor) -> Tensor:

@@ -74,8 +74,8 @@ class StackDedup:
             raise Unsupported("the call is being traced or captured")
         # Under FSDP a check talks to the other processes, so no batch may decide when it runs.
         known = self._verified(stock, call) if is_sharded(self._block) else None
-        if call.mask is None and (batch == 1 or call.kind.embeds):
-            raise Unsupported(_LITTLE_TO_GAIN)
+        if call.refusal or (call.mask is None and (batch == 1 or call.kind.embeds)):
+            raise Unsupported(call.refusal or _LITTLE_TO_GAIN)
         host, keeps_padding = self._to_host(call, callers), self._keeps_padding(call)
         wanted = ~host.real if keeps_padding else host.read & ~host.real
         tokens = _worth_it(Tokens(host.real, host.ids, host.positions, wanted))
@@ -89,9 +89,11 @@ class StackDedup:
                 wanted = wanted | wanted.any(1, keepdims=True)
             ids = None if embed_first else host.ids
             tokens = _worth_it(Tokens(host.real, ids, host.positions, wanted))
-        use_paths = not verified.no_paths and (verified.unseeing_is_zero or not wanted.any())
+        no_paths = verified.no_paths
+        if tokens.padding_sees_keys or (tokens.computes_padding and not verified.unseeing_is_zero):
+            no_paths = no_paths or "padded positions are read"
 
-        placeholder = Placeholder(tokens, device, use_paths)
+        placeholder = Placeholder(tokens, device, use_paths=not no_paths)
         output = call.run_packed(stack, stock, placeholder, embed_first)
         if output[0].requires_grad and not keeps_padding:
             output[0].register_hook(self._note_filler_gradient)
@@ -100,8 +102,8 @@ class StackDedup:
         counts = self._counts
         counts.calls, counts.total = counts.calls + 1, counts.total + batch * length
         counts.distinct += len(tokens) - 1
-        if verified.no_paths:
-            counts.on_rectangle[verified.no_paths] += 1
+        if no_paths:
+            counts.on_rectangle[no_paths] += 1
         if keeps_padding and tokens.computes_padding:
             counts.with_padding[keeps_padding] += 1
         return output if call.options.get("return_dict", stack.config.return_dict) else output[:]

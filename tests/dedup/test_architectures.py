@@ -33,7 +33,7 @@ def test_these_take_the_fast_path(name):
     for batch in calls_for(stock.config):
         assert_same(step(model, batch), step(stock, batch))
     assert (counts(model).calls, counts(model).distinct, counts(model).total) == (2, 44, 88)
-    assert bool(counts(model).on_rectangle) == (name == "gpt_oss")
+    assert counts(model).on_rectangle.total() == 1 + (name == "gpt_oss")  # a label reads a hole
 
 
 @pytest.mark.slow
@@ -50,6 +50,17 @@ def test_every_other_architecture(name):
     model = deduplicated(stock)
     for batch, results in zip(calls_for(stock.config), expected, strict=True):
         assert_same(step(model, batch), results)
+
+
+@pytest.mark.parametrize("planes", [3, 4])
+def test_positions_in_several_dimensions_as_for_images(planes):
+    rope = dict(rope_type="default", rope_theta=100.0, mrope_section=[1, 1, 0])
+    stock = tiny("qwen3_5_text", rope_parameters=rope)
+    model, positions = deduplicated(stock), torch.arange(14).repeat(planes, 4, 1)
+    positions[-2, 1, 3:] += 2  # so this row shares only three tokens, and not nine
+    batch = ragged() | dict(position_ids=positions)
+    assert_same(step(model, batch), step(stock, batch))
+    assert counts(model).distinct == 26 + 6
 
 
 def test_a_soft_cap_that_only_large_scores_reach_is_applied():

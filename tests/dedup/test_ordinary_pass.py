@@ -109,6 +109,27 @@ def test_a_users_module_may_depend_on_the_shape():
     assert_ordinary(stock, deduplicated(stock), ragged(), "SteerLastToken.forward")
 
 
+def test_a_mixer_whose_forward_is_overwritten_after_the_check():
+    stock = tiny("qwen3_5_text")
+    mixer = stock.model.layers[0].linear_attn
+    mixer.forward = mixer.forward
+    model = deduplicated(stock)
+    model(**ragged())
+    mixer, counts(model).calls = model.model.layers[0].linear_attn, 0
+    mixer.forward = mixer.forward.previous
+    assert_ordinary(stock, model, ragged(), "takes its attention mask apart")
+
+
+def test_a_kernel_from_the_hub_is_not_a_users_code():
+    code = {"__name__": "activation_1a2b", "__file__": "/hub/build/torch-cuda/layers.py"}
+    exec("def forward(self, x): return x * x.sigmoid()", code)
+    stock = tiny()
+    activation = (model := deduplicated(stock)).model.layers[0].mlp.act_fn
+    activation.forward = code["forward"].__get__(activation)
+    assert_same(step(model, ragged()), step(stock, ragged()))
+    assert counts(model).calls == 1
+
+
 def test_sequence_parallelisms_attention_function(monkeypatch):
     stock, plain = tiny(), ALL_ATTENTION_FUNCTIONS["sdpa"]
     monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS, "sdpa", lambda *a, **k: plain(*a, **k))
@@ -128,7 +149,7 @@ def numbering(plain, self, hidden_states, **options):
 @pytest.mark.parametrize(
     ("cls", "change", "reason"),
     [
-        (modeling_llama.LlamaMLP, shifting, "LlamaMLP gives other results"),
+        (modeling_llama.LlamaMLP, shifting, "gives other results"),
         (modeling_llama.LlamaAttention, numbering, "numbers the tokens"),
     ],
 )
