@@ -7,11 +7,13 @@ to know (`mixers.py`). `stack.py` decides for each call, after a check of the mo
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from safeq.dedup import mixers
+from safeq.dedup.call import Stack
 from safeq.dedup.layout import Layout
 from safeq.dedup.readers import head_of, noting_labels, parameters_of
 from safeq.dedup.stack import Counts, StackDedup
@@ -33,8 +35,9 @@ class Dedup:
     def methods(self) -> Iterator[Method]:
         heads = {stack: head_of(stack, self._model) for stack in self._stacks}
         for stack, blocks in self._stacks.items():
-            dedup = StackDedup(stack, heads[stack], blocks[0], self.counts)
-            yield Method(stack, "forward", dedup.forward)
+            for entry in (stack, *filter(partial(_is_around, stack), self._model.modules())):
+                dedup = StackDedup(Stack(entry, stack), heads[stack], blocks[0], self.counts)
+                yield Method(entry, "forward", dedup.forward)
             for mixer in mixers.mixers_in(blocks):
                 yield Method(mixer, "forward", partial(mixers.forward, mixer))
         for head in dict.fromkeys(heads.values()):
@@ -68,6 +71,17 @@ def _is_decoder(stack: nn.Module) -> bool:
         isinstance(stack, PreTrainedModel)
         and not stack.config.is_encoder_decoder
         and set(parameters_of(stack)) >= _INPUTS
+    )
+
+
+def _is_around(decoder: nn.Module, module: Any) -> bool:
+    """Whether `module` is a multimodal model without its head."""
+    return (
+        decoder in module.children()
+        and _is_decoder(module)
+        and "text_config" in module.config.sub_configs
+        and not isinstance(module, GenerationMixin)
+        and type(module.config.text_config) is type(decoder.config)
     )
 
 

@@ -1,12 +1,13 @@
 """One call of a decoder stack, and running it on the distinct tokens."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 from transformers.cache_utils import (
     CacheLayerMixin,
     DynamicCache,
@@ -21,6 +22,29 @@ CACHES = ("cache", "past_key_values")  # transformers has renamed it
 _OUTPUTS = ("hidden_states", "router_logits")
 
 
+_decided = ContextVar("decided", default=False)
+
+
+class Stack(NamedTuple):
+    """A multimodal model keeps the ids from its decoder. So its text is packed at its own entry."""
+
+    entry: Any  # whose `forward` is called
+    decoder: Any  # which calls the blocks. In a text model it is the same
+
+
+@contextlib.contextmanager
+def decided() -> Iterator[None]:
+    """A decoder within runs as it is called."""
+    token = _decided.set(True)
+    try:
+        yield
+    finally:
+        _decided.reset(token)
+
+
+is_decided = _decided.get
+
+
 class Kind(NamedTuple):
     """The calls that one check of a model speaks for."""
 
@@ -32,6 +56,7 @@ class Kind(NamedTuple):
 
 @dataclasses.dataclass
 class Call:
+    stack: Stack
     inputs: Tensor  # ids or embeddings
     mask: Tensor | None
     positions: Tensor | None
@@ -40,8 +65,8 @@ class Call:
     refusal: str | None  # why it needs the ordinary pass, whatever the model and the tokens
 
     @classmethod
-    def of(cls, stack: PreTrainedModel, names: list[str], arguments: dict[str, Any]) -> "Call":
-        """`names` are the stack's parameters."""
+    def of(cls, stack: Stack, names: list[str], arguments: dict[str, Any]) -> "Call":
+        """`names` are the entry's parameters."""
         options = {name: value for name, value in arguments.items() if value is not None}
         ids, embeds = options.pop("input_ids", None), options.pop("inputs_embeds", None)
         mask, positions = options.pop("attention_mask", None), options.pop("position_ids", None)
@@ -52,10 +77,10 @@ class Call:
             raise Unsupported("the inputs are not an ordinary batch")
 
         def setting(name: str) -> Any:
-            value = options.get(name, getattr(stack.config, name, False))
+            value = options.get(name, getattr(stack.decoder.config, name, False))
             return value is not None and value is not False
 
-        checkpoints = getattr(stack, "gradient_checkpointing", False) and stack.training
+        checkpoints = getattr(stack.decoder, "gradient_checkpointing", 0) and stack.decoder.training
         caches = setting("use_cache") and not (checkpoints and torch.is_grad_enabled())
         kind = Kind(
             next((name for name in CACHES if name in names), CACHES[0]) if caches else None,
@@ -66,32 +91,33 @@ class Call:
         refusal = _refusal(inputs.shape[:2], mask, positions, options)
         if setting("output_attentions"):
             refusal = "the call asks for the attention weights"
-        return cls(inputs, mask, positions, options, kind, refusal)
+        return cls(stack, inputs, mask, positions, options, kind, refusal)
 
     def run(self, stock: Callable[..., Any], **changes: Any) -> Any:
         name = "input_ids" if self.inputs.ndim == 2 else "inputs_embeds"
         inputs = {name: self.inputs, "attention_mask": self.mask, "position_ids": self.positions}
         settings = {"use_cache": self.kind.cache is not None, "return_dict": True}
-        return stock(**inputs | self.options | settings | changes)
+        with decided():
+            return stock(**inputs | self.options | settings | changes)
 
     def run_packed(
-        self, stack: PreTrainedModel, stock: Callable[..., Any], placeholder: Placeholder,
-        embed_first: bool,
-    ) -> Any:  # fmt: skip
+        self, stock: Callable[..., Any], placeholder: Placeholder, embed_first: bool
+    ) -> Any:
         """The output, still for the distinct tokens. With `embed_first`, hooks see the batch."""
         rectangle, (batch, length) = placeholder.rectangle, self.inputs.shape[:2]
-        inputs = stack.get_input_embeddings()(self.inputs) if embed_first else self.inputs
+        entry, decoder = self.stack
+        inputs = entry.get_input_embeddings()(self.inputs) if embed_first else self.inputs
         if self.positions is None:
             positions = rectangle.kept[None] % length
         else:
             every = self.positions.expand(*self.positions.shape[:-2], batch, length).flatten(-2)
             positions = every.index_select(-1, rectangle.kept.to(every.device)).unsqueeze(-2)
         packed = dataclasses.replace(self, inputs=rectangle.pack(inputs), positions=positions)
-        cache = {self.kind.cache: _PackedCache.empty(stack.config)} if self.kind.cache else {}
-        with renamed_attention(stack):
+        cache = {self.kind.cache: _PackedCache.empty(decoder.config)} if self.kind.cache else {}
+        with renamed_attention(entry), renamed_attention(decoder):
             return packed.run(stock, attention_mask=placeholder, **cache)
 
-    def spread(self, output: Any, config: Any, rectangle: Rectangle) -> Any:
+    def spread(self, output: Any, rectangle: Rectangle) -> Any:
         """The stack's output, changed in place to what the ordinary pass would give."""
         count, known = len(rectangle.kept), dict[int, Any]()
 
@@ -101,7 +127,7 @@ class Call:
             if type(value) in (tuple, list):
                 return type(value)(map(spread, value))
             if type(value) is DynamicCache:
-                return _PackedCache.spread(value, config, rectangle)
+                return _PackedCache.spread(value, self.stack.decoder.config, rectangle)
             shape = value.shape if isinstance(value, Tensor) else ()
             if id(value) not in known and shape[:2] == (1, count):
                 known[id(value)] = value, rectangle.spread(value)
@@ -114,7 +140,8 @@ class Call:
         if not set(self.kind.outputs) <= output.keys():
             raise Unsupported("the stack does not return all the outputs that are asked for")
         for name, value in list(output.items()):
-            output[name] = spread(value)
+            if value is not vars(self.stack.entry).get(name):  # or it is left from an earlier call
+                output[name] = spread(value)
         return output
 
 

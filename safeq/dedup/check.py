@@ -38,12 +38,12 @@ class Verified(NamedTuple):
     unseeing_is_zero: bool  # for a query whose keys are all masked. Eager attention sees them all
 
 
-def check(stack: Any, stock: Callable[..., Any], call: Call, embed_first: bool) -> Verified | str:
+def check(stock: Callable[..., Any], call: Call, embed_first: bool) -> Verified | str:
     """It speaks for calls of the same kind. If they need the ordinary pass, it says why."""
     try:
-        with _undisturbed(stack, call.inputs.device):
+        with _undisturbed(call.stack.entry, call.inputs.device):
             # Whoever collects outputs around this call must not get the check's.
-            return contextvars.Context().run(_compare, stack, stock, call, embed_first)
+            return contextvars.Context().run(_compare, stock, call, embed_first)
     except Unsupported as reason:
         return str(reason)
     except torch.OutOfMemoryError:
@@ -78,25 +78,26 @@ def _undisturbed(stack: nn.Module, device: torch.device) -> Iterator[None]:
         torch.clear_autocast_cache()  # its casts were made without gradients
 
 
-def _compare(stack: Any, stock: Callable[..., Any], like: Call, embed_first: bool) -> Verified:
-    call, tokens = _made_up(like, stack.config.get_text_config().vocab_size, embed_first)
+def _compare(stock: Callable[..., Any], like: Call, embed_first: bool) -> Verified:
+    call, tokens = _made_up(like, embed_first)
     placeholder = Placeholder(tokens, call.inputs.device, use_paths=False)
-    comparison, attention = _Comparison(stack, placeholder), _Attention(len(tokens))
+    comparison, attention = _Comparison(call.stack.decoder, placeholder), _Attention(len(tokens))
     mixers.attending.set(attention.attend)
     with comparison.hooked(comparison.record):
         expected = call.run(stock)
-    with comparison.hooked(comparison.follow), attention.watching(stack):
-        output = call.run_packed(stack, stock, placeholder, embed_first)
+    with comparison.hooked(comparison.follow), attention.watching(call.stack.decoder):
+        output = call.run_packed(stock, placeholder, embed_first)
     # Only now, so that every process has made the same calls, whatever its numbers were.
-    comparison.finish(call.spread(output, stack.config, placeholder.rectangle), expected)
+    comparison.finish(call.spread(output, placeholder.rectangle), expected)
     if attention.counts_tokens:
         raise Unsupported("attention numbers the tokens by itself")
     return Verified(attention.no_paths, attention.unseeing_is_zero)
 
 
-def _made_up(like: Call, vocabulary: int, embed_first: bool) -> tuple[Call, Tokens]:
+def _made_up(like: Call, embed_first: bool) -> tuple[Call, Tokens]:
     letters, device = np.array([list(map(ord, row)) for row in _BATCH]), like.inputs.device
     real, generator = letters != ord("."), np.random.default_rng(0)
+    vocabulary = like.stack.decoder.config.vocab_size
     ids = generator.integers(vocabulary // 8, vocabulary // 2, 128)[letters]
     inputs = torch.from_numpy(ids)
     if like.kind.embeds:

@@ -28,7 +28,7 @@ from safeq.private.transformers import attention_name, with_attention
 NAME = "safeq_dedup"
 # transformers hands these on to attention functions, which do not read them.
 PASSED_ALONG = frozenset(
-    {"use_cache", "return_dict", "num_items_in_batch", "shift_labels", "position_ids"}
+    {"use_cache", "return_dict", "num_items_in_batch", "labels", "shift_labels", "position_ids"}
     | {"cache_position", "output_attentions", "output_hidden_states", "output_router_logits"}
 )
 _PLAIN = PASSED_ALONG | {"scaling", "is_causal", "sliding_window"}
@@ -61,13 +61,19 @@ def renamed_attention(module: nn.Module) -> Iterator[None]:
     attributes = vars(module)
     with _locks.get(module) or _locks.setdefault(module, threading.RLock()):
         config = attributes["config"]
-        copy = with_attention(config, NAME)
-        vars(copy)[_ORIGINAL] = original(config)
-        attributes["config"] = copy
+        attributes["config"] = _renamed(config)
         try:
             yield
         finally:
             attributes["config"] = config
+
+
+def _renamed(config: Any) -> Any:
+    copy = with_attention(config, NAME)
+    vars(copy)[_ORIGINAL] = original(config)
+    if (text := vars(config).get("text_config")) is not None:
+        vars(copy)["text_config"] = _renamed(text)
+    return copy
 
 
 def original(config: Any) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from safeq.backends.device import capturing
 from safeq.dedup import mixers
-from safeq.dedup.call import CACHES, Call
+from safeq.dedup.call import CACHES, Call, Stack, decided, is_decided
 from safeq.dedup.check import Verified, check
 from safeq.dedup.contents import Contents
 from safeq.dedup.layout import Placeholder, Unsupported
@@ -47,10 +47,10 @@ class HostBatch(NamedTuple):
 
 class StackDedup:
     def __init__(
-        self, stack: Any, head: nn.Module | None, block: nn.Module, counts: Counts
+        self, stack: Stack, head: nn.Module | None, block: nn.Module, counts: Counts
     ) -> None:
         self._stack, self._head, self._block, self._counts = stack, head, block, counts
-        self._names = parameters_of(stack)
+        self._names = parameters_of(stack.entry)
         self._checks: dict[Hashable, dict[Hashable, Verified | str]] = {}
         self._filler_gradient: Tensor | None = None
         self._reads_padding = False
@@ -58,18 +58,28 @@ class StackDedup:
     def forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self._names, args, strict=False)) | kwargs
         has_cache = any(arguments.get(name) is not None for name in CACHES)
-        if has_cache or (callers := Callers()).is_generation:  # which the report leaves out
-            return stock(*args, **kwargs)
+        if has_cache or is_decided() or (callers := Callers()).is_generation:
+            return stock(*args, **kwargs)  # the report leaves these out
         try:
             if len(arguments) != len(args) + len(kwargs):
                 raise Unsupported("the call's arguments do not fit the stack's")
-            return self._deduplicated(stock, Call.of(self._stack, self._names, arguments), callers)
+            call = Call.of(self._stack, self._names, arguments)
+            if not self._is_for_the_decoder(call):
+                return self._deduplicated(stock, call, callers)
         except Unsupported as reason:
             self._counts.ordinary[str(reason)] += 1
-        return stock(*args, **kwargs)
+        else:
+            return stock(*args, **kwargs)
+        with decided():
+            return stock(*args, **kwargs)
+
+    def _is_for_the_decoder(self, call: Call) -> bool:
+        """With images, the decoder can still drop padding. Under FSDP only one of them checks."""
+        is_around = self._stack.entry is not self._stack.decoder
+        return is_around and bool(call.refusal or call.kind.embeds or is_sharded(self._block))
 
     def _deduplicated(self, stock: Callable[..., Any], call: Call, callers: Callers) -> Any:
-        stack, device, (batch, length) = self._stack, call.inputs.device, call.inputs.shape[:2]
+        device, (batch, length) = call.inputs.device, call.inputs.shape[:2]
         if dispatch_modes() or transforms_active() or jit_tracing() or capturing(device):
             raise Unsupported("the call is being traced or captured")
         # Under FSDP a check talks to the other processes, so no batch may decide when it runs.
@@ -94,10 +104,10 @@ class StackDedup:
             no_paths = no_paths or "padded positions are read"
 
         placeholder = Placeholder(tokens, device, use_paths=not no_paths)
-        output = call.run_packed(stack, stock, placeholder, embed_first)
+        output = call.run_packed(stock, placeholder, embed_first)
         if output[0].requires_grad and not keeps_padding:
             output[0].register_hook(self._note_filler_gradient)
-        output = call.spread(output, stack.config, placeholder.rectangle)
+        output = call.spread(output, placeholder.rectangle)
 
         counts = self._counts
         counts.calls, counts.total = counts.calls + 1, counts.total + batch * length
@@ -106,7 +116,8 @@ class StackDedup:
             counts.on_rectangle[no_paths] += 1
         if keeps_padding and tokens.computes_padding:
             counts.with_padding[keeps_padding] += 1
-        return output if call.options.get("return_dict", stack.config.return_dict) else output[:]
+        as_dict = call.options.get("return_dict", self._stack.entry.config.return_dict)
+        return output if as_dict else output[:]
 
     def _keeps_padding(self, call: Call) -> str | None:
         """Diffusion models, for one, read a text encoder's states at padded positions."""
@@ -117,20 +128,20 @@ class StackDedup:
         return _READS_PADDING if self._reads_padding else None
 
     def _verified(self, stock: Callable[..., Any], call: Call) -> tuple[Contents, Verified | str]:
-        stack, kind, device = self._stack, call.kind, call.inputs.device
-        config, contents = mixers.original(stack.config), Contents.of(stack)
+        (entry, decoder), kind, device = self._stack, call.kind, call.inputs.device
+        config, contents = mixers.original(decoder.config), Contents.of(entry)
         sharded = is_sharded(self._block)
         if reason := mixers.replaced_attention(config) or (not sharded and contents.watched):
             return contents, reason
         embed_first = contents.embedding_is_hooked and not kind.embeds
         autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-        surroundings = device, autocast, stack.dtype, torch.backends.cuda.flash_sdp_enabled()
+        surroundings = device, autocast, decoder.dtype, torch.backends.cuda.flash_sdp_enabled()
         common = contents.code, attention_name(config), surroundings, kind.cache, kind.outputs
         checks, inputs = self._checks.setdefault(common, {}), (kind, embed_first)
         if inputs not in checks:
             if sharded and checks:  # the other processes may not have such inputs now
                 return contents, "under FSDP, only inputs of the first call's kind are checked"
-            checks[inputs] = check(stack, stock, call, embed_first)
+            checks[inputs] = check(stock, call, embed_first)
         return contents, checks[inputs]
 
     def _to_host(self, call: Call, callers: Callers) -> HostBatch:

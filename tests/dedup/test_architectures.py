@@ -63,6 +63,32 @@ def test_positions_in_several_dimensions_as_for_images(planes):
     assert counts(model).distinct == 26 + 6
 
 
+def multimodal(name, **vision):
+    text = tiny_config(f"{name}_text").to_dict()
+    sizes = dict(hidden_size=16, intermediate_size=16, patch_size=2) | vision
+    config = transformers.AutoConfig.for_model(name, text_config=text, vision_config=sizes)
+    return transformers.AutoModelForImageTextToText.from_config(config).eval()
+
+
+def test_a_multimodal_model_shares_the_prefixes_of_text():
+    stock = multimodal("gemma3", num_hidden_layers=1, num_attention_heads=2, image_size=32)
+    model = deduplicated(stock)
+    for batch in *calls_for(stock.config), batch_of("abcdefgh", "ijklmnop"):
+        assert_same(step(model, batch), step(stock, batch))
+    assert (counts(model).distinct, counts(model).ordinary.total()) == (44, 1)
+
+
+def test_rows_with_other_images_share_nothing():
+    stock = multimodal("qwen3_5", depth=1, num_heads=2, out_hidden_size=64)
+    stock.config.image_token_id = ord("I")
+    model, batch = deduplicated(stock), batch_of("abIIIIcdefgh", "abIIIIcd....", "abIIIIc.....")
+    batch["mm_token_type_ids"] = (batch["input_ids"] == ord("I")).int()
+    batch |= dict(pixel_values=torch.randn(48, 24), image_grid_thw=torch.tensor([[1, 4, 4]] * 3))
+    for each in batch, ragged():
+        assert_same(step(model, each), step(stock, each))
+    assert counts(model).distinct == 27 + 26 and not counts(model).ordinary
+
+
 def test_a_soft_cap_that_only_large_scores_reach_is_applied():
     stock = tiny("gemma2", "eager", attn_logit_softcapping=1.0)
     model = deduplicated(stock)
