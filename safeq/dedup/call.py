@@ -100,6 +100,10 @@ class Call:
         with decided():
             return stock(**inputs | self.options | settings | changes)
 
+    def as_asked(self, output: Any) -> Any:
+        as_dict = self.options.get("return_dict", self.stack.entry.config.return_dict)
+        return output if as_dict else output.to_tuple()
+
     def run_packed(
         self, stock: Callable[..., Any], placeholder: Placeholder, embed_first: bool
     ) -> Any:

@@ -158,8 +158,8 @@ def _rectangle(tokens: Tokens, device: torch.device, count: int, width: int) -> 
     kept = np.pad(tokens.kept // length * width + tokens.kept % length, (0, count - len(tokens)))
     columns = (0, 0), (0, width - length)
     source = np.pad(tokens.source, columns, constant_values=len(tokens) - 1)
-    real = None if tokens.real.all() else _send(np.pad(tokens.real, columns), device)
-    return Rectangle(_send(kept, device), _send(source, device), real)
+    real = None if tokens.real.all() else send(np.pad(tokens.real, columns), device)
+    return Rectangle(send(kept, device), send(source, device), real)
 
 
 def _paths(tokens: Tokens, device: torch.device, count: int, rounded: bool) -> Paths:
@@ -169,13 +169,13 @@ def _paths(tokens: Tokens, device: torch.device, count: int, rounded: bool) -> P
     if lengths != queries:
         total = count * _power_of_two(-(-used // count)) if rounded else used
         spare = np.full(total - used, len(tokens) - 1)
-        keys = _send(np.concatenate([*tokens.paths, spare]), device)
+        keys = send(np.concatenate([*tokens.paths, spare]), device)
     queries.append(count - sum(queries))
     lengths.append(0)
     lengths += (min(count, total - start) for start in range(used, total, count))
     sequences = len(tokens.real) + 1 + total // count if rounded else len(lengths)
     padded = (np.pad(each, (1, sequences - len(each))) for each in (queries, lengths))
-    query_offsets, key_offsets = (_send(each.cumsum(dtype=np.int32), device) for each in padded)
+    query_offsets, key_offsets = (send(each.cumsum(dtype=np.int32), device) for each in padded)
     # The kernel has a special case for one query in every sequence, which ignores the offsets.
     most = (count, count) if rounded else (max(2, *queries), max(lengths))
     return Paths(keys, query_offsets, key_offsets, *most)
@@ -185,7 +185,7 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def _send(array: Array, device: torch.device) -> Tensor:
+def send(array: Array, device: torch.device) -> Tensor:
     """CUDA has copied pageable memory by the time that it returns, so nothing needs to wait."""
     return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
 

@@ -1,6 +1,7 @@
 """Who reads a stack's output, and so which padded positions have to be computed."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import CodeType
@@ -13,7 +14,10 @@ from transformers import GenerationMixin
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from safeq.dedup.call import Call
+from safeq.dedup.layout import send
+from safeq.dedup.tokens import Array
 
+READS_PADDING = "the loss reads padded positions that no labels name"
 _LABELS = ("labels", "shift_labels")
 # Their trainers and their replacements of a model's `forward` keep the labels to themselves.
 _TRAINERS = ("trl.", "transformers.trainer", "liger_kernel.")
@@ -57,6 +61,10 @@ class Callers:
                 self._of_trainers.append({name: frame.f_locals.get(name) for name in _LABELS})
             frame = frame.f_back
 
+    def know_what_is_read(self, head: Any, call: Call) -> bool:
+        arguments = self._of_model, *self._of_trainers
+        return not isinstance(head, GenerationMixin) or any(_labels_in(a, call) for a in arguments)
+
     def read_positions(self, head: Any, call: Call) -> Tensor:
         """[batch, length]. Only its padded positions matter."""
         assert call.mask is not None
@@ -71,14 +79,58 @@ class Callers:
         def read_by(arguments: dict[str, Any]) -> list[Tensor]:
             return [
                 pad(labels[:, shift:].to(device) != -100, (0, shift))
-                for shift, labels in zip((1, 0), map(arguments.get, _LABELS), strict=True)
-                if isinstance(labels, Tensor) and labels.shape == shape
+                for shift, labels in _labels_in(arguments, call)
             ]
 
         # Without labels, a loss may well predict every real token from the position before it.
         reads = read_by(self._of_model) or [pad(call.mask[:, 1:] != 0, (0, 1))]
         reads += (read for arguments in self._of_trainers for read in read_by(arguments))
         return reads[0] if len(reads) == 1 else torch.stack(reads).any(0)
+
+
+class PaddingGradients:
+    """A loop may compute its loss from the logits. Its gradients then show what it has read."""
+
+    def __init__(self) -> None:
+        self.are_nonzero: bool | None = None  # until a backward pass has been seen
+        self._evidence: Tensor | None = None  # on the device, until a call waits anyway
+        self._has_skipped = False
+
+    def watch(self, hidden_states: Tensor, unread: Array, is_skipped: bool) -> None:
+        """`unread` marks the padded positions that no loss is expected to read."""
+        if not (hidden_states.requires_grad and unread.any()):
+            return
+        self._has_skipped |= is_skipped
+        positions = send(unread, hidden_states.device)
+
+        def note(gradient: Tensor | None) -> None:
+            if gradient is not None:  # loss scaling may have made it overflow
+                sizes = torch.linalg.vector_norm(gradient.detach(), torch.inf, -1)
+                found = (sizes.nan_to_num(0, 0, 0) * positions).any()
+                self._evidence = found if self._evidence is None else found | self._evidence
+
+        hidden_states.register_hook(note)  # type: ignore[no-untyped-call]
+
+    def take_evidence(self) -> Tensor | None:
+        evidence, self._evidence = self._evidence, None
+        return evidence
+
+    def learn(self, found: bool) -> None:
+        if found and self._has_skipped and not self.are_nonzero:
+            warnings.warn(
+                f"The last step's gradients show that {READS_PADDING}, which safeq had not "
+                "computed. From now on it computes them. To have them from the first step, use "
+                "safeq.patch(model, dedup=False).",
+                stacklevel=2,
+            )
+        self.are_nonzero = found or bool(self.are_nonzero)
+
+
+def _labels_in(arguments: dict[str, Any], call: Call) -> list[tuple[int, Tensor]]:
+    """Each with the distance from the position that predicts it."""
+    pairs = zip((1, 0), map(arguments.get, _LABELS), strict=True)
+    shape = call.inputs.shape[:2]
+    return [(shift, it) for shift, it in pairs if isinstance(it, Tensor) and it.shape == shape]
 
 
 def _computes_loss(code: CodeType) -> bool:

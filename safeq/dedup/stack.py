@@ -1,14 +1,13 @@
 """Deciding, call by call, whether a decoder stack runs on the distinct tokens."""
 
 import dataclasses
-import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from safeq.backends.device import capturing
 from safeq.dedup import mixers
@@ -16,14 +15,13 @@ from safeq.dedup.call import CACHES, Call, Stack, decided, is_decided
 from safeq.dedup.check import Verified, check
 from safeq.dedup.contents import Contents
 from safeq.dedup.layout import Placeholder, Unsupported
-from safeq.dedup.readers import Callers, parameters_of
+from safeq.dedup.readers import READS_PADDING, Callers, PaddingGradients, parameters_of
 from safeq.dedup.tokens import Array, Tokens
 from safeq.private.torch import dispatch_modes, is_sharded, jit_tracing, transforms_active
 from safeq.private.transformers import attention_name
 
 MOST_DISTINCT = 0.9  # above this share, moving the tokens may cost what it saves
 _LITTLE_TO_GAIN = "the batch has little padding and repetition"
-_READS_PADDING = "a loss reads padded positions that no labels name"
 
 
 @dataclasses.dataclass
@@ -52,8 +50,7 @@ class StackDedup:
         self._stack, self._head, self._block, self._counts = stack, head, block, counts
         self._names = parameters_of(stack.entry)
         self._checks: dict[Hashable, dict[Hashable, Verified | str]] = {}
-        self._filler_gradient: Tensor | None = None
-        self._reads_padding = False
+        self._gradients = PaddingGradients()
 
     def forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self._names, args, strict=False)) | kwargs
@@ -93,6 +90,13 @@ class StackDedup:
         contents, verified = known or self._verified(stock, call)
         if contents.watched or isinstance(verified, str):
             raise Unsupported(contents.watched or verified)
+        unread = ~host.real & ~wanted
+        if unread.any() and self._has_unknown_loss(call, callers):
+            self._counts.ordinary["its gradients show whether the loss reads the padding"] += 1
+            output = call.run(stock)
+            self._gradients.watch(output[0], unread, is_skipped=False)
+            return call.as_asked(output)
+
         embed_first = contents.embedding_is_hooked and not call.kind.embeds
         if embed_first or (tokens.computes_padding and not verified.unseeing_is_zero):
             if not verified.unseeing_is_zero:
@@ -105,9 +109,8 @@ class StackDedup:
 
         placeholder = Placeholder(tokens, device, use_paths=not no_paths)
         output = call.run_packed(stock, placeholder, embed_first)
-        if output[0].requires_grad and not keeps_padding:
-            output[0].register_hook(self._note_filler_gradient)
         output = call.spread(output, placeholder.rectangle)
+        self._gradients.watch(output[0], unread, is_skipped=True)
 
         counts = self._counts
         counts.calls, counts.total = counts.calls + 1, counts.total + batch * length
@@ -116,8 +119,12 @@ class StackDedup:
             counts.on_rectangle[no_paths] += 1
         if keeps_padding and tokens.computes_padding:
             counts.with_padding[keeps_padding] += 1
-        as_dict = call.options.get("return_dict", self._stack.entry.config.return_dict)
-        return output if as_dict else output[:]
+        return call.as_asked(output)
+
+    def _has_unknown_loss(self, call: Call, callers: Callers) -> bool:
+        is_training = self._stack.decoder.training and torch.is_grad_enabled()
+        is_unseen = self._gradients.are_nonzero is None
+        return is_training and is_unseen and not callers.know_what_is_read(self._head, call)
 
     def _keeps_padding(self, call: Call) -> str | None:
         """Diffusion models, for one, read a text encoder's states at padded positions."""
@@ -125,7 +132,7 @@ class StackDedup:
             return "the model has no head that is known to ignore it"
         if "hidden_states" in call.kind.outputs:
             return "the call asks for every layer's hidden states"
-        return _READS_PADDING if self._reads_padding else None
+        return READS_PADDING if self._gradients.are_nonzero else None
 
     def _verified(self, stock: Callable[..., Any], call: Call) -> tuple[Contents, Verified | str]:
         (entry, decoder), kind, device = self._stack, call.kind, call.inputs.device
@@ -155,22 +162,15 @@ class StackDedup:
             "ids": None if call.kind.embeds else call.inputs,
             "positions": call.positions,
             "read": callers.read_positions(self._head, call) if has_reader else None,
-            "filler": self._filler_gradient,
+            "evidence": self._gradients.take_evidence(),
         }
-        self._filler_gradient = None
         given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         parts = [each.flatten().to(call.inputs.device, torch.long) for each in given.values()]
         ends = np.cumsum([len(part) for part in parts])
         values = dict(zip(given, np.split(torch.cat(parts).cpu().numpy(), ends[:-1]), strict=True))
 
-        if values.get("filler", 0) and not self._reads_padding:
-            self._reads_padding = True
-            warnings.warn(
-                f"The last step's gradient shows that {_READS_PADDING}, which safeq had not "
-                "computed. From now on it computes them. To include the first step, pass the "
-                "labels to the model, or use safeq.patch(model, dedup=False).",
-                stacklevel=2,
-            )
+        if "evidence" in values:
+            self._gradients.learn(bool(values["evidence"]))
         real = values.get("mask", np.ones(batch * length)).reshape(batch, length)
         if not (((real == 0) | (real == 1)).all() and real.any()):
             raise Unsupported("the attention mask is not a 2D padding mask")
@@ -182,11 +182,6 @@ class StackDedup:
         read = values.get("read", np.zeros(real.size)).reshape(real.shape) != 0
         positions = np.broadcast_to(positions, (len(positions), batch, length))
         return HostBatch(real != 0, ids, positions, read)
-
-    def _note_filler_gradient(self, gradient: Tensor | None) -> None:
-        """Only the positions that were not computed add to it. Loss scaling may overflow."""
-        if gradient is not None:
-            self._filler_gradient = gradient.detach()[0, -1].nan_to_num(0, 0, 0).any()
 
 
 def _worth_it(tokens: Tokens) -> Tokens:

@@ -10,7 +10,16 @@ import torch
 import safeq
 from safeq.dedup.tokens import Tokens
 from tests.builders import relative_error
-from tests.dedup.models import assert_same, batch_of, counts, deduplicated, ragged, step, tiny
+from tests.dedup.models import (
+    assert_same,
+    batch_of,
+    counts,
+    deduplicated,
+    gradients,
+    ragged,
+    step,
+    tiny,
+)
 from tests.experts.models import decoded, dense_model, load, with_adapter
 from tests.layers.paths import assert_as_accurate
 
@@ -114,9 +123,26 @@ def test_a_loss_from_the_logits_may_predict_a_rows_first_token(attention):
     assert ours.isfinite().all() and counts(model).calls == 1
 
 
-def test_a_loss_that_reads_other_padding_is_noticed():
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("reads_padding", [False, True])
+def test_a_loop_with_its_own_loss_is_right_from_the_first_step(reads_padding):
+    stock = tiny().train()
+    model, (ids, mask, _) = deduplicated(stock), ragged().values()
+
+    def own_step(each):
+        each.zero_grad()
+        loss = (each(ids, mask).logits.logsumexp(-1) * (mask | reads_padding)).mean()
+        loss.backward()
+        return loss, gradients(each)
+
+    for _ in range(3):
+        assert_same(own_step(model), own_step(stock))
+    assert (counts(model).calls, counts(model).distinct) == (2, 2 * (26 + 6 * reads_padding))
+
+
+def test_a_loss_that_reads_more_padding_than_its_labels_is_noticed():
     stock = tiny()
-    model, batch = deduplicated(stock), ragged() | dict(labels=None)
+    model, batch = deduplicated(stock), ragged()
     model(**batch).logits.square().mean().backward()
     with pytest.warns(UserWarning, match="reads padded positions"):
         logits = model(**batch).logits
