@@ -41,9 +41,11 @@ class Contents(NamedTuple):
             attributes = module.__dict__
             modules += attributes["_modules"].values()
             code.append(type(module).forward)
-            if "forward" in attributes:
-                is_block = isinstance(module, GradientCheckpointingLayer)  # its wrapper varies
-                wrapped += isinstance(attributes["forward"], Attached) and not is_block
+            is_block = isinstance(module, GradientCheckpointingLayer)
+            if is_block or "forward" in attributes:
+                if any(map(_is_compiled, attributes.values())):  # which passes safeq's wrappers by
+                    watched = watched or "a part of the stack is compiled"
+                wrapped += not is_block and isinstance(attributes["forward"], Attached)
                 code += filter(None, (_function(attributes.get(slot)) for slot in FORWARD_SLOTS))
             if (
                 attributes["_forward_hooks"]
@@ -104,6 +106,10 @@ def _is_foreign(function: Any) -> bool:
         or _HUB_KERNEL.search(getattr(each, "__globals__", {}).get("__file__") or "")
         for each in (function, inspect.unwrap(function))
     )
+
+
+def _is_compiled(value: Any) -> bool:
+    return inspect.isfunction(value) and hasattr(value, "get_compiler_config")
 
 
 def _is_fsdps(hook: Any) -> bool:

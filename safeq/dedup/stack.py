@@ -53,6 +53,8 @@ class StackDedup:
         self._gradients = PaddingGradients()
 
     def forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # after a graph break, each frame is compiled apart
+            return stock(*args, **kwargs)
         arguments = dict(zip(self._names, args, strict=False)) | kwargs
         has_cache = any(arguments.get(name) is not None for name in CACHES)
         if has_cache or is_decided() or (callers := Callers()).is_generation:

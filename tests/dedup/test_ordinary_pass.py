@@ -130,6 +130,19 @@ def test_a_kernel_from_the_hub_is_not_a_users_code():
     assert counts(model).calls == 1
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_block_that_is_compiled_after_the_check(in_place):
+    stock = tiny()
+    model = deduplicated(stock)
+    model(**ragged())
+    layers, counts(model).calls = model.model.layers, 0
+    if in_place:
+        layers[0].compile(backend="eager")
+    else:
+        layers[0] = torch.compile(layers[0], backend="eager")
+    assert_ordinary(stock, model, ragged() | dict(use_cache=False), "is compiled")
+
+
 def test_sequence_parallelisms_attention_function(monkeypatch):
     stock, plain = tiny(), ALL_ATTENTION_FUNCTIONS["sdpa"]
     monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS, "sdpa", lambda *a, **k: plain(*a, **k))
