@@ -34,7 +34,10 @@ def gated_output(
     combine: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor | str:
     """activation(gate(x)) * up(x), which `combine` computes unless the matmul's epilogue has."""
-    outputs = _outputs((gate, up), x, activation)
+    # The epilogue's last bit may differ from `combine`'s. So only a decode step takes it, and a
+    # sequence has the same values with and without gradients.
+    is_one_token = x.ndim < 2 or x.shape[-2] == 1
+    outputs = _outputs((gate, up), x, activation if is_one_token else None)
     if isinstance(outputs, str):
         return outputs
     return outputs[0] if len(outputs) == 1 else combine(*outputs)

@@ -15,9 +15,7 @@ from safeq.ops.autotune import Autotuned
 from safeq.ops.planning import MatmulRequest, fused_plan, plan_for, ready_segment, request_fields
 from safeq.ops.plans import Fused, Plan, Separate
 
-# The epilogue saves a launch, which counts only in generation. Its exponential may differ from
-# torch's in the last bit, so longer passes give the same values with and without gradients.
-_MOST_GATED_ROWS = 64
+_MOST_GATED_ROWS = 64  # the epilogue saves a launch, which counts only for a few
 
 
 class SharedPlan(NamedTuple):

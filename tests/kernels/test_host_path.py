@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import safeq
-from safeq import backends
+from safeq import backends, ops
+from safeq.backends.adapter import Adapter
 from tests.builders import lora_model
+from tests.kernels.oracle import Case
 
 PACKAGE = str(Path(safeq.__file__).parent)
 
@@ -37,3 +39,27 @@ def test_a_warm_call_makes_few_python_calls(device, kind, training):
             sys.setprofile(None)
     assert launched == [("matmul", compiled)] * 2
     assert len(calls) <= 16, calls
+
+
+CHANGES = {
+    "the input": lambda x, bias, A, B: (x[:, :64], bias, A, B),
+    "the bias": lambda x, bias, A, B: (x, bias[:-1], A, B),
+    "A": lambda x, bias, A, B: (x, bias, A[:, :64], B),
+    "B": lambda x, bias, A, B: (x, bias, A, B[:, :-1]),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_warm_call_is_checked_like_the_first(device, name):
+    case = Case("nf4", device, bias=True)
+    good = case.input(2), case.bias, case.A, case.B
+
+    def call(x, bias, A, B):
+        return ops.linear(x, case.weight, bias, Adapter(A, B, 1.0), None)
+
+    call(*good)
+    with pytest.raises(ValueError, match=f"^{name} has shape"):
+        call(*CHANGES[name](*good))
+    for other, error in (torch.float64, TypeError), ("meta", ValueError):
+        with pytest.raises(error, match=f"^{name} is"):
+            call(*(t.to(other) if n == name else t for n, t in zip(CHANGES, good, strict=True)))

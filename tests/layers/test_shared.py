@@ -1,5 +1,7 @@
 """`shared_outputs` gives what calling the layers would, or says why it cannot."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -38,6 +40,15 @@ def test_the_gated_form(device, training):
         y = gated_output(gate, up, x, "silu", lambda g, u: silu(g) * u)
     assert_exact(y, silu(gate(x)) * up(x))
     assert y.requires_grad == training
+
+
+def test_a_sequence_has_the_same_values_without_gradients(device):
+    (gate, up), x = siblings(device), inputs(device, shape=(1, 2, 128))
+    combine = mock.Mock(side_effect=lambda g, u: silu(g) * u)
+    y = gated_output(gate, up, x, "silu", combine)
+    with torch.no_grad():
+        assert torch.equal(gated_output(gate, up, x, "silu", combine), y)
+    assert combine.call_count == 2
 
 
 @pytest.mark.parametrize(
