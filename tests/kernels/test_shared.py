@@ -71,7 +71,7 @@ def shares(backend):
 @pytest.mark.parametrize(
     ("kind", "rows", "ranks"),
     [
-        ("nf4_nested", 1, (8, 8, 8)),
+        ("nf4_nested", 2, (8, 8, 8)),
         ("int8", 5, (8, 0, 8)),
         ("fp4", 40, (4, 16, 0)),
         ("nf4", MANY, (0, 8, 8)),
@@ -81,7 +81,7 @@ def test_both_passes_are_as_accurate_as_separate_ones(backend, kind, rows, ranks
     siblings = Siblings(kind, backend.device, ranks=ranks)
     x = siblings.input(rows)
     got = siblings.results(siblings.shared, x)
-    if shares(backend) and rows == 1:
+    if shares(backend) and rows == 2:
         assert backend.launched.count(("matmul", backend.name)) == 2
     with backends.use_backend("torch"):
         alone = siblings.results(siblings.alone, x)
@@ -111,7 +111,7 @@ def test_a_new_adapter_changes_no_bit(backend, rows, ranks):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("rows", [2, 9])
 def test_the_epilogue_rounds_as_separate_operations(backend, activation, rows):
     siblings = Siblings("nf4_nested", backend.device, widths=(72, 72), ranks=(8, 0))
     x = 4 * siblings.input(rows)
@@ -119,7 +119,7 @@ def test_the_epilogue_rounds_as_separate_operations(backend, activation, rows):
     with torch.no_grad():
         gate, up = siblings.shared(x)
         outputs = siblings.shared(x, activation=activation)
-    assert len(outputs) == 1 or not (shares(backend) and rows == 1)
+    assert len(outputs) == 1 or not (shares(backend) and rows == 2)
     want = [gate, up] if len(outputs) == 2 else [ACTIVATIONS[activation](gate) * up]
     assert_close(outputs, want)
 
