@@ -88,9 +88,9 @@ void shared_matmul(const Launch& launch, Stream stream);
 // The rest is CUDA's alone.
 // out = W + scaling B A, of which `m` gives the weight, the adapter and the output.
 void fold(const Matmul& m, Stream stream);
-void project(const Matmul& m, Stream stream);
-void gemv(const Matmul& m, Stream stream);
-void tiled_matmul(const Matmul& m, Stream stream);
+void project(const Launch& launch, Stream stream);
+void gemv(const Launch& launch, Stream stream);
+void tiled_matmul(const Launch& launch, Stream stream);
 
 // The architecture that the current device's code was compiled for (80, 90), or an exception.
 int compiled_architecture();

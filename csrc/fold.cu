@@ -50,6 +50,7 @@ __global__ void __launch_bounds__(kThreads, 2) fold_kernel(Matmul p, int block_r
   const int n = w.out_features, k = w.in_features, lane = threadIdx.x % 32, g = lane / 4,
             q = lane % 4;
   const int first_column = blockIdx.x * kColumns, groups = min(kGroups, (k - first_column) / 32);
+  const bool halved = kBits == 4 && w.block_shift == 5;
   await_previous_kernel();
   const float code = kBits == 4 ? w.tables[lane % 16] : 0.f;
   stage_a<T>(steps, p, first_column);
@@ -61,12 +62,16 @@ __global__ void __launch_bounds__(kThreads, 2) fold_kernel(Matmul p, int block_r
     const int64_t starts[2] = {int64_t(rows[0]) * k + first_column + 8 * q,
                                int64_t(rows[1]) * k + first_column + 8 * q};
 
-    // Lane q of a row loads the scale of its q-th run of 64 columns.
-    ScaleLoads<kBits, 2> scales;
-    scales.request(w, [&](int h) {
-      return Dequantizer<T, kBits, kThreads>::scale_index(w, rows[h],
-                                                          min(first_column + 64 * q, k - 1));
-    });
+    // Lane q of a row loads the scales of its q-th run of 64 columns, one for each half.
+    ScaleLoads<kBits, 2> scales[2];
+    auto request_scales = [&](int half_run) {
+      const int column = min(first_column + 64 * q + 32 * half_run, k - 1);
+      scales[half_run].request(w, [&](int h) {
+        return Dequantizer<T, kBits, kThreads>::scale_index(w, rows[h], column);
+      });
+    };
+    request_scales(0);
+    if (halved) request_scales(1);
     Vector<uint32_t, kBits / 4> packed[kGroups][2] = {};
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i)
@@ -84,7 +89,9 @@ __global__ void __launch_bounds__(kThreads, 2) fold_kernel(Matmul p, int block_r
         b[i / 2][i % 2 + 2] = pack<T>(four[2], four[3]);
       }
     });
-    scales.dequantize(w, w.tables);
+    scales[0].dequantize(w, w.tables);
+    if (halved) scales[1].dequantize(w, w.tables);
+    else scales[1] = scales[0];
 
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
@@ -103,7 +110,7 @@ __global__ void __launch_bounds__(kThreads, 2) fold_kernel(Matmul p, int block_r
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         const auto& words = packed[group][h].at;
-        const float own = scales.values[h].at[0],
+        const float own = scales[group % 2].values[h].at[0],
                     scale = kBits == 4 ? __shfl_sync(~0u, own, group / 2, 4) : own;
         float values[8];
 #pragma unroll

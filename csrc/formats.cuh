@@ -117,8 +117,9 @@ struct Dequantizer<T, 4, kThreads> {
     asm volatile("" : "+r"(lane_address)::"memory");
   }
 
-  __device__ static uint32_t scale_index(const Weight& w, int row, int column) {
-    return (int64_t(row) * w.in_features + column) >> w.block_shift;
+  // For rows of whole runs of 32 weights. Counting those keeps the arithmetic in 32 bits.
+  __device__ static uint32_t scale_index(const Weight& w, uint32_t row, uint32_t column) {
+    return (row * (w.in_features >> 5) + column / 32) >> (w.block_shift - 5);
   }
 
   __device__ const float* tables() const { return shared.tables; }

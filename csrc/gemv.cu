@@ -3,7 +3,8 @@
 //
 // The weights are mma's left operand. The order of a sum is free, so a lane takes 16 consecutive
 // bytes of a row and the matching run of activations, and nothing is repacked. A block owns a few
-// output features, and its warps share out the inputs. One warp's chunk of 4-bit weights:
+// output features of one segment, and its warps share out the inputs. One warp's chunk of 4-bit
+// weights:
 //
 //   inputs                 0-31      32-63     64-95     96-127
 //   features g and g + 8   lane 4g   4g + 1    4g + 2    4g + 3     16 bytes of each feature
@@ -53,6 +54,7 @@ struct Gemv {
   static constexpr int kRun = 128 / kBits;  // weights in a lane's 16 bytes
   static constexpr int kChunk = 4 * kRun;   // inputs that a warp takes at once
   static constexpr int kPairsInWord = 16 / kBits;
+  static constexpr bool kGates = kTiles * kOctets < 8;  // the largest tile would spill
   using Dequant = Dequantizer<T, kBits, kThreads>;
   using BlockScales = Scales<T, kBits, 2 * kTiles, kThreads>;
   using Partial = float[kWarps][kTokens][kFeatures + 4];
@@ -68,25 +70,28 @@ struct Gemv {
   };
 };
 
+// One block's features of one product. With an activation, `out` holds their gate so far.
 template <class T, int kBits, int kTiles, int kOctets, int kWarps, int kDepth, bool kGrouped>
-__global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) gemv_kernel(Matmul p) {
+__device__ __forceinline__ void multiply_features(const Segments& all, Share share,
+                                                  Activation activation) {
   using S = Gemv<T, kBits, kTiles, kOctets, kWarps, kDepth>;
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<typename S::Shared*>(memory);
   typename S::Dequant dequantizer(shared.dequantizer);
 
-  const Weight& w = p.weight;
+  const Matmul &common = all.segments[0], &p = all.segments[share.segment];
+  const Weight w = all.weight(share.segment);
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
-  const int first_feature = blockIdx.x * S::kFeatures;
+  const int first_feature = share.block * S::kFeatures;
   if constexpr (kGrouped) await_inputs(p);  // the routing says which weights to read
-  const RowTile<S::kTokens, kGrouped> rows(p, blockIdx.y);
+  const RowTile<S::kTokens, kGrouped> rows(common, blockIdx.y);
   if constexpr (kGrouped)
     if (skip_unrouted(rows, p, p.out, p.out_dtype, first_feature, S::kFeatures)) return;
   const int features = min(S::kFeatures, w.out_features - first_feature);
   const int k = w.in_features, row_bytes = k / 8 * kBits;
   const uint8_t* weights = w.data + int64_t(stack_row(w, rows.expert, first_feature)) * row_bytes;
   static_assert(!kGrouped || kOctets == 1, "a lane's rows of x must lie eight apart");
-  const T* x = static_cast<const T*>(p.x) + int64_t(rows.x_row(rows.first + g)) * k;
+  const T* x = static_cast<const T*>(common.x) + int64_t(rows.x_row(rows.first + g)) * k;
 
   // `input` is the lane's first; past the last one, it multiplies by a scale of zero.
   auto fetch_weights = [&](typename S::Chunk& chunk, int tile, uint32_t input) {
@@ -109,7 +114,8 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) gemv_kernel(Matmul p
   typename S::BlockScales scales(w, &shared + 1, rows.expert, first_feature, features);
   if constexpr (!kGrouped) {
     prefetch_b(p, first_feature, features);
-    if (!p.projects && !blockIdx.y) prefetch_weights(w, blockIdx.x, gridDim.x);
+    if (!p.projects && !blockIdx.y && activation == Activation::none)
+      prefetch_weights(w, share.block, share.blocks);
     await_inputs(p);
   }
 
@@ -201,41 +207,68 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) gemv_kernel(Matmul p
     float sum = bias;
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) sum += shared.partial[i][token][feature];
-    store<1>(p.out, p.out_dtype,
-             int64_t(rows.row(rows.first + token)) * w.out_features + first_feature + feature,
-             &sum);
+    const int64_t at =
+        int64_t(rows.row(rows.first + token)) * w.out_features + first_feature + feature;
+    if (activation != Activation::none) {
+      float gate;
+      with_type(p.out, p.out_dtype, [&](auto out) { gate = out[at]; });
+      sum = gated(gate, sum, activation, p.out_dtype);
+    }
+    store<1>(p.out, p.out_dtype, at, &sum);
+  }
+}
+
+// With an activation, a block takes its features of the gate and then the same ones of the other
+// product. Each thread reads back only what it wrote itself.
+template <class T, int kBits, int kTiles, int kOctets, int kWarps, int kDepth, bool kGrouped>
+__global__ void __launch_bounds__(32 * kWarps, 16 / kWarps)
+    gemv_kernel(const __grid_constant__ Segments all) {
+  constexpr auto multiply = multiply_features<T, kBits, kTiles, kOctets, kWarps, kDepth, kGrouped>;
+  const Share share = all.share<kGrouped>(blockIdx.x);
+  multiply(all, share, Activation::none);
+  // As a loop over the two, the compiler would keep more in registers than there is room for.
+  if constexpr (!kGrouped && Gemv<T, kBits, kTiles, kOctets, kWarps, kDepth>::kGates) {
+    if (all.activation == Activation::none) return;
+    __syncthreads();  // the next tables overwrite the partial sums
+    multiply(all, {1, afresh(blockIdx.x), int(gridDim.x)}, all.activation);
   }
 }
 
 template <class T, int kBits, int kTiles, int kOctets, int kWarps, int kDepth,
           bool kGrouped = false>
-bool try_launch(const Matmul& p, Stream stream) {
+bool try_launch(const Launch& given, Stream stream) {
   using S = Gemv<T, kBits, kTiles, kOctets, kWarps, kDepth>;
+  const Matmul& p = given.segments[0];
   if ((p.groups.count > 0) != kGrouped || !p.tile.is(S::kFeatures, S::kTokens, kWarps))
     return false;
-  const Weight& w = p.weight;
-  const dim3 grid(ceil_div(w.out_features, S::kFeatures), RowTile<S::kTokens, kGrouped>::count(p));
+  const bool gates = given.activation != Activation::none;
+  if (gates && !S::kGates) throw std::runtime_error("this tile applies no activation");
+  const Segments all(
+      given, [](const Matmul& p) { return ceil_div(p.weight.out_features, S::kFeatures); }, gates);
+  const dim3 grid(all.blocks(), RowTile<S::kTokens, kGrouped>::count(p));
+  const size_t shared_bytes = sizeof(typename S::Shared) + S::BlockScales::shared_bytes(p.weight);
   launch<gemv_kernel<T, kBits, kTiles, kOctets, kWarps, kDepth, kGrouped>>(
-      grid, S::kThreads, sizeof(typename S::Shared) + S::BlockScales::shared_bytes(w), stream, p);
+      grid, S::kThreads, shared_bytes, stream, all);
   return true;
 }
 
 }  // namespace
 
-void gemv(const Matmul& p, Stream stream) {
+void gemv(const Launch& launch, Stream stream) {
+  const Matmul& p = launch.segments[0];
   if (p.xa_splits > kMostXaSplits) throw std::runtime_error("too many splits of the projection");
   for_16_bit_dtype(p.x_dtype, [&](auto zero) {
     for_bits(p.weight, [&](auto bits) {
       using T = decltype(zero);
       constexpr int kBits = decltype(bits)::value;
-      const bool launched = try_launch<T, kBits, 1, 1, 8, 2>(p, stream) ||
-                            try_launch<T, kBits, 2, 1, 4, 2>(p, stream) ||
-                            try_launch<T, kBits, 2, 1, 16, 1>(p, stream) ||
-                            try_launch<T, kBits, 4, 1, 8, 1>(p, stream) ||
-                            try_launch<T, kBits, 2, 2, 16, 1>(p, stream) ||
-                            try_launch<T, kBits, 4, 2, 8, 1>(p, stream) ||
-                            try_launch<T, kBits, 2, 1, 4, 2, true>(p, stream) ||
-                            try_launch<T, kBits, 4, 1, 8, 1, true>(p, stream);
+      const bool launched = try_launch<T, kBits, 1, 1, 8, 2>(launch, stream) ||
+                            try_launch<T, kBits, 2, 1, 4, 2>(launch, stream) ||
+                            try_launch<T, kBits, 2, 1, 16, 1>(launch, stream) ||
+                            try_launch<T, kBits, 4, 1, 8, 1>(launch, stream) ||
+                            try_launch<T, kBits, 2, 2, 16, 1>(launch, stream) ||
+                            try_launch<T, kBits, 4, 2, 8, 1>(launch, stream) ||
+                            try_launch<T, kBits, 2, 1, 4, 2, true>(launch, stream) ||
+                            try_launch<T, kBits, 4, 1, 8, 1, true>(launch, stream);
       if (!launched) throw std::runtime_error("the GEMV kernel has no such tile");
     });
   });

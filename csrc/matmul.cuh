@@ -3,6 +3,7 @@
 
 #include "formats.cuh"
 #include "row_tile.cuh"
+#include "segments.cuh"
 
 namespace safeq {
 
@@ -27,7 +28,7 @@ __device__ inline void await_xa(const Matmul& p) {
   if (p.projects) await_previous_kernel();
 }
 
-__device__ inline int feature_count(const Matmul& p) {
+__host__ __device__ inline int feature_count(const Matmul& p) {
   return p.transposed ? p.weight.in_features : p.weight.out_features;
 }
 

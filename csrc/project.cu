@@ -1,4 +1,6 @@
 // xa = scaling * x A^T. From Hopper on it runs beside the product that needs it at its end.
+#include <algorithm>
+
 #include "launch.cuh"
 #include "matmul.cuh"
 
@@ -15,15 +17,18 @@ __device__ inline void await_then_admit() {
   admit_next_kernel();
 }
 
-// A block sums one split of the inputs for 16 ranks and 8 * kOctets tokens.
+// A block sums one split of the inputs for 16 ranks of one segment and 8 * kOctets tokens.
 template <class T, class AdapterT, int kOctets, bool kGrouped>
-__global__ void __launch_bounds__(32 * kWarps) project_kernel(Matmul p) {
+__global__ void __launch_bounds__(32 * kWarps)
+    project_kernel(const __grid_constant__ Segments all) {
   __shared__ float partial[kWarps][kOctets * 8][kRanks + 4];
+  const Share share = all.share<kGrouped>(blockIdx.y);
+  const Matmul& p = all.segments[share.segment];
   const int k = p.weight.in_features, warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4,
             q = threadIdx.x % 4;
   if constexpr (kGrouped) await_then_admit();  // the routing says which A to read
   const RowTile<8 * kOctets, kGrouped> rows(p, blockIdx.x);
-  const int first_rank = blockIdx.y * kRanks, split = blockIdx.z;
+  const int first_rank = share.block * kRanks, split = blockIdx.z;
   if constexpr (kGrouped) {
     if (rows.empty()) return;
     if (!rows.has_expert())
@@ -31,9 +36,12 @@ __global__ void __launch_bounds__(32 * kWarps) project_kernel(Matmul p) {
                         kRanks);
   } else if (split >= p.xa_splits) {
     const int layer = gridDim.x * gridDim.y;
-    return prefetch_weights(p.weight,
-                            (split - p.xa_splits) * layer + blockIdx.y * gridDim.x + blockIdx.x,
-                            (gridDim.z - p.xa_splits) * layer);
+#pragma unroll 1
+    for (int i = 0; i < all.count; ++i)
+      prefetch_weights(all.segments[i].weight,
+                       (split - p.xa_splits) * layer + blockIdx.y * gridDim.x + blockIdx.x,
+                       (gridDim.z - p.xa_splits) * layer);
+    return;
   }
 
   const AdapterT* a[2];
@@ -89,24 +97,29 @@ __global__ void __launch_bounds__(32 * kWarps) project_kernel(Matmul p) {
 }
 
 template <class T, class AdapterT, int kOctets, bool kGrouped>
-void launch_project(const Matmul& p, Stream stream) {
-  dim3 grid(RowTile<8 * kOctets, kGrouped>::count(p), ceil_div(p.rank, kRanks), p.xa_splits);
+void launch_project(const Segments& all, Stream stream) {
+  const Matmul& p = all.segments[0];
+  dim3 grid(RowTile<8 * kOctets, kGrouped>::count(p), all.blocks(), p.xa_splits);
   if (!kGrouped && p.rows <= 16) grid.z += ceil_div(kPrefetchBlocks, grid.x * grid.y);
-  launch<project_kernel<T, AdapterT, kOctets, kGrouped>>(grid, 32 * kWarps, 0, stream, p);
+  launch<project_kernel<T, AdapterT, kOctets, kGrouped>>(grid, 32 * kWarps, 0, stream, all);
 }
 
 }  // namespace
 
-void project(const Matmul& p, Stream stream) {
+void project(const Launch& launch, Stream stream) {
+  const Segments all(launch, [](const Matmul& p) { return ceil_div(p.rank, kRanks); });
+  // Only a segment that has an adapter knows the factors' dtype.
+  const Matmul& p = *std::find_if(launch.segments, launch.segments + launch.count - 1,
+                                  [](const Matmul& p) { return p.rank > 0; });
   for_16_bit_dtype(p.x_dtype, [&](auto x_zero) {
     for_dtype(p.adapter_dtype, [&](auto adapter_zero) {
       using T = decltype(x_zero);
       using AdapterT = decltype(adapter_zero);
       // The product's tile alone decides for experts, so that its self-test covers this kernel too.
-      if (p.groups.count && p.tile.tokens <= 16) launch_project<T, AdapterT, 1, true>(p, stream);
-      else if (p.groups.count) launch_project<T, AdapterT, 4, true>(p, stream);
-      else if (p.rows <= 64) launch_project<T, AdapterT, 1, false>(p, stream);
-      else launch_project<T, AdapterT, 4, false>(p, stream);
+      if (p.groups.count && p.tile.tokens <= 16) launch_project<T, AdapterT, 1, true>(all, stream);
+      else if (p.groups.count) launch_project<T, AdapterT, 4, true>(all, stream);
+      else if (p.rows <= 64) launch_project<T, AdapterT, 1, false>(all, stream);
+      else launch_project<T, AdapterT, 4, false>(all, stream);
     });
   });
 }

@@ -22,6 +22,13 @@ __device__ inline uint32_t load_shared_constant(uint32_t address) {
   return value;
 }
 
+// The same value, but the compiler does not know it. What follows from it is computed again here,
+// and not kept in registers from earlier.
+__device__ inline int afresh(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Weights are read once, so they leave the L1 to the activations.
 __device__ inline uint4 load_streaming(const void* pointer) {
   uint4 v;

@@ -31,8 +31,10 @@ __device__ inline void stage_xa(uint8_t* tile, const Matmul& p,
     for (int split = 0; split < p.xa_splits; ++split)
 #pragma unroll
       for (int item = 0; item < kItems; ++item) {
-        const int at =
-            (split * p.rows + rows.row(min(rows.first + row(item), rows.end - 1))) * p.rank + rank;
+        // Only experts come here with any number of rows.
+        const std::conditional_t<kGrouped, int64_t, int> place =
+            split * p.rows + rows.row(min(rows.first + row(item), rows.end - 1));
+        const auto at = place * p.rank + rank;
         float share[8];
         if (kGrouped && p.rank % 8) {
 #pragma unroll
@@ -55,10 +57,11 @@ __device__ inline void stage_xa(uint8_t* tile, const Matmul& p,
 
 template <class T, class Stage, int kThreads, int kTokens, bool kGrouped>
 __device__ inline void add_adapter(TileSums<kTokens>& sums, uint8_t* tile, const Matmul& p,
-                                   const RowTile<kTokens, kGrouped>& rows, int warp_feature) {
+                                   const RowTile<kTokens, kGrouped>& rows, int warp_feature,
+                                   int split) {
   constexpr int kTerms = std::is_same_v<T, half> ? 2 : 1;
   // The blocks that split a tile's inputs share out the ranks too.
-  for (int first = 32 * blockIdx.z; first < p.rank; first += 32 * p.splits) {
+  for (int first = 32 * split; first < p.rank; first += 32 * p.splits) {
     const int rank = first + threadIdx.x % 4 * 8;
     float up[4][8];
     // Past the last rank it repeats earlier ones, and `xa` is zero.

@@ -9,7 +9,9 @@
 namespace safeq {
 
 constexpr int kStep = 64;
-constexpr int kPanelSteps = 8;  // steps whose scales are loaded together
+// Scales are loaded a panel at a time. A layer of it has one scale for each of a step's runs of 64
+// weights. With blocks of 32, a step takes two layers: the runs' first halves, then their second.
+constexpr int kPanelLayers = 8;
 
 // Copies a window of kRows x kRowBytes that slides over a matrix. What lies outside the matrix is
 // left as it was: it only reaches sums that are never stored.
@@ -106,9 +108,12 @@ struct WeightStage<T, kBits, false, kFeatures> {
 
   __device__ static int slide(const Copier&) { return kRowBytes; }
 
-  // A step has kFeatures scales. Where the i-th comes from, as (feature, input), and goes.
-  __device__ static int2 scale_source(int i) { return {i, 0}; }
+  // A layer has kFeatures scales. Where the i-th comes from, as (feature, input), and goes.
+  __device__ static int2 scale_source(int i, int half_run) { return {i, 32 * half_run}; }
   __device__ static int scale_slot(int i) { return i; }
+
+  // The half of their runs that the weights of a warp's `read` lie in.
+  __device__ static int half_run(int half_step) { return half_step; }
 
   __device__ static void prefetch_up(const Matmul& p, int first_feature) {
     prefetch_b(p, first_feature, min(kFeatures, p.weight.out_features - first_feature));
@@ -182,7 +187,11 @@ struct WeightStage<T, kBits, true, kFeatures> {
 
   __device__ static int slide(const Copier& copier) { return kStep * copier.pitch; }
 
-  __device__ static int2 scale_source(int i) { return {i % kBlocks * 64, i / kBlocks}; }
+  __device__ static int2 scale_source(int i, int half_run) {
+    return {i % kBlocks * 64 + 32 * half_run, i / kBlocks};
+  }
+
+  __device__ static int half_run(int) { return threadIdx.x / 32 % 2; }
 
   // In the order that lets lane 4g + q load its four pairs at once. It needs the scales of inputs
   // 8j + 2q + h for j < 4 and h < 2, so j and q change places:

@@ -67,7 +67,12 @@ def cached(name, ingredients, make):
 
 
 def compile_once(name, files, architecture):
-    includes = [cuda_headers(), pybind11.get_include(), sysconfig.get_path("include")]
+    # Resolved, so that work trees that link to one environment share what was compiled.
+    includes = [
+        cuda_headers(),
+        Path(pybind11.get_include()).resolve(),
+        sysconfig.get_path("include"),
+    ]
     flags = [
         "-std=c++17",
         "-fPIC",

@@ -22,6 +22,7 @@ inline uint32_t load_shared_constant(uint32_t address) {
   return *reinterpret_cast<const uint32_t*>(emulator::shared + address);
 }
 
+inline int afresh(int value) { return value; }
 inline uint4 load_streaming(const void* pointer) { return *static_cast<const uint4*>(pointer); }
 inline void prefetch_to_l2(const void*) {}
 

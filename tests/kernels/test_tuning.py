@@ -138,7 +138,77 @@ def test_real_experts_are_fused_up_to_512_tokens(gpu, shape, experts, choices):
         gemv = groups.rows_each(spec.rows) <= 8 and not transposed
         compiled = [t.tile for t in tuning.TILINGS if t.groups and (t.transposes or not transposed)]
         assert variant.tile in (tuning.GROUPED_GEMV_TILES if gemv else compiled)
-    assert "cuBLAS is faster" in tuning.choose(spec._replace(rows=32768 * choices))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_only_narrow_experts_are_fused_at_every_length(gpu, transposed):
+    def choice(shape, rows_each):
+        fields = dict(profile=gpu, groups=Grouping(128, sorted=True), transposed=transposed)
+        return tuning.choose(matmul_spec("nf4", shape, 128 * rows_each, **fields))
+
+    for qwen3 in (1536, 2048), (2048, 768):
+        for rows_each in (256, 264, 2048, 65536):
+            assert isinstance(choice(qwen3, rows_each), tuning.Variant)
+    for wide in (28672, 4096), (5760, 2880):
+        assert isinstance(choice(wide, 256), tuning.Variant)
+        assert "cuBLAS is faster" in choice(wide, 4096)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        Format("mxfp4", 5760, 2880, BF16, 32, 256),
+        Format("mxfp4", 2880, 2880, BF16, 32, 256),
+        Format("int4", 4096, 7168, BF16, 32),
+        Format("int4", 4096, 14336, BF16, 128),
+    ],
+    ids=str,
+)
+def test_published_formats_get_the_kernels_of_nf4(gpu, form):
+    for rows, transposed, groups in itertools.product(
+        (1, 16, 72, 512), (False, True), (None, Grouping(32, sorted=True))
+    ):
+        nf4 = matmul_spec("nf4", form[1:3], rows, profile=gpu, transposed=transposed, groups=groups)
+        variant = tuning.choose(nf4._replace(format=form))
+        assert isinstance(variant, tuning.Variant) and variant == tuning.choose(nf4)
+    fold = nf4._replace(kernel="fold", format=form, groups=None, rank=16, factor_dtype=BF16)
+    assert isinstance(tuning.choose(fold), tuning.Variant)
+
+
+def shared_spec(gpu, widths, inputs, rows, ranks=(0, 0, 0), activation=None, **fields):
+    each = [
+        matmul_spec("nf4", (n, inputs), rows, profile=gpu, out_dtype=BF16, **fields)._replace(
+            rank=rank, factor_dtype=BF16 if rank else None, given_xa=rank > 0 and bool(fields)
+        )
+        for n, rank in zip(widths, ranks, strict=False)
+    ]
+    return WeightSpec.shared(each, activation)
+
+
+@pytest.mark.parametrize(
+    ("widths", "inputs"), [((4096, 1024, 1024), 4096), ((14336,) * 2, 4096), ((576, 192, 192), 576)]
+)
+def test_real_layers_share_a_launch_whatever_their_adapters(gpu, widths, inputs):
+    for rows, fields in itertools.product((1, 8, 16, 64, 512), ({}, {"transposed": True})):
+        bare, adapted = (
+            tuning.choose(shared_spec(gpu, widths, inputs, rows, ranks, **fields))
+            for ranks in ((0, 0, 0), (16, 0, 64))
+        )
+        assert (adapted.tile, adapted.splits) == (bare.tile, bare.splits)
+        assert not fields or bare.splits >= len(widths)
+
+
+def test_a_token_gets_the_activation_and_the_tile_of_its_gate_alone(gpu):
+    for rows in (1, 4, 8):
+        gated = shared_spec(gpu, (14336, 14336), 4096, rows, activation="silu")
+        assert tuning.choose(gated) == tuning.choose(gated.each()[0])
+    assert "no activation" in tuning.choose(gated._replace(rows=16))
+
+
+def test_each_segment_must_suit_the_kernel(gpu):
+    assert "multiples of 64" in tuning.choose(shared_spec(gpu, (96, 32), 64, 8, transposed=True))
+    # Their scales come in fours only together, so the tiled kernel takes them.
+    assert tuning.choose(shared_spec(gpu, (6, 2), 64, 1)).tile not in tuning.GEMV_TILES
 
 
 def test_random_matmuls_are_right_and_fit_the_device(gpu, emulate):

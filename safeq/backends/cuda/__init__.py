@@ -12,13 +12,14 @@ from safeq.backends import native
 from safeq.backends.adapter import Adapter
 from safeq.backends.cuda.tuning import GEMV_TILES, K_STEP, choose, code_of
 from safeq.backends.device import DeviceProfile, selected
-from safeq.backends.launch import Launch
+from safeq.backends.launch import Segment
 from safeq.backends.specs import Launcher
 from safeq.backends.specs.weight import WeightSpec
 
-__all__ = ["KERNELS", "bind", "choose", "code_of", "unavailable"]
+__all__ = ["KERNELS", "SHARED_KERNELS", "bind", "choose", "code_of", "unavailable"]
 
 KERNELS: tuple[str, ...] = ("dequantize", "fold", "matmul")
+SHARED_KERNELS: tuple[str, ...] = ("matmul",)
 _FAILURE_NOTE = Path(__file__).parents[2] / "cuda_build_failure.txt"
 
 
@@ -76,34 +77,31 @@ def unavailable(profile: DeviceProfile, forced: bool) -> str | None:
     return fault
 
 
-def _padded(adapter: Adapter, extra: int) -> Adapter:
+def _padded(adapter: Adapter) -> Adapter:
     """For the kernels that load eight ranks at once. Zeros change no sum."""
+    if not (extra := -len(adapter.A) % 8):
+        return adapter
     A, B = pad(adapter.A.detach(), (0, 0, 0, extra)), pad(adapter.B.detach(), (0, extra))
     return adapter._replace(A=A, B=B)
 
 
-def _padding_fold(fold: Launcher, extra: int) -> Launcher:
-    return lambda weight, adapter: fold(weight, _padded(adapter, extra))
-
-
-def _padding_matmul(matmul: Launcher, extra: int) -> Launcher:
-    def padding(launch: Launch) -> None:
-        [segment] = launch.segments
-        adapter = segment.adapter and _padded(segment.adapter, extra)
-        xa = None if segment.xa is None else pad(segment.xa, (0, extra))
-        matmul(launch.with_segment(adapter=adapter, xa=xa))
-
-    return padding
+def _padded_segment(segment: Segment) -> Segment:
+    adapter, xa = segment.adapter, segment.xa
+    if xa is not None and (extra := -xa.shape[-1] % 8):
+        xa = pad(xa, (0, extra))
+    return segment._replace(adapter=adapter and _padded(adapter), xa=xa)
 
 
 def bind(spec: WeightSpec, variant: native.Variant) -> Launcher:
-    steps = max(spec.x_width // K_STEP, 1)
-    extra = 0 if variant.tile in GEMV_TILES or spec.groups else -spec.rank % 8
-    launch = native.bind(
-        _extension(),
-        spec._replace(rank=spec.rank + extra),
-        variant._replace(splits=min(variant.splits, steps)),
+    steps, padded = max(spec.x_width // K_STEP, 1), spec
+    if not (variant.tile in GEMV_TILES or spec.groups):
+        each = [own._replace(rank=own.rank + -own.rank % 8) for own in spec.each()]
+        padded = WeightSpec.shared(each, spec.activation)
+    run = native.bind(_extension(), padded, variant._replace(splits=min(variant.splits, steps)))
+    if padded == spec:
+        return run
+    if spec.kernel == "fold":
+        return lambda weight, adapter: run(weight, _padded(adapter))
+    return lambda launch: run(
+        launch._replace(segments=tuple(map(_padded_segment, launch.segments)))
     )
-    if not extra:
-        return launch
-    return (_padding_fold if spec.kernel == "fold" else _padding_matmul)(launch, extra)

@@ -8,18 +8,21 @@ compile, and the shared memory that they take, are restated here. tests/kernels/
 each size equal to what the launch asks for.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 
 from safeq.backends.native import Tile, Variant
 from safeq.backends.specs import ceil_div
+from safeq.backends.specs.moe import NARROW_EXPERT
 from safeq.backends.specs.weight import WeightSpec
 from safeq.weights import Format
 
 MOST_ROWS = 512  # where an H100's fused matmul and its dense one take the same time
 _H100_BANDWIDTH = 3.35e12 / 132  # bytes a second for each SM
 _MOST_RANK = 1024  # keeps offsets into the adapter within 32 bits
+_MOST_WEIGHTS = 2**37  # likewise for their runs of 32
 _MOST_ROW_TILES = 65535  # CUDA's limit on the GEMV kernel's second grid axis
 
 K_STEP = 64  # inputs that the tiled kernel takes at once
@@ -55,6 +58,7 @@ NARROW, WIDE, DEEP, WIDEST, DOUBLE, DOUBLE_WIDE = GEMV_TILES = (
     Tile(64, 16, 8),
 )
 GROUPED_GEMV_TILES = (WIDE, WIDEST)
+GATED_GEMV_TILES = (NARROW, WIDE, DEEP, WIDEST, DOUBLE)
 
 # The int8 times are fitted to benchmarks/results/h200-layers.json. It lacks the second tile, which
 # dequantizes as many weights as its neighbours, and is given the same extra time for that.
@@ -102,7 +106,9 @@ def _row_tiles(spec: WeightSpec, tokens: int) -> int:
 
 def _gemv_tile(spec: WeightSpec) -> Tile:
     """The smaller a tile, the more blocks to fill the device, but the more often x is read."""
-    n, rows, sm_count = spec.format.out_features, _rows_each(spec), spec.profile.sm_count
+    rows, sm_count = _rows_each(spec), spec.profile.sm_count
+    # With an activation, one block takes the same features of both segments.
+    n = spec.segments[0].width if spec.activation else spec.format.out_features
     blocks_of_32 = n * _row_tiles(spec, 8) / 32 / sm_count
     if spec.groups is None:
         if blocks_of_32 <= 0.5 or (blocks_of_32 <= 1 and rows * spec.x_width <= 2**15):
@@ -120,12 +126,21 @@ def _gemv(spec: WeightSpec) -> Variant | str:
     if spec.rows + experts >= _MOST_ROW_TILES:
         return "it has too many rows"
     if form.bits == 4:
-        scales = ceil_div(experts * form.out_features * form.in_features, form.blocksize)
-        if scales % 4 or 0 < form.nested_blocksize < 4:
+        sizes = (experts * own.format.out_features * form.in_features for own in spec.each())
+        if any(ceil_div(n, form.blocksize) % 4 for n in sizes) or 0 < form.nested_blocksize < 4:
             return "its scales do not come in fours"
     if gemv_shared_bytes(tile, form) > spec.profile.shared_bytes:
         return "its rows' scales do not fit in shared memory"
     return Variant(tile, xa_splits=min(ceil_div(form.in_features, 1024), 4))
+
+
+def _longest_split(spec: WeightSpec, splits: int) -> int:
+    """In steps. Transposed segments share out the splits, as in csrc/tiled_splits.cuh."""
+    widths = [segment.width for segment in spec.segments if spec.transposed] or [spec.x_width]
+    shares = [1] * len(widths)
+    for _ in range(splits - len(widths)):
+        shares[max(range(len(widths)), key=lambda i: widths[i] / shares[i])] += 1
+    return max(ceil_div(w // K_STEP, share) for w, share in zip(widths, shares, strict=True))
 
 
 def tiled_time(spec: WeightSpec, tiling: Tiling, splits: int) -> float:
@@ -141,7 +156,10 @@ def tiled_time(spec: WeightSpec, tiling: Tiling, splits: int) -> float:
     cost = tiling.int8_step if spec.format.bits == 8 and not spec.transposed else tiling.step
     step = max(waves * cost.alone, load * cost.shared)
     summing = 1.5 + splits * spec.rows * width * 2e-6 if splits > 1 else 0
-    return ceil_div(spec.x_width // K_STEP, splits) * step + waves * tiling.overhead + summing
+    steps = ceil_div(spec.x_width // K_STEP, splits) * step
+    if spec.segments:
+        steps = max(steps, _longest_split(spec, splits) * cost.alone)
+    return steps + waves * tiling.overhead + summing
 
 
 def _most_rows(spec: WeightSpec, tokens: int) -> float:
@@ -150,19 +168,24 @@ def _most_rows(spec: WeightSpec, tokens: int) -> float:
     Fusing saves writing the dense weight and reading it back, which costs bandwidth. It dequantizes
     the weight again for each tile of tokens, which costs the SMs' time. So it wins to more rows
     where an SM has less bandwidth, unless the dense weight stays in the L2.
+
+    Experts' rows must also be moved for cuBLAS, which takes back a share of what it gains on each.
     """
-    gpu, form, gain = spec.profile, spec.format, 1.0
-    if gpu.memory_bytes_per_second and 2 * form.out_features * form.in_features > gpu.l2_bytes:
+    gpu, k, gain = spec.profile, spec.format.in_features, 1.0
+    n = max(own.format.out_features for own in spec.each())
+    if gpu.memory_bytes_per_second and 2 * n * k > gpu.l2_bytes:
         gain = _H100_BANDWIDTH * gpu.sm_count / gpu.memory_bytes_per_second
     # Only the H100's limit is measured, so the others are rounded down and kept close to it.
     halves = int(gain * tokens / 64 + 0.01)
-    return MOST_ROWS * min(max(halves, 1 if spec.groups else 2), 4) / 2
+    rows = MOST_ROWS * min(max(halves, 1 if spec.groups else 2), 4) / 2
+    kept = 1 - NARROW_EXPERT * (n + k) / (n * k) if spec.groups else 1
+    return rows / kept if kept > 0 else math.inf
 
 
 def _tiled(spec: WeightSpec) -> Variant | str:
     form, gpu, rows = spec.format, spec.profile, _rows_each(spec)
-    if form.in_features % K_STEP or spec.x_width % K_STEP or form.blocksize == 32:
-        return f"its sizes and blocksize are not all multiples of {K_STEP}"
+    if form.in_features % K_STEP or any(own.x_width % K_STEP for own in spec.each()):
+        return f"its sizes are not all multiples of {K_STEP}"
     tilings = [
         tiling
         for tiling in TILINGS
@@ -175,10 +198,17 @@ def _tiled(spec: WeightSpec) -> Variant | str:
         return "the device has too little shared memory"
     if rows > _most_rows(spec, max(tiling.tile.tokens for tiling in tilings)):
         return "dequantizing for cuBLAS is faster"
-    options = ((tiling, splits) for tiling in tilings for splits in (1, 2, 3, 4, 6, 8, 16))
+    fewest = len(spec.segments) if spec.transposed else 1  # a split lies within one segment
+    options = (
+        (tiling, splits)
+        for tiling in tilings
+        for splits in (1, 2, 3, 4, 6, 8, 16)
+        if splits >= fewest
+    )
     tiling, splits = min(options, key=lambda option: tiled_time(spec, *option))
     projected_tokens = 8 if spec.rows <= 64 and not spec.groups else 32  # as in csrc/project.cu
-    projecting_blocks = _row_tiles(spec, projected_tokens) * ceil_div(spec.rank, 16)
+    rank_tiles = sum(ceil_div(own.rank, 16) for own in spec.each())
+    projecting_blocks = _row_tiles(spec, projected_tokens) * rank_tiles
     xa_splits = min(gpu.sm_count // max(projecting_blocks, 1), form.in_features // 512, 8)
     return Variant(tiling.tile, splits, max(xa_splits, 1))
 
@@ -196,14 +226,18 @@ def _matmul(spec: WeightSpec) -> Variant | str:
     if _rows_each(spec) <= most_rows and not spec.transposed:
         gemv = _gemv(spec)
         variant = variant if isinstance(gemv, str) else gemv
-    if isinstance(variant, str) or spec.projects:
+    if isinstance(variant, str):
         return variant
-    return variant._replace(xa_splits=1)
+    # The widest GEMV tile has no registers for an activation. The tiled kernel leaves it to the one
+    # that sums its splits.
+    if spec.activation and variant.tile not in GATED_GEMV_TILES and variant.splits == 1:
+        return "its best tile applies no activation"
+    return variant if spec.projects else variant._replace(xa_splits=1)
 
 
 def _fold(spec: WeightSpec) -> Variant | str:
     n, k, dtypes = spec.format.out_features, spec.format.in_features, spec.dtypes
-    if k % 64 or spec.format.blocksize == 32 or spec.rank > 128 or dtypes.adapter != dtypes.input:
+    if k % 64 or spec.rank > 128 or dtypes.adapter != dtypes.input:
         return "it has no kernel for this weight and adapter"
     if spec.rank > 32 and 256 * spec.rows * (n + k) < spec.rank * n * k:
         return "applying the adapter to the rows is faster"
@@ -221,4 +255,7 @@ def choose(spec: WeightSpec) -> Variant | str:
         return "it multiplies only in 16 bits"
     if spec.format.layout != "row" or spec.format.in_features % 32:
         return "its rows are tiled or not a multiple of 32 long"
+    experts = spec.groups.size if spec.groups else 1
+    if experts * spec.format.out_features * spec.format.in_features >= _MOST_WEIGHTS:
+        return "it has too many weights"
     return _fold(spec) if spec.kernel == "fold" else _matmul(spec)
