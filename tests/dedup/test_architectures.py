@@ -48,8 +48,10 @@ def test_every_other_architecture(name):
     except Exception as error:
         pytest.skip(f"the stock model does not run from a tiny config: {error!r:.100}")
     model = deduplicated(stock)
+    assert expected[0][1].isfinite().all()
     for batch, results in zip(calls_for(stock.config), expected, strict=True):
-        assert_same(step(model, batch), results)
+        if results[1].isfinite().all():  # stock Gemma 3n's gradient at left padding is NaN
+            assert_same(step(model, batch), results)
 
 
 @pytest.mark.parametrize("planes", [3, 4])
