@@ -264,5 +264,6 @@ def load_padded(static: Tensor, tensor: Tensor, dims: tuple[int, ...]) -> None:
 def unpadded(static: Tensor, length: int, dims: tuple[int, ...]) -> Tensor:
     """A copy of the real positions."""
     for dim in dims:
-        static = static.narrow(dim, 0, length)
+        if static.shape[dim] != length:
+            static = static.narrow(dim, 0, length)
     return static.clone(memory_format=torch.contiguous_format)

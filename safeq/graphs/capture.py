@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from safeq.private.torch import EXTENSION_FILE, stop_allocating_to_pool
+from safeq.private.torch import EXTENSION_FILE, stop_allocating_to_pool, stream_handle
 
 # CUDA allows one capture at a time in a process.
 LOCK = threading.RLock()
@@ -38,6 +38,7 @@ class Recorder:
         # stays valid when torch frees workspaces.
         self._stream = own_stream(device)
         self._last_stream = torch.cuda.current_stream(device)
+        self._current_handle = stream_handle(device.index)
         self._pool: Any = None
         self.pool_bytes = 0
         self.generator = torch.cuda.default_generators[device.index]
@@ -90,8 +91,8 @@ class Recorder:
 
     def follow(self) -> None:
         """Order the current stream after the last use of the graphs and their buffers."""
-        current = torch.cuda.current_stream(self.device)
-        if current != self._last_stream:
+        if self._current_handle() != self._last_stream.cuda_stream:
+            current = torch.cuda.current_stream(self.device)
             current.wait_stream(self._last_stream)
             self._last_stream = current
 

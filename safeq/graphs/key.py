@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from itertools import chain
+from operator import attrgetter, call, is_
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from safeq.nn.hooks import Attached, intercepted
 from safeq.nn.linear import QuantizedLinear, parameter
 from safeq.nn.lora import LoraLinear
 from safeq.private.accelerate import HOOK
-from safeq.private.torch import CALL_HOOKS, dispatch_modes, transforms_active
+from safeq.private.torch import CALL_HOOKS, KERNEL_SETTINGS, dispatch_modes, transforms_active
 from safeq.private.transformers import BOOKKEEPING, OUTPUT_ATTENTIONS, attention_name
 from safeq.weights import QuantizedWeight, current_weight, is_sharded
 
@@ -37,6 +38,8 @@ _NOT_SETTINGS = (vars(nn.Module()).keys() - {"training"}) | {
     "merge_backup",  # on the host, for unmerging; no forward reads it
     "peft_config",
 }
+_SWITCHES = ("_active_adapter", "_disable_adapters", "scaling")  # of peft's layers
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,17 +83,25 @@ class StateReader:
                 "graphs=True replays other code too"
             )
         keys, _ = weights = scan.weights()
-        for (name, _layer), key in zip(scan.layers, keys, strict=True):
-            if isinstance(key, str):
-                raise NotReplayable(f"{_family(name)}: {key}")
-        settings = scan.settings, tuple(p.requires_grad for p in scan.parameters.values())
+        settings = scan.settings, tuple(map(_REQUIRES_GRAD, scan.parameters.values()))
         if weights != self._state.weights or settings != self._state.settings:
-            self._state = State(weights, settings)
+            for (name, _layer), key in zip(scan.layers, keys, strict=True):
+                if isinstance(key, str):
+                    raise NotReplayable(f"{_family(name)}: {key}")
+            self._state, scan.places = State(weights, settings), None
             views = set(_views(keys))
             if not self._views <= views:
                 self._on_new_weights()
             self._views = views
         return self._state
+
+    def places(self) -> "Places":
+        """As of the last `state`, which must have been read just now."""
+        scan = self._scan
+        assert scan is not None
+        if scan.places is None:
+            scan.places = Places(self.root, [*scan.parameters.values(), *scan.tensors])
+        return scan.places
 
     def weights(self) -> Hashable:
         """The part of the state without which a replay would read the wrong memory."""
@@ -122,12 +133,48 @@ class StateReader:
             raise NotReplayable("the model's tensors and the inputs are on several devices")
 
 
+class Places:
+    """Shows quickly that a graph's weights are still where they were, and its adapters the same.
+
+    It holds the tensors. So if others have taken their place, a replay still reads these.
+    """
+
+    def __init__(self, root: nn.Module, tensors: list[Tensor]) -> None:
+        self._layers: list[Any] = []
+        entries: list[tuple[dict[str, Any], str]] = []
+        for module in root.modules():
+            attributes = vars(module)
+            if isinstance(module, QuantizedLinear):
+                self._layers.append(module)
+            elif isinstance(module, Experts):
+                self._layers += module.stacks()
+            elif isinstance(module, nn.Dropout):
+                entries += (attributes, "p"), (attributes, "training")
+            elif isinstance(module, LoraLinear | ParamWrapper):
+                entries += ((attributes, name) for name in _SWITCHES)
+                entries += ((module.scaling, name) for name in module.scaling)
+        entries += ((vars(layer), "merged_terms") for layer in self._layers)
+        self._tables, self._keys = [table for table, _ in entries], [key for _, key in entries]
+        packed = {id(layer.weight) for layer in self._layers}
+        self._tensors = [tensor for tensor in tensors if id(tensor) not in packed]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._objects = list(self._current())
+
+    def _current(self) -> Iterator[Any]:
+        return chain(map(dict.get, self._tables, self._keys), map(current_weight, self._layers))
+
+    def are_unchanged(self) -> bool:
+        is_in_place = self._addresses == list(map(Tensor.data_ptr, self._tensors))
+        return is_in_place and all(map(is_, self._objects, self._current()))
+
+
 class _Scan:
     def __init__(self, root: nn.Module) -> None:
         self.unsupported: str | None = None
         self.layers: list[tuple[str, Callable[[], Any]]] = []  # safeq's, and their keys
         self.tensors: list[Tensor] = []  # those outside them
         self.parameters = dict(root.named_parameters())
+        self.places: Places | None = None
         self.objects = Objects(self._special)
         self._known = set(map(id, root.modules()))
         self._elsewhere: list[nn.Module] = []  # referred to, but not below the root
@@ -140,7 +187,7 @@ class _Scan:
 
     def weights(self) -> tuple[tuple[Any, ...], Hashable]:
         return (
-            tuple(key() for _, key in self.layers),
+            tuple([key() for _, key in self.layers]),
             tuple(map(_as_baked_in, self.tensors)),
         )
 
@@ -261,19 +308,11 @@ def surroundings(device: torch.device) -> Hashable:
         raise NotReplayable("autograd's anomaly detection is on")
     if capturing(device):
         raise NotReplayable("the call is inside another CUDA graph's capture")
-    cuda = torch.backends.cuda
     return (
         device,
         backends.epoch(),
         torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
-        torch.are_deterministic_algorithms_enabled(),
-        cuda.flash_sdp_enabled(),
-        cuda.mem_efficient_sdp_enabled(),
-        cuda.cudnn_sdp_enabled(),
-        cuda.math_sdp_enabled(),
-        cuda.matmul.fp32_precision,
-        cuda.matmul.allow_bf16_reduced_precision_reduction,
-        cuda.matmul.allow_fp16_reduced_precision_reduction,
+        *map(call, KERNEL_SETTINGS),
     )
 
 
@@ -292,16 +331,17 @@ def linear_key(layer: LoraLinear | QuantizedLinear) -> tuple[Hashable, ...] | st
     if weight is None:
         return "its weight is a trainable float (has_fp16_weights)"
     # The view is compared by identity, and keeps the addresses in it from being reused.
-    key: list[Hashable] = [weight, getattr(base, "compute_dtype", None), base.matmul]
+    key: list[Hashable] = [weight, vars(base).get("compute_dtype"), base.matmul]
     if base.merged_terms:
         key.append(base.unmerged_weight(weight))
     for values in ((parameter(base, "bias"),), *adapters, *base.merged_terms):
         for value in values:
-            if isinstance(value, Tensor) and value.is_cpu and not value.ndim:
-                value = value.item()  # a CPU scalar reaches a CUDA kernel by value
-            elif isinstance(value, Tensor):
-                value = _place(value)
-            key.append(value)
+            if value is None or type(value) is float or not isinstance(value, Tensor):
+                key.append(value)
+            elif (shape := value.shape) or not value.is_cpu:  # `_place`, without the call
+                key.append((value.data_ptr(), shape, value.dtype, value.requires_grad))
+            else:
+                key.append(value.item())  # a CPU scalar reaches a CUDA kernel by value
     return tuple(key)
 
 

@@ -75,11 +75,15 @@ class Objects:
         return reader(*args)
 
     def freeze(self) -> None:
+        self._empty = [each for each in self._containers if not each]
+        self._containers = [each for each in self._containers if each]
         self._sizes, self._contents = list(map(len, self._containers)), list(self._current())
 
     def unchanged(self) -> bool:
-        return self._sizes == list(map(len, self._containers)) and all(
-            map(operator.is_, self._contents, self._current())
+        return (
+            not any(self._empty)
+            and self._sizes == list(map(len, self._containers))
+            and all(map(operator.is_, self._contents, self._current()))
         )
 
     def _current(self) -> Iterator[Any]:

@@ -15,7 +15,7 @@ from safeq.graphs.arguments import Arguments, Extra, Signature
 from safeq.graphs.block import BlockGraphs, padding_is_invisible
 from safeq.graphs.cache import GraphCache, ReplayCounts
 from safeq.graphs.capture import NotReplayable
-from safeq.graphs.key import StateReader, surroundings
+from safeq.graphs.key import Places, StateReader, surroundings
 from safeq.graphs.workspace import Overhead, Workspace
 
 # From this many values in the hidden states (4,096 tokens of an 8B model) the GPU is the
@@ -109,7 +109,8 @@ class TrainingGraphs:
                 sizes = graphs.length, graphs.activation_bytes, shared
                 keep = self._overheads[x.device].lets_keep(x, *sizes)
                 counts.recomputed += not keep
-            replayed = ReplayedCall(graphs, reader, state.weights, checkpointed, keep, saved)
+            found = state.weights, reader.places()
+            replayed = ReplayedCall(graphs, reader, *found, checkpointed, keep, saved)
             return _replay(replayed, arguments)
 
     def _require_gain_and_room(self, arguments: Arguments, trainable: int) -> None:
@@ -136,6 +137,7 @@ class ReplayedCall(NamedTuple):
     graphs: BlockGraphs
     reader: StateReader
     weights: Hashable  # as the forward pass found them
+    places: Places  # likewise
     checkpointed: bool
     keep: bool  # the activations
     budgeted: Saved | None  # the memory budget's, which may drop the activations
@@ -182,8 +184,11 @@ class _Replay(torch.autograd.Function):
         x = saved.pop(0)
         extras = [e if type(e) is Extra else Extra(e[0], saved.pop(0), e[1]) for e in ctx.extras]
         activations = ctx.held.take() if call.budgeted else saved.pop() if saved else None
-        recomputes = activations is None or torch.is_grad_enabled()
-        if recomputes and call.reader.weights() != call.weights:
+        # A replay computes what the forward pass did. The block itself may have changed in any way.
+        may_differ = torch.is_grad_enabled() or (
+            activations is None and not call.places.are_unchanged()
+        )
+        if may_differ and call.reader.weights() != call.weights:
             raise RuntimeError(
                 f"A {type(call.reader.root).__name__}'s weights were moved, or its adapters or "
                 "dropout switched, between the forward and the backward pass. The block is "

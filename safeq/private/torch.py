@@ -85,6 +85,17 @@ copy_operator = torch.ops.aten._to_copy.default
 linalg_check_operator = torch.ops.aten._linalg_check_errors.default
 split_like = torch._utils._unflatten_dense_tensors
 add_to_each = torch._foreach_add_
+# What `torch.backends` shows through several Python calls each, and every replayed block reads.
+KERNEL_SETTINGS: tuple[Callable[[], Any], ...] = (
+    torch._C._get_deterministic_algorithms,
+    torch._C._get_flash_sdp_enabled,
+    torch._C._get_mem_efficient_sdp_enabled,
+    torch._C._get_cudnn_sdp_enabled,
+    torch._C._get_math_sdp_enabled,
+    partial(torch._C._get_fp32_precision_getter, "cuda", "matmul"),
+    torch._C._get_cublas_allow_bf16_reduced_precision_reduction,
+    torch._C._get_cublas_allow_fp16_reduced_precision_reduction,
+)
 EXTENSION_FILE = torch._C.__file__
 
 

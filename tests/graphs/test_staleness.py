@@ -15,12 +15,14 @@ from safeq.graphs import cache, capture
 from safeq.weights import current_weight
 from tests.builders import quantized_layer, relative_error
 from tests.graphs.models import (
+    ROUNDING,
     assert_eager,
     assert_replayed,
     assert_same_step,
     assert_same_text,
     blocks,
     generation_of,
+    gradients,
     padded_batch,
     pair,
     prompt,
@@ -197,13 +199,25 @@ def test_a_mask_edited_between_passes_is_read_again(device):
     assert_replayed(training_of(models[1]), replayed=4, captured=2)
 
 
-@pytest.mark.parametrize("change", [replace_data, requantize, add_adapter])
+@pytest.mark.parametrize(
+    "change", [replace_data, replace_norm_data, requantize, add_adapter, rescale]
+)
 def test_a_change_between_forward_and_backward_is_named(device, change):
     _, model = pair(device)
     loss = model(**padded_batch(device, (20, 9))).loss
     change(model)
     with pytest.raises(RuntimeError, match="between the forward and the backward pass"):
         loss.backward()
+
+
+def test_a_norm_that_is_replaced_between_the_passes_does_not_reach_the_gradients(device):
+    (eager, model), batch = pair(device), padded_batch(device, (20, 9))
+    loss = model(**batch).loss
+    norm = blocks(model)[1].input_layernorm
+    norm.weight = torch.nn.Parameter(norm.weight * 2, requires_grad=False)
+    model(**batch)  # which lets go of the old state
+    loss.backward()
+    assert relative_error(gradients(model), step(eager, batch)[1]) <= ROUNDING
 
 
 def test_damaged_state_raises_instead_of_replaying(device):
