@@ -27,6 +27,12 @@ class Replacement(Attached):
             raise AttributeError(f"this {type(self).__name__} replaces no method")
         return self.previous or getattr(type(self.module), self.name).__get__(self.module)
 
+    def call_stock(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Unbound: after a graph break, torch.compile finds a bound method by its name again."""
+        if self.previous is not None:
+            return self.previous(*args, **kwargs)
+        return getattr(type(self.module), self.name or "")(self.module, *args, **kwargs)
+
     @property
     def __signature__(self) -> inspect.Signature:
         """Trainer, `generate` and peft choose their arguments by that of `forward`."""

@@ -94,7 +94,7 @@ class SavedOptions(Placed):
                 self.restore()
                 if vars(self.module).get(self.name) is not self:
                     return getattr(self.module, self.name)(*args, **kwargs)
-            return self.stock()(*args, **kwargs)
+            return self.call_stock(*args, **kwargs)
         if not is_idle and self in (hooks := args[0]._forward_pre_hooks).values():
             self.restore()
             # torch has already listed the hooks that it runs in this call.
@@ -133,10 +133,12 @@ class Hook(Placed):
         is_idle = is_compiling() or not self.owner.hosts
         if self.name is None:
             return None if is_idle else self.function(*args)
+        if is_idle:
+            return self.call_stock(*args, **kwargs)
         stock = self.previous
         if stock is None:  # `stock()`, without the call
             stock = getattr(type(self.module), self.name).__get__(self.module)
-        return stock(*args, **kwargs) if is_idle else self.function(stock, *args, **kwargs)
+        return self.function(stock, *args, **kwargs)
 
 
 class HookForOneCall(Hook):

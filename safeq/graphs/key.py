@@ -23,7 +23,13 @@ from safeq.nn.hooks import Attached, intercepted
 from safeq.nn.linear import QuantizedLinear, parameter
 from safeq.nn.lora import LoraLinear
 from safeq.private.accelerate import HOOK
-from safeq.private.torch import CALL_HOOKS, KERNEL_SETTINGS, dispatch_modes, transforms_active
+from safeq.private.torch import (
+    CALL_HOOKS,
+    KERNEL_SETTINGS,
+    dispatch_modes,
+    no_subclass_overrides,
+    transforms_active,
+)
 from safeq.private.transformers import BOOKKEEPING, OUTPUT_ATTENTIONS, attention_name
 from safeq.weights import QuantizedWeight, current_weight, is_sharded
 
@@ -83,7 +89,8 @@ class StateReader:
                 "graphs=True replays other code too"
             )
         keys, _ = weights = scan.weights()
-        settings = scan.settings, tuple(map(_REQUIRES_GRAD, scan.parameters.values()))
+        with no_subclass_overrides():  # or bitsandbytes' parameters would answer through Python
+            settings = scan.settings, tuple(map(_REQUIRES_GRAD, scan.parameters.values()))
         if weights != self._state.weights or settings != self._state.settings:
             for (name, _layer), key in zip(scan.layers, keys, strict=True):
                 if isinstance(key, str):

@@ -116,6 +116,16 @@ def test_a_compiled_model_goes_past_them(model, calls):
         assert torch.equal(actual, type(norm).forward(norm, x)) and not calls
 
 
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_graph_break_does_not_lead_back_to_them(model, calls, copied):
+    torch.compiler.reset()
+    mlp, x = model.model.layers[0].mlp, torch.randn(2, model.config.hidden_size)
+    mlp = copy.deepcopy(mlp) if copied else mlp
+    mlp.act_fn.forward = torch.compiler.disable(mlp.act_fn.forward)
+    assert torch.equal(torch.compile(mlp, backend="eager")(x), type(mlp).forward(mlp, x))
+    assert not calls
+
+
 def test_a_graphs_key_looks_through_it(model):
     mlp, gains = model.model.layers[0].mlp, [1.0]
     assert StateReader(mlp, lambda: None).state()

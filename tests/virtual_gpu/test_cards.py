@@ -7,7 +7,7 @@ import torch
 
 import safeq
 from safeq import backends, ops
-from safeq.backends import bitsandbytes_ops, cuda, oracle
+from safeq.backends import bitsandbytes_ops, cuda, oracle, triton
 from safeq.backends.device import profile_of
 from safeq.backends.memory import free_bytes
 from safeq.weights.schemes import FourBit
@@ -25,6 +25,8 @@ BF16, FP16 = torch.bfloat16, torch.float16
 @pytest.mark.parametrize("card", ["T4", "A100", "H100"])
 def test_experts_match_the_oracle(on_card, card, monkeypatch):
     monkeypatch.setattr(cuda.tuning, "MOST_ROWS", 64)  # so that fewer rows are many
+    for backend in cuda, triton:
+        monkeypatch.setattr(backend.tuning, "NARROW_EXPERT", 0, raising=False)  # and these wide
     stack = Stack(on_card(card), dtype=BF16)
     many = torch.rand(210, 6).topk(2).indices
     with backends.record() as launched:
