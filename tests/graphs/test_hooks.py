@@ -136,7 +136,7 @@ def test_a_graphs_key_looks_through_it(model):
 
 
 def test_a_blocks_hook_stays_beside_that_of_graphs(calls):
-    _, model = pair(CPU, checkpointing=False, num_hidden_layers=1)
+    _, model = pair(CPU, checkpointing=False, dedup=True, num_hidden_layers=1)
     block = model.base_model.model.model.layers[0]
     for _ in range(2):
         calls.clear()

@@ -17,7 +17,7 @@ from tests.graphs.models import (
 def test_the_report_says_so():
     device = torch.device("cpu")
     models = pair(device)
-    report = safeq.patch(models[1], graphs=True)
+    report = safeq.patch(models[1], dedup=False, graphs=True)
     assert "are off in training, because the model is not on a CUDA device" in str(report)
     assert_same_step(*models, padded_batch(device, (20, 9)), tolerance=0)
     assert_same_text(*(model.eval() for model in models), prompt(device))
