@@ -1,12 +1,13 @@
 """A weak fine-tune: a few steps of DPO at a low rate, and its margin on held-out pairs."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from benchmarks.quality.finetune import Text
+from benchmarks.quality.finetune import Text, adapted
 
 STEPS, RATE, BETA = 30, 1e-5, 0.1
 PROMPT_TOKENS, ANSWER_TOKENS = 8, 16
@@ -44,6 +45,14 @@ def train(model: Any, text: Text) -> None:
         (-F.logsigmoid(margin)).mean().backward()
         optimizer.step()
         optimizer.zero_grad()
+
+
+def save_adapter(name: str, text: Text, folder: Path) -> None:
+    """Train one on the model in NF4, unless the folder exists."""
+    if not folder.exists():
+        tuned = adapted(name, torch.device("cpu"), dtype=torch.float32)
+        train(tuned, text)
+        tuned.save_pretrained(folder)
 
 
 @torch.no_grad()

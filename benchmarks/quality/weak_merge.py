@@ -124,10 +124,7 @@ def run(name: str, text: finetune.Text, adapter: Path | None) -> tuple[dict[str,
     """The results, and whether they meet the target. An `adapter` that exists is not trained."""
     with tempfile.TemporaryDirectory() as folder:
         adapter = adapter or Path(folder, "adapter")
-        if not adapter.exists():
-            tuned = finetune.adapted(name, torch.device("cpu"), dtype=torch.float32)
-            dpo.train(tuned, text)
-            tuned.save_pretrained(adapter)
+        dpo.save_adapter(name, text, adapter)
         found = measure(name, adapter, text, Path(folder))
     met = min(found[DEFAULT + form]["margin"] for form in ("", Q8_0)) >= LEAST_MARGIN
     print(f"{DEFAULT}: at least {LEAST_MARGIN:.0%} of the margin{'' if met else ' MISSED'}")
