@@ -73,7 +73,9 @@ class Packed(Encoding):
 
 
 class Mxfp4(Packed):
-    kind, names, suffixes = "mxfp4", STACK_NAMES, _endings("blocks", "scales")
+    kind = "mxfp4"
+    names = STACK_NAMES
+    suffixes = _endings("blocks", "scales")
 
     def read(self, tensors: Saved, key: str) -> tuple[QuantizedWeight, tuple[int, ...]]:
         blocks, scales = map(tensors.get, self.keys_of(key))
@@ -90,7 +92,8 @@ class Mxfp4(Packed):
 
 
 class Int4(Packed):
-    kind, names = "int4", ("weight",)
+    kind = "int4"
+    names = ("weight",)
     suffixes = _endings("packed", "scale", "shape", "zero_point", "g_idx")
 
     def __init__(self, settings: dict[str, Any]) -> None:

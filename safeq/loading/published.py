@@ -70,7 +70,8 @@ class ReadPublished(LoadOp):
 
     def _floats(self, tensors: Any, source: str, name: str, dtype: torch.dtype) -> list[Tensor]:
         encoding, groups = self.hf_quantizer.encoding, self._groups(tensors, source, name)
-        values, several = [], len(groups) > 1
+        values: list[Tensor] = []
+        several = len(groups) > 1
         while groups:  # each is let go once it is dense
             saved = groups.pop(0)
             with naming(f"{name}[{len(values)}]" if several else name):
@@ -170,13 +171,14 @@ class Writer:
                 f"been replaced by one in {weight.format.describe()}."
             )
         whole = len(shape) == 2 or name.rpartition(".")[2] in self.encoding.names
-        keys, saved = [name] if whole else self.pieces(name, shape), {}
+        keys = [name] if whole else self.pieces(name, shape)
         if not keys:
             raise ValueError(
                 f"Cannot save {name} expert by expert, as it was published. If it has an adapter, "
                 "save the peft model, or call safeq.merge(model, quantized=True) first."
             )
         height = weight.format.out_features // len(keys)
+        saved: dict[str, Tensor] = {}
         for index, key in enumerate(keys):
             part = weight if whole else row_range(weight, index * height, (index + 1) * height)
             with naming(key):

@@ -1,5 +1,7 @@
 """Merging into published models, in memory and from disk."""
 
+import pickle
+
 import peft
 import pytest
 import torch
@@ -49,7 +51,9 @@ def test_a_dense_merge_is_pefts(case, published, tmp_path):
     checkpoint = published(case)
     model = adapted(checkpoint.load())
     model.save_pretrained(tmp_path / "adapter")
-    safeq.merge(model).save_pretrained(tmp_path / "live")
+    merged = safeq.merge(model)
+    assert b"safeq." not in pickle.dumps(merged)  # no layer, hook or config of safeq's is left
+    merged.save_pretrained(tmp_path / "live")
     found = stock(tmp_path / "live").state_dict()
     for key, expected in adapted(checkpoint.oracle()).merge_and_unload().state_dict().items():
         torch.testing.assert_close(found[key], expected, rtol=0, atol=1e-7)

@@ -59,6 +59,7 @@ def test_nothing_is_rounded_and_nothing_else_is_quantized(case, count, published
     found = model.dequantize().state_dict()
     assert found.keys() == expected.keys()
     assert all(torch.equal(found[name], expected[name]) for name in expected)
+    assert relative_error(logits(model), logits(published(case).oracle())) < 1e-5
 
 
 @pytest.mark.parametrize("case", PACKED)

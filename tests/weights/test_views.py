@@ -40,7 +40,7 @@ def test_the_constructor_refuses_tensors_that_do_not_fit(kind, device):
         for misfit in MISFITS.values() if tensor is not None else ():
             with pytest.raises((TypeError, ValueError), match=name):
                 QuantizedWeight(weight.format, **parts | {name: misfit(tensor)})
-    for change in dict(blocksize=48), dict(kind="int4"), dict(in_features=0), dict(layout="col"):
+    for change in dict(blocksize=48), dict(kind="int3"), dict(in_features=0), dict(layout="col"):
         with pytest.raises(ValueError, match="no kernel reads"):
             QuantizedWeight(weight.format._replace(**change), **parts)
 
