@@ -78,11 +78,10 @@ class GradientRequest(NamedTuple):
         return GradientPlan(project, together(wide, kernels), together(narrow, kernels))
 
     def _outer(self, side: Side) -> AdapterSpec:
-        profile = dispatcher.profile(self.device)
+        profile, (width, dtype, is_a) = dispatcher.profile(self.device), side
         return AdapterSpec(
-            "outer", profile, self.dtypes.on(profile), self.rows, side.width, side.dtype,
-            self.rank, self.factor_dtype, side.is_a, self.mask if side.is_a else None,
-            groups=self.groups,
+            "outer", profile, self.dtypes.on(profile), self.rows, width, dtype, self.rank,
+            self.factor_dtype, is_a, self.mask if is_a else None, groups=self.groups,
         )  # fmt: skip
 
 
@@ -92,16 +91,17 @@ def _plan(
 ) -> GradientPlan:  # fmt: skip
     t, grouping = narrow[0], groups and Grouping.of(groups)
     rows = t.numel() // t.shape[-1] if groups is None else len(groups.experts)
-    first, *others = [
-        (
-            adapter.B.shape[-1], adapter.B.dtype, adapter.mask.kind if adapter.mask else None,
-            grouping, Side(narrow[i].shape[-1], narrow[i].dtype, narrow_is_a),
-            None if wide is None else Side(wide[i].shape[-1], wide[i].dtype, not narrow_is_a),
-        )
-        for i, adapter in enumerate(adapters)
-    ]  # fmt: skip
-    request = GradientRequest(t.device, row_bucket(rows), dtypes, *first, tuple(others))
-    return dispatcher.plans.get(request) or plan_for(request)
+    each = []
+    for i, adapter in enumerate(adapters):
+        B, mask = adapter.B, adapter.mask
+        each.append((
+            B.shape[-1], B.dtype, mask and mask.kind, grouping,
+            (narrow[i].shape[-1], narrow[i].dtype, narrow_is_a),
+            wide and (wide[i].shape[-1], wide[i].dtype, not narrow_is_a),
+        ))  # fmt: skip
+    # Plain tuples find the plan of an equal request, and are quicker to make.
+    request: Any = t.device, row_bucket(rows), dtypes, *each[0], tuple(each[1:])
+    return dispatcher.plans.get(request) or plan_for(GradientRequest(*request))
 
 
 def project(
@@ -114,22 +114,24 @@ def project(
 
 
 def _factor_gradients(
-    sides: dict[str, tuple[Tensor, ...]], outputs: Sequence[Output], adapters: tuple[Adapter, ...],
-    dtypes: ComputeDtypes, groups: Groups | None,
-) -> tuple[dict[str, Any], dict[str, Any]]:  # fmt: skip
-    """The gradients and the projections. These and `sides` are keyed by their factor, A or B."""
-    kept = None if outputs[0].xa is None else tuple(output.xa for output in outputs)
+    meet_a: tuple[Tensor, ...], meet_b: tuple[Tensor, ...], outputs: list[Output],
+    adapters: tuple[Adapter, ...], dtypes: ComputeDtypes, groups: Groups | None,
+) -> tuple[Any, Any, Any, Any]:  # fmt: skip
+    """For all adapters: dA, dB, and the projections of what meets A and of what meets B."""
+    *_, wants_a, wants_b, kept = zip(*outputs, strict=True)
+    is_kept = kept[0] is not None
     # If x's projection is known, each side is read once whichever is wider.
-    a_first = bool(kept) or sides["A"][0].shape[-1] <= max(t.shape[-1] for t in sides["B"])
-    narrow, wide = ("A", "B") if a_first else ("B", "A")
-    plan = _plan(sides[narrow], a_first, sides[wide], adapters, dtypes, groups)
+    a_first = is_kept or meet_a[0].shape[-1] <= max([t.shape[-1] for t in meet_b])
+    narrow, wide = (meet_a, meet_b) if a_first else (meet_b, meet_a)
+    plan = _plan(narrow, a_first, wide, adapters, dtypes, groups)
     assert plan.wide_gradient and plan.narrow_gradient
-    projected = kept or plan.project_narrow(sides[narrow], adapters, groups)
-    gradient, other = plan.wide_gradient(sides[wide], projected, adapters, groups)
-    found = {wide: gradient}
-    if any(output.wants_a if a_first else output.wants_b for output in outputs):
-        found[narrow], _ = plan.narrow_gradient(sides[narrow], other, adapters, groups)
-    return found, {narrow: projected, wide: other}
+    projected = kept if is_kept else plan.project_narrow(narrow, adapters, groups)
+    (of_wide, other), of_narrow = plan.wide_gradient(wide, projected, adapters, groups), None
+    if True in (wants_a if a_first else wants_b):
+        of_narrow, _ = plan.narrow_gradient(narrow, other, adapters, groups)
+    if a_first:
+        return of_narrow, of_wide, projected, other
+    return of_wide, of_narrow, other, projected
 
 
 def gradients(
@@ -141,39 +143,46 @@ def gradients(
 
     `transposed` says that the forward matmul was, so that dY is what meets A.
     """
-    factors: list[Tensor | None] = [None] * (2 * len(outputs))
-    places = [i for i, output in enumerate(outputs) if output.adapter]
-    dys = [ready(output.dy) for output in outputs]
-    in_order = ready_factors if groups else ready_adapter
-    adapters = tuple(in_order(output.adapter) for output in outputs if output.adapter)
-    found: dict[str, Any] = {}
-    backs: Sequence[Tensor | None] = [None] * len(places)
-    if not dys[0].numel():
-        found["A"] = [adapter.A.new_zeros(adapter.A.shape) for adapter in adapters]
-        found["B"] = [adapter.B.new_zeros(adapter.B.shape) for adapter in adapters]
-    else:
-        groups, adapted = groups and groups.sorted(), tuple(dys[i] for i in places)
-        if adapters and x is not None:
-            meets_x, meets_dy = ("B", "A") if transposed else ("A", "B")
-            sides = {meets_x: (ready(x),) * len(places), meets_dy: adapted}
-            own = [outputs[i] for i in places]
-            found, projections = _factor_gradients(sides, own, adapters, dtypes, groups)
-            backs = projections[meets_dy]
-        elif adapters and wants_x:
-            backs = project(adapted, transposed, adapters, dtypes, groups)
-    for j, i in enumerate(places):
-        factors[2 * i] = found["A"][j] if outputs[i].wants_a else None
-        factors[2 * i + 1] = found["B"][j] if outputs[i].wants_b else None
-    if not (wants_x and dys[0].numel()):
-        return dys[0].new_zeros(x_shape, dtype=x_dtype) if wants_x else None, factors
+    factors: list[Tensor | None] = []
+    first = outputs[0].dy
+    if not first.numel():
+        for _, _, adapter, wants_a, wants_b, _ in outputs:
+            factors.append(adapter.A.new_zeros(adapter.A.shape) if adapter and wants_a else None)
+            factors.append(adapter.B.new_zeros(adapter.B.shape) if adapter and wants_b else None)
+        return first.new_zeros(x_shape, dtype=x_dtype) if wants_x else None, factors
 
-    dx = dys[0].new_empty(*dys[0].shape[:-1], x_shape[-1], dtype=x_dtype)
-    terms = dict(zip(places, zip(adapters, backs, strict=True), strict=True))
-    segments = tuple(
-        Segment(dx, output.weight, None, *terms.get(i, (None, None)), dys[i] if dys[1:] else None)
-        for i, output in enumerate(outputs)
-    )
-    if len(segments) > 1:
+    groups, in_order = groups and groups.sorted(), ready_factors if groups else ready_adapter
+    dys, adapted = [], []
+    adapters: tuple[Adapter, ...] = ()
+    adapted_dys: tuple[Tensor, ...] = ()
+    for output in outputs:
+        dys.append(ready(output.dy))
+        if output.adapter:
+            adapted.append(output)
+            adapters, adapted_dys = (*adapters, in_order(output.adapter)), (*adapted_dys, dys[-1])
+    dAs: Any = ()
+    dBs: Any = ()
+    backs: Any = ()
+    if adapters and x is not None:
+        xs = (ready(x),) * len(adapters)
+        sides = (adapted_dys, xs) if transposed else (xs, adapted_dys)
+        dAs, dBs, *projections = _factor_gradients(*sides, adapted, adapters, dtypes, groups)
+        backs = projections[0 if transposed else 1]
+    elif adapters and wants_x:
+        backs = project(adapted_dys, transposed, adapters, dtypes, groups)
+
+    dx = first.new_empty(*first.shape[:-1], x_shape[-1], dtype=x_dtype) if wants_x else None
+    segments: tuple[Segment, ...] = ()
+    i, is_shared = -1, len(outputs) > 1  # i counts the adapters
+    for (_, weight, adapter, wants_a, wants_b, _), dy in zip(outputs, dys, strict=True):
+        i += adapter is not None
+        factors += dAs[i] if wants_a else None, dBs[i] if wants_b else None
+        if dx is not None:
+            term = (None, None) if adapter is None else (adapters[i], backs[i])
+            segments += (Segment(dx, weight, None, *term, dy if is_shared else None),)
+    if dx is None:
+        return None, factors
+    if is_shared:
         run_shared(Launch(dys[0], segments), dtypes, in_int8)
     else:
         run_matmul(Launch(dys[0], segments, groups), dtypes, not transposed, in_int8)

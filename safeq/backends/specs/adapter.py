@@ -66,8 +66,9 @@ class AdapterSpec(NamedTuple):
 
 def in_turn(launchers: Sequence[Launcher], *operands: Any) -> tuple[Any, ...]:
     """Does what a kernel with segments does, with a launcher for each."""
-    *each, groups = operands
-    results = [run(*own, groups) for run, *own in zip(launchers, *each, strict=True)]
+    groups, results = operands[-1], []
+    for run, own in zip(launchers, zip(*operands[:-1], strict=True), strict=True):
+        results.append(run(*own, groups))
     return tuple(zip(*results, strict=True) if type(results[0]) is tuple else results)
 
 
