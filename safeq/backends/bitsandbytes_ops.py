@@ -17,6 +17,7 @@ from safeq.weights import QuantizedWeight
 from safeq.weights.schemes import second_level
 
 KERNELS: tuple[str, ...] = ("dequantize", "matmul", "norms")
+SHARED_KERNELS: tuple[str, ...] = ()
 _OPERATORS = torch.ops.bitsandbytes
 _MOST_FUSED_ROWS = 1536  # past these, `gemm_4bit` itself dequantizes on every card
 _MOST_INT8_ROWS = 64  # four digits of each still take less time than reading the weight twice

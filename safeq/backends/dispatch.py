@@ -34,7 +34,8 @@ Built = TypeVar("Built")
 
 
 class Backend(Protocol):
-    KERNELS: tuple[str, ...]  # of these, only those in its `SHARED_KERNELS` are given segments
+    KERNELS: tuple[str, ...]
+    SHARED_KERNELS: tuple[str, ...]  # those of them that take segments
 
     def unavailable(self, profile: DeviceProfile, forced: bool) -> str | None:
         """Why nothing of this backend runs on the device."""
@@ -279,7 +280,7 @@ class Dispatcher:
 
 
 def _choice(backend: Backend, spec: Spec) -> Hashable | str:
-    if getattr(spec, "segments", ()) and spec.kernel not in getattr(backend, "SHARED_KERNELS", ()):
+    if getattr(spec, "segments", ()) and spec.kernel not in backend.SHARED_KERNELS:
         return "it takes one segment at a time"
     return backend.choose(spec)
 

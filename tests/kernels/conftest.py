@@ -46,7 +46,7 @@ def emulate(monkeypatch):
         monkeypatch.setattr(cuda, "_extension", lambda: extension)
         monkeypatch.setattr(cuda, "unavailable", lambda profile, forced: None)
         monkeypatch.setattr(cuda.tuning, "MOST_ROWS", MANY - 10)
-        monkeypatch.setattr(cuda.tuning, "NARROW_EXPERT", 0, raising=False)
+        monkeypatch.setattr(cuda.tuning, "NARROW_EXPERT", 0)
 
     return install
 

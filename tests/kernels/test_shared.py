@@ -64,10 +64,6 @@ def assert_close(got, want, dtype=FP16):
         assert relative_error(ours, theirs) <= torch.finfo(dtype).eps
 
 
-def shares(backend):
-    return "matmul" in getattr(dispatcher.backends.get(backend.name), "SHARED_KERNELS", ())
-
-
 @pytest.mark.parametrize(
     ("kind", "rows", "ranks"),
     [
@@ -81,7 +77,7 @@ def test_both_passes_are_as_accurate_as_separate_ones(backend, kind, rows, ranks
     siblings = Siblings(kind, backend.device, ranks=ranks)
     x = siblings.input(rows)
     got = siblings.results(siblings.shared, x)
-    if shares(backend) and rows == 2:
+    if backend.name != "torch" and rows == 2:
         assert backend.launched.count(("matmul", backend.name)) == 2
     with backends.use_backend("torch"):
         alone = siblings.results(siblings.alone, x)
@@ -119,7 +115,7 @@ def test_the_epilogue_rounds_as_separate_operations(backend, activation, rows):
     with torch.no_grad():
         gate, up = siblings.shared(x)
         outputs = siblings.shared(x, activation=activation)
-    assert len(outputs) == 1 or not (shares(backend) and rows == 2)
+    assert len(outputs) == 1 or backend.name == "torch" or rows > 2
     want = [gate, up] if len(outputs) == 2 else [ACTIVATIONS[activation](gate) * up]
     assert_close(outputs, want)
 
