@@ -60,7 +60,7 @@ class FusedParent:
         return self._rope
 
     def activation(self) -> Activation | None:
-        """That of a gated MLP, if it is known, and if nothing but the MLP sees its values."""
+        """That of a gated MLP, if it is known and may be fused."""
         if self.gated is None:
             return None
         children: Any = self.module._modules
@@ -68,14 +68,9 @@ class FusedParent:
         kind = self._activation
         if kind is None or kind.module is not module or not kind.reads.hold():
             kind = self._activation = _activation_kind(module)
-        bases = (each._modules.get("base_layer", each) for each in (gate, up))
-        for layer, base in zip((gate, up), bases, strict=True):
-            is_linear = type(base) is nn.Linear or isinstance(base, QuantizedLinear)
-            if not (is_linear and (layer is base or isinstance(layer, LoraLayer))):
-                return None
-            if intercepted(layer, base):
-                return None
-        return None if intercepted(module) else kind.name
+        if intercepted(module) or (torch.is_grad_enabled() and not all(map(_is_plain, (gate, up)))):
+            return None
+        return kind.name
 
     def __call__(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._reads.hold():
@@ -141,6 +136,13 @@ class _SharedCall:
                     self._ready[other] = x, output
                 return outputs[0]
         return None
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """Whether no one else can keep its output, which the fused backward pass overwrites."""
+    base: Any = layer._modules["base_layer"] if isinstance(layer, LoraLayer) else layer
+    is_linear = type(base) is nn.Linear or isinstance(base, QuantizedLinear)
+    return is_linear and not intercepted(layer, base)
 
 
 def _groups(module: nn.Module, log: list[Term]) -> list[tuple[str, ...]]:

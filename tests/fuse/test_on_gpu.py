@@ -10,6 +10,7 @@ from safeq.backends import triton
 from safeq.ops import fusion
 from tests import builders
 from tests.fuse.blocks import counted, dense_model, patch, step
+from tests.kernels.cards import profile
 
 pytestmark = pytest.mark.gpu
 SMALL = dict(num_hidden_layers=1)
@@ -62,14 +63,13 @@ def test_a_kernel_that_does_not_compile_is_replaced_and_reported(
     assert "rms_norm kernel is disabled" in str(report) and "no C compiler" in str(report)
 
 
-def test_a_card_without_tritons_kernels_runs_the_models_own_code():
-    if not (reason := fusion.why_unfused(torch.device("cuda", torch.cuda.current_device()))):
-        pytest.skip("this card runs Triton's kernels")
+def test_a_card_without_tritons_kernels_runs_the_models_own_code(fresh_dispatcher):
+    fresh_dispatcher.__init__(lambda device: profile("T4", device))
     model = dense_model(**SMALL).half().cuda()
     stock, report = step(model), patch(model)
     with counted() as counts:
         assert all(map(torch.equal, step(model), stock))
-    assert not counts and f"are not fused: {reason}" in " ".join(str(report).split())
+    assert not counts and "are not fused: compute capability 7.5" in " ".join(str(report).split())
 
 
 def test_a_replayed_step_is_lean_and_gives_the_eager_logits(gpu):
