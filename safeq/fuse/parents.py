@@ -68,7 +68,9 @@ class FusedParent:
         kind = self._activation
         if kind is None or kind.module is not module or not kind.reads.hold():
             kind = self._activation = _activation_kind(module)
-        if intercepted(module) or (torch.is_grad_enabled() and not all(map(_is_plain, (gate, up)))):
+        # A reentrant checkpoint's first run has no gradients, but must take the same path.
+        trains = torch.is_grad_enabled() or self.module.training
+        if intercepted(module) or (trains and not all(map(_is_plain, (gate, up)))):
             return None
         return kind.name
 
