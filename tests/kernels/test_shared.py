@@ -5,13 +5,16 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from safeq import backends, ops
-from safeq.backends import dispatcher, self_test
+from safeq.backends import cuda, dispatcher, self_test, triton
 from safeq.backends.adapter import Adapter
+from safeq.backends.dispatch import Kernel
 from safeq.backends.specs import ComputeDtypes, bind_torch
 from safeq.backends.specs.adapter import AdapterSpec
 from safeq.backends.specs.weight import ACTIVATIONS, WeightSpec
+from safeq.ops.autotune import Autotuned, AutotuneResult
 from safeq.weights import Format
 from tests.builders import relative_error
+from tests.kernels import cards
 from tests.kernels.oracle import MANY, SCALING, Case
 
 FP16, FP32 = torch.float16, torch.float32
@@ -189,6 +192,28 @@ def test_rotated_int8_is_kept_when_it_is_asked_for():
     got, want = (siblings.results(f, x, matmul="int8") for f in (siblings.shared, siblings.alone))
     assert all(map(torch.equal, got[:3], want[:3]))
     assert_close(got[3:], want[3:])
+
+
+def test_a_gpu_rotates_a_shared_input_once(fresh_dispatcher, monkeypatch):
+    """An H100's plans, with torch in the place of their kernels."""
+    siblings, launched = Siblings("nf4", torch.device("cpu"), adapter_dtype=FP16), []
+
+    def kernel(spec):
+        name, twin = dispatcher.preview(spec).backend, bind_torch(spec)
+        entry = spec.kernel, name, len(spec.segments)
+        return Kernel(name, lambda *operands: launched.append(entry) or twin(*operands))
+
+    monkeypatch.setattr(dispatcher, "profile", lambda device: cards.profile("H100"))
+    monkeypatch.setattr(dispatcher, "kernel", kernel)
+    monkeypatch.setattr(Autotuned, "_time", lambda *_: AutotuneResult(0, "it was faster"))
+    for backend in cuda, triton:
+        monkeypatch.setattr(backend, "unavailable", lambda profile, forced: None)
+    x = siblings.input(2048)
+    got = siblings.shared(x, matmul="int8")
+    assert launched == [("project", "triton", 3), ("matmul_int8", "triton", 3)]
+    [sentence] = ops.autotune_results({siblings.cases[0].weight.format})
+    assert "128 + 64 + 64 outputs runs in int8" in sentence
+    assert all(map(torch.equal, got, siblings.alone(x, matmul="int8")))
 
 
 @pytest.mark.parametrize(
