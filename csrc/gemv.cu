@@ -82,7 +82,8 @@ __device__ __forceinline__ void multiply_features(const Segments& all, Share sha
   const Matmul &common = all.segments[0], &p = all.segments[share.segment];
   const Weight w = all.weight(share.segment);
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
-  const int first_feature = share.block * S::kFeatures;
+  // Or the compiler keeps the block's number in a register as well, and spills.
+  const int first_feature = afresh(share.block * S::kFeatures);
   if constexpr (kGrouped) await_inputs(p);  // the routing says which weights to read
   const RowTile<S::kTokens, kGrouped> rows(common, blockIdx.y);
   if constexpr (kGrouped)
@@ -230,7 +231,7 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps)
   if constexpr (!kGrouped && Gemv<T, kBits, kTiles, kOctets, kWarps, kDepth>::kGates) {
     if (all.activation == Activation::none) return;
     __syncthreads();  // the next tables overwrite the partial sums
-    multiply(all, {1, afresh(blockIdx.x), int(gridDim.x)}, all.activation);
+    multiply(all, {1, int(blockIdx.x), int(gridDim.x)}, all.activation);
   }
 }
 

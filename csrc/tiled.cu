@@ -192,7 +192,7 @@ __global__ void __launch_bounds__(32 * kWarps, resident_blocks(kTokens))
   typename S::Sums sums;  // `= {}` is a loop too long to unroll, which would put them in memory
 #pragma unroll
   for (int i = 0; i < kTokens / 2; ++i) sums[0][i] = sums[1][i] = 0;
-  // Or the compiler moves the zeros in among the products, and then makes each wait for the last.
+  // Or the compiler may move the zeros in among the products, and make each wait for the last.
   finish_products<kTokens>(sums);
 
   // Each stage works the block's place out again, since none has registers to keep it for the next.

@@ -1,7 +1,9 @@
 """Spills and registers of the compiled CUDA kernels, read from the extension that was built."""
 
+import os
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +15,7 @@ knobs = pytest.importorskip("triton.knobs", reason="cuobjdump comes with Triton"
 
 CHECKED_RELEASE = 13000  # CI's. Each release of the compiler allocates registers in its own way.
 # For a thread. Only tiles of 128 tokens spill.
-SPILLED_BYTES = {80: 0, 86: 0, 89: 0, 90: 32, 100: 128, 120: 96}
+SPILLED_BYTES = {80: 0, 86: 0, 89: 0, 90: 0, 100: 128, 120: 64}
 MOST_SPILLED_BYTES = 256  # with any other release or architecture
 REGISTERS_IN_SM = 65536
 
@@ -42,6 +44,23 @@ def test_spills_stay_within_each_architectures_bound(kernels):
     bounds = SPILLED_BYTES if extension.built_version() == CHECKED_RELEASE else {}
     for architecture, name, _, stack in kernels:
         assert stack <= bounds.get(architecture, MOST_SPILLED_BYTES), (architecture, name)
+
+
+def test_hoppers_products_overlap(kernels):
+    """Where it cannot prove that safe, the compiler waits after each, and reports no error."""
+    names = [
+        name for arch, name, _, _ in kernels if arch == 90 and "tiled_kernelI13__nv_bf" in name
+    ]
+    if not names or extension.built_version() != CHECKED_RELEASE:
+        pytest.skip("it needs sm_90a code from CI's release")
+    tool = knobs.nvidia.cuobjdump.path
+    command = [tool, "-sass", "-arch=sm_90a", f"--function={','.join(names)}", extension.__file__]
+    environment = os.environ | {"NVDISASM_PATH": str(Path(knobs.nvidia.nvdisasm.path).parent)}
+    dump = subprocess.run(command, capture_output=True, text=True, check=True, env=environment)
+    functions = dump.stdout.split("Function : ")[1:]
+    assert len(functions) == len(names)
+    for code in functions:
+        assert 0 < code.count("WARPGROUP.DEPBAR") < code.count("HGMMA"), code.split()[0]
 
 
 def test_an_sm_holds_as_many_tiled_blocks_as_the_tuning_expects(kernels):
