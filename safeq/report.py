@@ -74,7 +74,7 @@ class Report:
 
 def _summary(findings: list[Finding]) -> str:
     counts = Counter(finding.severity for finding in findings)
-    parts = [_count(counts[key], noun) for key, noun in _NOUNS.items() if counts[key]]
+    parts = [counted(counts[key], noun) for key, noun in _NOUNS.items() if counts[key]]
     return ", ".join(parts) or "no problems found"
 
 
@@ -92,12 +92,12 @@ def _describe_findings(findings: list[Finding]) -> Iterator[str]:
 def _describe_route(route: str, layers: list[str]) -> str:
     """A labelled part of the description, such as "Kernels: ...", gets a line of its own."""
     first, *labelled = re.split(r"\. (?=[A-Z]\w+: )", route)
-    lines = [f"{_count(len(layers), 'layer')}: {first}", f"Names: {_roles(layers)}", *labelled]
+    lines = [f"{counted(len(layers), 'layer')}: {first}", f"Names: {_roles(layers)}", *labelled]
     return "\n  ".join(lines)
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _some(names: list[str]) -> str:

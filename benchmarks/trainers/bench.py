@@ -94,7 +94,8 @@ class TrainerBench:
             # The completions are given, so that the time is the step's and not generation's.
             sampled = dict(zip(["prompt_ids", "completion_ids"], _columns(rows), strict=True))
             given["rollout_func"] = lambda *_: sampled | {"logprobs": None}
-            return trl.GRPOTrainer(**given, reward_funcs=_length)
+            given["reward_funcs"] = _length
+            return trl.GRPOTrainer(**given)
         settings["max_length"] = checkpoints.LONGEST
         if case.job == DPO:
             settings["per_device_train_batch_size"] = pairs = len(rows) // 2
