@@ -204,11 +204,14 @@ class StackWrapper:
         # Ids and masks are (batch, length), and embeddings have their width after that.
         shapes = [each.shape for each in inputs if isinstance(each, torch.Tensor) and each.ndim > 1]
         batch, length, *rest = shapes[0] if shapes else (0, 0)
+        widths = [table.embedding_dim for table in tables]
+        # peft may have wrapped the embedding.
+        sizes = getattr(vars(self.stack).get("config"), "__dict__", {})
         return Pass(
             tokens=batch * length,
-            width=max([table.embedding_dim for table in tables] or [math.prod(rest)]),
+            width=max([*widths, sizes.get("hidden_size") or math.prod(rest)]),
             blocks=len(self.owner.blocks),
-            vocabulary=max((table.num_embeddings for table in tables), default=0),
+            vocabulary=max([*(t.num_embeddings for t in tables), sizes.get("vocab_size") or 0]),
             uncheckpointed=kept,
             trains=trains,
             longest=batch * longest_text(),

@@ -162,6 +162,13 @@ def test_a_pass_that_may_need_the_graphs_memory_gets_it(device, trains, monkeypa
     assert all(each._graphs is None for each in wrapper_of(model).generations.values())
 
 
+def test_the_estimate_knows_the_sizes_behind_a_wrapped_embedding(device):
+    _, model = automatic(device, lora=dict(modules_to_save=["embed_tokens"]))
+    train(model, device, 1)
+    current = wrapper_of(model).features.graphs.room.current
+    assert (current.tokens, current.width, current.vocabulary) == (40, 64, VOCABULARY)
+
+
 def test_a_large_storage_does_not_outlive_a_call_unless_the_model_trains(device, monkeypatch):
     monkeypatch.setattr("safeq.graphs.decode._IDLE_SHARE", 0)
     _, model = automatic(device)
