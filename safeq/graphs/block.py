@@ -11,7 +11,6 @@ from safeq.graphs import validation
 from safeq.graphs.arguments import Arguments, Extra, Writes, load_padded, unpadded
 from safeq.graphs.capture import NotReplayable
 from safeq.graphs.key import StateReader
-from safeq.graphs.validation import refusing_host_access
 from safeq.graphs.workspace import ActivationBuffer, Workspace
 from safeq.private.torch import split_like, tree_flatten, tree_unflatten
 
@@ -163,9 +162,8 @@ class BlockGraphs:
             self.is_random = not torch.equal(generator.get_state(), start)
             expected |= differentiated(activations)
             if guarded:
-                with refusing_host_access(x.device):
-                    self._run_forward()
-                    self._run_backward()
+                passes = self._run_forward, self._run_backward
+                validation.require_no_host_access(x.device, lambda: [run() for run in passes])
         with validation.capture_of(reader), _fresh_leaves(reader) as leaves:
             self._run_forward, self._run_backward = (
                 self._recorder.capture(function).replay

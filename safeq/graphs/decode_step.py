@@ -21,7 +21,6 @@ from safeq.graphs.capture import NotReplayable, Recorder
 from safeq.graphs.key import StateReader
 from safeq.graphs.kv_cache import CacheStore, disposable, length_of
 from safeq.graphs.objects import PLAIN
-from safeq.graphs.validation import refusing_host_access
 from safeq.ops.dora import holder
 from safeq.private.torch import add_to_each
 from safeq.weights import QuantizedWeight
@@ -118,8 +117,9 @@ class StepGraph:
 
             self.load(inputs, length_of(inputs.cache))
             rewind()
-            with refusing_host_access(inputs.device) if guarded else contextlib.nullcontext():
-                step()  # cuDNN plans its attention for each new shape, which a capture cannot
+            step()  # it tests kernels, and cuDNN plans its attention, which a capture cannot
+            if guarded:
+                validation.require_no_host_access(inputs.device, step)
             store.states.require_in_place(bucket)
             with validation.capture_of(reader):
                 self.replay = recorder.capture(step).replay

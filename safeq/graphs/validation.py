@@ -1,7 +1,7 @@
 """The conditions of a capture, and the check of a new graph against the eager call."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -109,6 +109,16 @@ def refusing_host_access(device: torch.device) -> Iterator[None]:
         yield
     if reasons:
         raise NotReplayable(reasons[0])
+
+
+def require_no_host_access(device: torch.device, run: Callable[[], object]) -> None:
+    """Under a dispatch mode safeq takes other kernels, whose first call reads their self-test."""
+    try:
+        with refusing_host_access(device):
+            run()
+    except NotReplayable:
+        with refusing_host_access(device):
+            run()
 
 
 def _reason(operation: Any) -> str:

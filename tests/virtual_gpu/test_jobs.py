@@ -21,6 +21,8 @@ from tests.builders import (
     token_batch,
     with_lora,
 )
+from tests.dedup.models import batch_of, gradients
+from tests.dedup.models import counts as dedup_counts
 from tests.experts.models import STACKS, dense_model, packed_names, with_adapter
 from tests.graphs.models import generation_of, training_of
 from tests.kernels.cards import CARDS
@@ -111,7 +113,7 @@ def test_a_fine_tune_and_a_generation_match_the_oracle(device, card):
     targets = ["q_proj", "up_proj", "down_proj"]
     model = with_lora(model, r=job.rank, lora_dropout=job.dropout, target_modules=targets)
     with backends.record() as launched:
-        safeq.patch(model)
+        safeq.patch(model, fuse=False)  # shared launches would go past the oracle
         twin = copy.deepcopy(model)
         found, tokens = fine_tune_and_generate(model, job, shapes)
         with mock.patch.object(ops, "linear", exact_linear):
@@ -170,6 +172,21 @@ def test_so_they_do_under_graphs_and_a_memory_budget(device, card, family, tmp_p
         budget_counts_of(model).kept,
     )
     assert counts == (3 * replays, 2 * replays, 2), str(report)
+
+
+@pytest.mark.parametrize("card", ["A100"])
+def test_distinct_tokens_are_replayed_with_variable_length_attention(device, card, tmp_path):
+    model, exact = twins(tmp_path, "llama", {"": device})
+    report = safeq.patch(model.train(), graphs=True)
+    for rows in ("systemAbcdefgh", "systemXY......"), ("promptAb..", "promptZ123"):
+        results = []
+        for each in model, exact:
+            each.zero_grad()
+            (1024 * each(**batch_of(*rows, device=each.device)).loss).backward()
+            results.append(gradients(each).cpu())
+        assert relative_error(*results) <= 2 * torch.finfo(FP16).eps
+    counts = training_of(model)
+    assert (dedup_counts(model).calls, counts.replayed, counts.captured) == (2, 2, 1), str(report)
 
 
 def test_a_model_on_two_cards(on_card, tmp_path):

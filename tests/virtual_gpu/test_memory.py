@@ -95,5 +95,5 @@ def test_without_checkpointing_graphs_fit_where_an_eager_step_does(device):
     assert relative_error(gradients(replayed), gradients(eager)) <= ROUNDING
     counts = training_of(replayed)
     assert_replayed(counts, replayed=24)
-    assert 12 < (recomputed := counts.recomputed) < 21 and "recomputed" in describe(replayed)[1]
+    assert 12 < (recomputed := counts.recomputed) < 21 and "recomputed" in str(describe(replayed))
     assert peak(replayed) > limit and counts.recomputed == recomputed  # with room, all are kept
