@@ -17,6 +17,7 @@ from safeq.nn.optimization import Method, Stacks
 from safeq.nn.swap import base_of
 from safeq.ops import fusion
 from safeq.private.accelerate import OLD_FORWARD
+from safeq.report import counted
 
 _KERNELS = "rms_norm", "gate", "rope", "attend"  # parts of the names of the kernels used here
 
@@ -48,14 +49,15 @@ class FusedOperations:
     def describe(self) -> Iterable[str]:
         norms = [each for each in self._norms if each.constants and _is_in_place(each)]
         parents = list(filter(_is_in_place, self._parents))
-        tensors = (t for each in (*norms, *parents) for t in each.module.parameters())
+        modules = [each.module for each in norms] + [each.module for each in parents]
+        tensors = (t for module in modules for t in module.parameters())
         if (device := next((t.device for t in tensors if not t.is_meta), None)) is None:
             return
         # Liger replaces RoPE's function in the model's file.
         ropes = [each for each in parents if each.with_rope() and with_fused_rope(each.module)]
         gates = [each for each in parents if each.activation()]
         counts = (len(norms), "norm"), (len(ropes), "RoPE"), (len(gates), "gated activation")
-        found = ", ".join(_count(number, noun) for number, noun in counts if number)
+        found = ", ".join(counted(number, noun) for number, noun in counts if number)
         if found and (reason := fusion.why_unfused(device)) is None:
             yield f"Fused kernels run {found}."
             yield from (s for s in backends.disabled() if any(name in s for name in _KERNELS))
@@ -73,7 +75,7 @@ def _sharing(parents: list[FusedParent]) -> Iterator[str]:
         if any(isinstance(base_of(parent.module._modules.get(n)), QuantizedLinear) for n in names)
     )
     for refusal, number in refusals.items():
-        subject = f"{_count(number, 'group')} of layers with one input"
+        subject = f"{counted(number, 'group')} of layers with one input"
         if refusal is None:
             yield f"Launches are shared within {subject}."
         else:
@@ -103,7 +105,3 @@ def _is_in_place(fused: Any) -> bool:
     while isinstance(hook, Attached) and getattr(hook, "function", None) is not fused:
         hook = hook.previous
     return isinstance(hook, Attached)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

@@ -140,9 +140,9 @@ class _SharedCall:
         return None
 
 
-def _is_plain(layer: nn.Module) -> bool:
+def _is_plain(layer: Any) -> bool:
     """Whether no one else can keep its output, which the fused backward pass overwrites."""
-    base: Any = layer._modules["base_layer"] if isinstance(layer, LoraLayer) else layer
+    base = layer._modules["base_layer"] if issubclass(type(layer), LoraLayer) else layer
     is_linear = type(base) is nn.Linear or isinstance(base, QuantizedLinear)
     return is_linear and not intercepted(layer, base)
 

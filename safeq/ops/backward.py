@@ -178,8 +178,8 @@ def gradients(
         i += adapter is not None
         factors += dAs[i] if wants_a else None, dBs[i] if wants_b else None
         if dx is not None:
-            term = (None, None) if adapter is None else (adapters[i], backs[i])
-            segments += (Segment(dx, weight, None, *term, dy if is_shared else None),)
+            own, back = (None, None) if adapter is None else (adapters[i], backs[i])
+            segments += (Segment(dx, weight, None, own, back, dy if is_shared else None),)
     if dx is None:
         return None, factors
     if is_shared:

@@ -90,7 +90,7 @@ class _RmsNorm(torch.autograd.Function):
         if _needs_torch(dy):
             factors = inverse_rms(x := x.float(), norm.eps)
             return *norm_gradients(dy.float(), x, factors, norm, trained), None, None
-        run = kernel(NormSpec("rms_norm_back", *spec[1:5], trained))
+        run = kernel(spec._replace(kernel="rms_norm_back", trained=trained))
         return *run(dy.contiguous(), x.contiguous(), factors, norm), None, None
 
 
@@ -165,7 +165,8 @@ class _Rope(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         (cos, sin), spec = ctx.saved_tensors, ctx.spec
-        back = RopeSpec("rope_back", *spec[1:5], spec.out_dtype, spec.table_dtype, spec.dtype)
+        dtypes = spec.out_dtype, spec.table_dtype, spec.dtype
+        back = RopeSpec._make(("rope_back", *spec[1:5], *dtypes, False, False, 0))
         if _needs_torch(dq, dk):
             dq, dk = (rotated(back, each.float(), cos, sin) for each in (dq, dk))
             return None, dq, dk, None, None
