@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from transformers import PreTrainedModel
 
 from safeq import experts
-from safeq.configs import is_bitsandbytes, saved_quantization
+from safeq.configs import INT4, MXFP4, is_bitsandbytes, method_of, saved_quantization
 from safeq.diagnosis.adapters import saved_name
 from safeq.errors import QuantStateError
 from safeq.private.transformers import kept_in_float32
@@ -78,9 +78,8 @@ def find_missing_quantization(model: nn.Module) -> Iterator[Finding]:
     """16-bit LoRA is no fault, unless a config asks for less, or safeq has nothing to work on."""
     if any(layers_and_stacks(model)):
         return
-    modules = list(model.modules())
-    configs = [module.config for module in modules if isinstance(module, PreTrainedModel)]
-    if any(is_bitsandbytes(saved_quantization(config)) for config in configs):
+    configs = _quantization_configs(model)
+    if any(map(is_bitsandbytes, configs)):
         message = "The config asks for quantization, but the model has no bitsandbytes layers."
         fix = (
             "Pass quantization_config to from_pretrained, since from_config ignores it, and see "
@@ -94,6 +93,11 @@ def find_missing_quantization(model: nn.Module) -> Iterator[Finding]:
         )
         fix = "Load it with quantization_config=BitsAndBytesConfig(...)."
         yield Finding("not-quantized", "", message, fix, "warning")
+
+
+def _quantization_configs(model: nn.Module) -> list[object]:
+    """One for each of transformers' models in it, which is empty if that is not quantized."""
+    return [saved_quantization(m.config) for m in model.modules() if isinstance(m, PreTrainedModel)]
 
 
 def _report_parametrized_experts(model: nn.Module, report: Report) -> None:
@@ -117,6 +121,8 @@ def find_dense_weights(model: nn.Module) -> Iterator[Finding]:
     groups: dict[str, dict[str, int]] = defaultdict(dict)  # by remedy
     for name, owner, parameter in _dense_matrices(model):
         groups[_remedy(name, owner)][name] = parameter.nbytes
+    if any(method_of(settings) in (MXFP4, INT4) for settings in _quantization_configs(model)):
+        groups.pop(_LINEAR, None)  # the publisher left them dense
     for fix, sizes in groups.items():
         size = sum(sizes.values())
         share = f"{_in_units(size)}, {size / total:.0%} of the model's bytes"

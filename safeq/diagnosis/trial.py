@@ -15,22 +15,25 @@ from accelerate.utils import send_to_device
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
-from safeq.blocks import without_recomputation
+from safeq.blocks import options_of, without_options, without_recomputation
 from safeq.diagnosis.adapters import is_whole, read_together
 from safeq.diagnosis.checkpointing import (
     NOT_REENTRANT,
     checkpointed,
+    is_flagged,
     is_reentrant,
 )
 from safeq.diagnosis.observation import Observation
 from safeq.errors import QuantStateError, let_interrupts_through
-from safeq.report import Finding
+from safeq.report import Finding, Report
 from safeq.weights.snapshot import preserved_state
 
 # A gradient is wrong if it is off by this share of its norm, beyond a share of all gradients' norm.
-# Both passes run the same kernels, so only the order of some sums differs.
-_OFF, _NEGLIGIBLE = 0.05, 1e-3
+_SAME_KERNELS = 0.05, 1e-3  # only the order of some sums differs
+_OTHER_KERNELS = 0.25, 0.02  # 16 bits round in other places, and some tokens choose other experts
 
+Parameters = dict[str, nn.Parameter]
+Gradients = dict[str, torch.Tensor | None]
 
 # During a trial step, a repair that the step sets off leaves here what undoes it.
 undo_after_trial: ContextVar[ExitStack | None] = ContextVar("undo_after_trial", default=None)
@@ -72,51 +75,85 @@ def _step(model: nn.Module, batch: Any) -> list[Finding]:
             loss.mean().backward()
     causes = _observe(model, batch).findings(set(filter(_is_untrained, model.modules())))
     findings = [*causes, *_blame_gradient(gradients), *_unreached(model, trainable)]
-    if checkpointed(model) and all(finding.severity != "error" for finding in findings):
-        _set_random_state(start)  # for the same dropout masks
-        findings += _compare_with_plain_pass(model, batch, trainable)
+    try:
+        if checkpointed(model) and Report(findings).ok:
+            _set_random_state(start)  # for the same dropout masks
+            findings += _check_recomputation(model, batch, trainable)
+        options = options_of(model)
+        if (options.dedup or options.fuse or options.graphs is True) and Report(findings).ok:
+            findings += _check_options(model, batch, trainable)
+    except torch.OutOfMemoryError:
+        message = "The batch does not fit in a plain pass, so the gradients were not compared."
+        fix = "Check a shorter batch."
+        findings.append(Finding("gradients-not-compared", "", message, fix, "warning"))
     return findings
 
 
-def _compare_with_plain_pass(
-    model: nn.Module, batch: Any, trainable: dict[str, nn.Parameter]
-) -> Iterator[Finding]:
-    """One without checkpointing. Where that is off, the step is a plain pass already."""
+def _check_recomputation(model: nn.Module, batch: Any, trainable: Parameters) -> Iterator[Finding]:
+    """Against a pass without checkpointing, which is otherwise the same."""
     found = {name: p.grad for name, p in trainable.items()}
-    model.zero_grad()
-    try:
-        with without_recomputation(model):
-            loss, _ = _forward(model, batch)
-            assert loss is not None
-            loss.mean().backward()
-    except torch.OutOfMemoryError:
-        message = (
-            "The batch does not fit without checkpointing, so the gradients were not compared."
-        )
-        yield Finding("gradients-not-compared", "", message, "Check a shorter batch.", "warning")
-        return
-    scalars = {}
-    for name, parameter in trainable.items():
-        plain, ours = parameter.grad, found[name]
-        if plain is not None and not plain.is_sparse and is_whole(plain):
-            scalars[name, "size"] = size = plain.float().norm()
-            scalars[name, "error"] = size if ours is None else (ours - plain).float().norm()
-    norms = read_together(scalars)
-    sizes, errors = ({n: v for (n, k), v in norms.items() if k == of} for of in ("size", "error"))
-    total = math.hypot(*sizes.values())
-    if wrong := [n for n in sizes if errors[n] > _OFF * sizes[n] + _NEGLIGIBLE * total > 0]:
+    with without_recomputation(model):
+        plain = _gradients(model, batch, trainable)
+    if difference := _difference(found, plain, _SAME_KERNELS):
         reentrant = any(map(is_reentrant, checkpointed(model).values()))
-        message = (
-            f"Under {'reentrant ' * reentrant}checkpointing the gradients are "
-            f"{math.hypot(*errors.values()) / total:.0%} off those of a plain pass. They differ in "
-            f"{len(wrong)} of {len(sizes)} parameters, and most in this one."
-        )
+        worst, message = difference
+        message = f"Under {'reentrant ' * reentrant}checkpointing {message}"
         fix = (
             "A block must compute the same when it runs again: keep preserve_rng_state=True, and "
             "change no state in its forward."
         )
-        worst = max(wrong, key=errors.__getitem__)
         yield Finding("wrong-gradient", worst, message, NOT_REENTRANT if reentrant else fix)
+
+
+def _check_options(model: nn.Module, batch: Any, trainable: Parameters) -> Iterator[Finding]:
+    """Against a pass without `patch`'s options. That would draw other masks, so neither has any."""
+    for module in model.modules():
+        module.training = is_flagged(module)  # checkpointing asks for training mode
+    start = _torch_random_state()
+    found = _gradients(model, batch, trainable)
+    if not all(map(torch.equal, start, _torch_random_state())):
+        for module in model.modules():  # a block applies dropout itself
+            module.training = False
+        start, found = _torch_random_state(), _gradients(model, batch, trainable)
+    with without_options(model):
+        plain = _gradients(model, batch, trainable)
+    is_random = not all(map(torch.equal, start, _torch_random_state()))
+    if not is_random and (difference := _difference(found, plain, _OTHER_KERNELS)):
+        worst, message = difference
+        fix = (
+            "Call safeq.patch with dedup=False, fuse=False or graphs=False to find the one at "
+            "fault, and keep that one off."
+        )
+        yield Finding("wrong-gradient", worst, f"With safeq.patch's options {message}", fix)
+
+
+def _gradients(model: nn.Module, batch: Any, trainable: Parameters) -> Gradients:
+    model.zero_grad()
+    loss, _ = _forward(model, batch)
+    if loss is not None and loss.requires_grad:
+        loss.mean().backward()
+    return {name: p.grad for name, p in trainable.items()}
+
+
+def _difference(
+    found: Gradients, expected: Gradients, limits: tuple[float, float]
+) -> tuple[str, str] | None:
+    """The parameter whose gradient is most wrong, and the end of a sentence on all of them."""
+    scalars = {}
+    for name, plain in expected.items():
+        if plain is not None and not plain.is_sparse and is_whole(plain):
+            scalars[name, "size"] = size = plain.float().norm()
+            ours = found[name]
+            scalars[name, "error"] = size if ours is None else (ours - plain).float().norm()
+    norms = read_together(scalars)
+    sizes, errors = ({n: v for (n, k), v in norms.items() if k == of} for of in ("size", "error"))
+    total, (off, negligible) = math.hypot(*sizes.values()), limits
+    if not (wrong := [n for n in sizes if errors[n] > off * sizes[n] + negligible * total > 0]):
+        return None
+    return max(wrong, key=errors.__getitem__), (
+        f"the gradients are {math.hypot(*errors.values()) / total:.0%} off those of a plain pass. "
+        f"They differ in {len(wrong)} of {len(sizes)} parameters, and most in this one."
+    )
 
 
 def _observe(model: nn.Module, batch: Any) -> Observation:
@@ -305,13 +342,17 @@ def undisturbed(model: nn.Module, training: bool = True) -> Iterator[None]:
             _set_random_state(seeds)
 
 
-def _random_state() -> tuple[Any, ...]:
+def _torch_random_state() -> list[torch.Tensor]:
     gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    return random.getstate(), np.random.get_state(), torch.get_rng_state(), gpus
+    return [torch.get_rng_state(), *gpus]
+
+
+def _random_state() -> tuple[Any, ...]:
+    return random.getstate(), np.random.get_state(), *_torch_random_state()
 
 
 def _set_random_state(state: tuple[Any, ...]) -> None:
     random.setstate(state[0])
     np.random.set_state(state[1])
     torch.set_rng_state(state[2])
-    torch.cuda.set_rng_state_all(state[3])
+    torch.cuda.set_rng_state_all(state[3:])

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import safeq
+from safeq.fuse import cross_entropy
 from safeq.private.transformers import CHECKPOINT_FUNCTION
 from tests.builders import token_batch, with_lora
 from tests.diagnosis.setups import checkpoint, findings, load, said, said_in_training
@@ -52,7 +53,9 @@ def test_sound_checkpointing_agrees_with_a_plain_pass(reentrant, dtype, base):
     function, calls = vars(block)[CHECKPOINT_FUNCTION], []
     block.input_layernorm.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
     assert not findings(model, token_batch())
-    assert calls == [not reentrant, True, False, True]  # the step, again, the observed pass, plain
+    # The step and its recomputation, the observed pass, and one without checkpointing. Then,
+    # without dropout, the step again and the plain pass.
+    assert calls == [not reentrant, True, False, True, not reentrant, True, True]
     assert vars(block)[CHECKPOINT_FUNCTION] is function
 
 
@@ -71,6 +74,15 @@ def test_a_recomputation_that_draws_other_masks(base):
     checkpointing(model, use_reentrant=False, preserve_rng_state=False)
     assert not findings(model)
     assert "preserve_rng_state" in findings(model, token_batch())["wrong-gradient"].fix
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_an_option_that_changes_the_gradients(base, checkpoints, monkeypatch):
+    model = with_lora(load(base), lora_dropout=0.3)
+    model = checkpointing(model, use_reentrant=False) if checkpoints else model
+    assert not findings(model, token_batch())
+    monkeypatch.setattr(cross_entropy, "_subtract_labels", lambda probabilities, _: probabilities)
+    assert "fuse=False" in findings(model, token_batch())["wrong-gradient"].fix
 
 
 def test_a_plain_pass_that_does_not_fit(base):
