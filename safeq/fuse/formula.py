@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from safeq.backends.device import CPU_CHUNK, profile_of
+
 # Each is told what is about to take memory, and the numbers that this memory grows with.
 observers: list[Callable[[str, tuple[int, ...]], None]] = []
 
@@ -50,9 +52,53 @@ class Formula(NamedTuple):
 
     def consume(self, products: Iterator[Product]) -> Tensor:
         if self.operator is None:
-            return F.linear(*next(products).cast())
+            return linear(*next(products).cast())
         args = [arg.consume(products) if isinstance(arg, Formula) else arg for arg in self.args]
         return self.operator(*args, **self.kwargs or {})
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` of matrices. With only AVX2, torch takes 5 to 30 times as long in 16 bits."""
+    if x.itemsize > 2 or profile_of(x.device).fast_16_bit_matmul:
+        return F.linear(x, weight, bias)
+    return _InFloat32.apply(x, weight, bias)
+
+
+class _InFloat32(torch.autograd.Function):
+    """A slice of the vocabulary at a time, which is the longest side of each of a head's matmuls."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        (rows, inputs), outputs = x.shape, len(weight)
+        _, middle, longest = sorted((rows, inputs, outputs))
+        step, offset = max(CPU_CHUNK // middle, 256), None if bias is None else bias.float()
+        if longest == inputs:
+            pairs = zip(x.split(step, 1), weight.split(step, 1), strict=True)
+            total: Any = sum(a.float() @ b.float().T for a, b in pairs)
+            return (total if offset is None else total + offset).to(x.dtype)
+        if longest == rows:
+            wide = weight.float()
+            return torch.cat([F.linear(a.float(), wide, offset).to(x.dtype) for a in x.split(step)])
+        wide, parts = x.float(), weight.split(step)
+        offsets = [None] * len(parts) if offset is None else offset.split(step)
+        terms = zip(parts, offsets, strict=True)
+        return torch.cat([F.linear(wide, w.float(), b).to(x.dtype) for w, b in terms], 1)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return linear_gradients(dy, *ctx.saved_tensors, ctx.needs_input_grad)
+
+
+def linear_gradients(
+    dy: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    """Of the input, the weight and the bias."""
+    return (
+        linear(dy, weight.to(dy.dtype).T) if wanted[0] else None,
+        linear(dy.T, x.T) if wanted[1] else None,
+        dy.sum(0) if wanted[2] else None,
+    )
 
 
 def flatten(products: Sequence[Product]) -> list[Any]:

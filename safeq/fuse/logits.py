@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from safeq.fuse.cross_entropy import Plan, chunked_cross_entropy
-from safeq.fuse.formula import Formula, Product, announce
+from safeq.fuse.formula import Formula, Product, announce, linear_gradients
 from safeq.private import torch as private
 from safeq.private.torch_subclasses import make_wrapper, refuse_address
 
@@ -186,13 +186,7 @@ class _Linear(torch.autograd.Function):
         if dy is None:
             return (None,) * 6
         (inputs, weight), dy = ctx.saved_tensors, dy.reshape(-1, dy.shape[-1])
-        *_, wants_inputs, wants_weight, wants_bias = ctx.needs_input_grad
-        return (
-            *(None, None, None),
-            dy @ weight.to(dy.dtype) if wants_inputs else None,
-            dy.T @ inputs if wants_weight else None,
-            dy.sum(0) if wants_bias else None,
-        )
+        return None, None, None, *linear_gradients(dy, inputs, weight, ctx.needs_input_grad[3:])
 
 
 def _read(logits: DeferredLogits) -> Tensor:

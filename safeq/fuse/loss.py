@@ -7,7 +7,7 @@ goes on from there. So its scales, soft caps, shifts and further losses need no 
 import contextlib
 import inspect
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
@@ -32,6 +32,7 @@ from safeq.weights import compute_dtype, current_weight
 _PLAIN = (Tensor, nn.Parameter)
 _FORWARDS = (nn.Linear.forward, QuantizedLinear.forward)
 _NEEDED = "the model's code needs the logits themselves"
+_HOOKED = "hooks on the logits wanted their gradient in two steps in a row"
 _OWN_LOSS = "the model has a loss_function of its own"
 
 _running: ContextVar["_Call | None"] = ContextVar("running", default=None)
@@ -54,6 +55,7 @@ class ChunkedLoss:
     def __init__(self, model: nn.Module, stacks: Stacks) -> None:
         self._models: list[Any] = list(filter(_has_head_and_loss, model.modules()))
         self.counts, self._reasons = LossCounts(), Counter[str]()
+        self._latest = deque[_Call](maxlen=2)  # that had a chunked loss and gradients
         self._busy = threading.Lock()
 
     def methods(self) -> Iterable[Method]:
@@ -80,12 +82,15 @@ class ChunkedLoss:
         if kwargs.get("labels") is None or not self._busy.acquire(blocking=False):
             return stock(*args, **kwargs)
         call = _Call(self.counts)
+        is_always_hooked = [each.is_hooked for each in self._latest] == [True, True]
         with contextlib.ExitStack() as undo:
             undo.callback(self._busy.release)
             undo.callback(setattr, call, "is_running", False)
             # It may hand the logits to compiled code, which needs their memory.
             if not str(getattr(model.loss_function, "__module__", "")).startswith("transformers."):
                 call.reason = _OWN_LOSS
+            elif is_always_hooked and torch.is_grad_enabled():  # then chunks only add work
+                call.reason = _HOOKED
             elif layers := _widest_layers(model.get_output_embeddings()):
                 undo.callback(_running.reset, _running.set(call))
                 for layer in layers:
@@ -93,6 +98,8 @@ class ChunkedLoss:
             else:
                 call.reason = "the head is not a linear layer, or its forward is replaced"
             outputs = stock(*args, **kwargs)
+        if call.has_loss and torch.is_grad_enabled():
+            self._latest.append(call)
         if call.reason and not call.has_loss:
             self._reasons[call.reason] += 1
         return outputs

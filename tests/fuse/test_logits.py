@@ -13,6 +13,7 @@ import transformers
 from accelerate.utils import convert_to_fp32, send_to_device
 
 import safeq
+from tests.builders import relative_error
 from tests.fuse.heads import (
     HEADS,
     assert_same,
@@ -106,18 +107,30 @@ def test_the_gradient_of_the_logits_themselves(device, how):
     assert_same(job, *pair(device, "scaled"))
 
 
-def test_what_accelerate_does_is_no_read(device):
+def test_a_hook_in_every_step_ends_the_chunks(device):
     def job(each):
+        seen = []
+        for _ in range(3):
+            outputs = each(**batch_for(device))
+            outputs.logits.register_hook(seen.append)
+            outputs.loss.backward()
+        return [*seen, *gradients(each)]
+
+    assert_same(job, *pair(device), losses=2)
+
+
+def test_what_accelerate_does_is_no_read(device):
+    models, results = pair(device, "capped"), []
+    for each in models:
         with torch.autocast(device.type, torch.float16):
             outputs = each(**batch_for(device))
         assert outputs.logits.dtype == torch.float16
         outputs = send_to_device(convert_to_fp32(outputs), device)
         outputs.loss.backward()
-        assert each is stock or not counts_of(each).read_later
-        return [outputs.logits * 1]
-
-    stock, model = pair(device, "capped")
-    assert_same(job, stock, model, read=1)
+        results.append(outputs.logits)
+    assert (counts_of(models[1]).losses, counts_of(models[1]).read_later) == (1, 0)
+    assert results[1].dtype == torch.float32
+    assert relative_error(*results) <= 2 * torch.finfo(torch.float16).eps
 
 
 @pytest.mark.parametrize("head", ["tied", "biased", "saved", "adapted"])

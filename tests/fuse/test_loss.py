@@ -7,11 +7,13 @@ import pytest
 import torch
 import transformers
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from accelerate.utils import send_to_device
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import safeq
-from safeq.fuse import cross_entropy
+from safeq.backends.device import DeviceProfile
+from safeq.fuse import cross_entropy, formula
 from tests.builders import TINY_SIZES, VOCABULARY, exact_weight, quantized_layer, with_lora
 from tests.fuse.heads import (
     HEADS,
@@ -97,6 +99,25 @@ def test_float16_with_a_loss_scale(device, head):
         results.append([loss, *(gradient / 1024 for gradient in gradients(each))])
     assert_as_exact(*results, exactly(stock, batch), torch.float16)
     assert counts_of(model).losses == 1
+
+
+@pytest.mark.parametrize("shape", [(700, 9, 5), (9, 700, 5), (5, 9, 700), (0, 9, 700)])
+def test_a_cpu_without_16_bit_matmuls_takes_float32_slices(shape, monkeypatch):
+    slow = DeviceProfile(torch.device("cpu"), "cpu", fast_16_bit_matmul=False)
+    monkeypatch.setattr(formula, "profile_of", lambda _: slow)
+    monkeypatch.setattr(formula, "CPU_CHUNK", 1)
+    (rows, inputs, outputs), results = shape, []
+    *operands, dy = (
+        torch.randn(size).bfloat16()
+        for size in ((rows, inputs), (outputs, inputs), (outputs,), (rows, outputs))
+    )
+    for function, dtype in (F.linear, torch.float64), (formula.linear, torch.bfloat16):
+        leaves = [each.to(dtype).requires_grad_() for each in operands]
+        y = function(*leaves)
+        results.append([y, *torch.autograd.grad(y, leaves, dy.to(dtype))])
+    assert "InFloat32" in y.grad_fn.name()
+    for exact, found in zip(*results, strict=True):
+        torch.testing.assert_close(found, exact.bfloat16())
 
 
 def shifted(batch):
@@ -254,6 +275,22 @@ def test_a_head_that_accelerate_offloads(device):
 
     assert_same(job, stock, model, read=1)
     assert model.get_output_embeddings().weight.is_meta
+
+
+@pytest.mark.virtual_gpu
+@pytest.mark.parametrize("returns", [False, True])
+def test_a_head_on_another_card(on_card, returns):
+    device, models = on_card("T4"), pair(on_card("T4"), "saved")
+    for each in models:
+        hook = AlignDevicesHook(on_card("A100"), io_same_device=returns)
+        add_hook_to_module(each.get_output_embeddings().modules_to_save["default"], hook)
+
+    def job(each):
+        outputs = send_to_device(each(**batch_for(device)), device)
+        outputs.loss.backward()
+        return [outputs.loss, outputs.logits * 1, *gradients(each)]
+
+    assert_same(job, *models, read=1)
 
 
 def test_a_loss_function_of_the_users_gets_real_logits(device):
