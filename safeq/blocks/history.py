@@ -40,8 +40,10 @@ def stage_of(identity: Hashable, args: Sequence[Any], kwargs: Mapping[str, Any])
     """A mask that is there or not, say, chooses other kernels, and so makes another kind."""
     named = [(k, t) for k, value in (*enumerate(args), *kwargs.items()) for t in tensors_in(value)]
     sizes = [max(tensor.numel(), 1) for _, tensor in named]
-    if named:
-        batch, length = _batch_and_length(named[0][1])
+    # With dedup the first tensor is one row, and only a table of indices has the batch's shape.
+    tables = [tensor for _, tensor in named if tensor.ndim == 2 and not tensor.is_floating_point()]
+    for tensor in [first for _, first in named[:1]] + tables:
+        batch, length = _batch_and_length(tensor)
         sizes += [batch, length**2, batch * length**2]  # attention may grow with the square
     layout = tuple((name, tensor.dtype, tensor.ndim) for name, tensor in named)
     return Stage((identity, torch.is_grad_enabled(), layout), tuple(sizes), tuple(sizes))

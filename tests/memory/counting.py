@@ -73,6 +73,7 @@ def metered(meter):
         mock.patch.object(memory, "meter_for", lambda device: meter),
         mock.patch.object(budget, "_accounts", weakref.WeakValueDictionary()),
         mock.patch("safeq.private.torch.dispatch_modes", lambda: 0),
+        mock.patch("safeq.dedup.stack.dispatch_modes", lambda: 0),
         meter if isinstance(meter, CountingMeter) else contextlib.nullcontext(),
     ):
         yield meter

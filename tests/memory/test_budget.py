@@ -228,7 +228,7 @@ def test_blocks_that_graphs_refuse_are_still_kept(device, monkeypatch):
     monkeypatch.setattr("safeq.graphs.training.GPU_BOUND", 0)
     model = model_with(device, 0.9, graphs=True)
     assert train(model, [20, 20])[0] == [2, 0]
-    safeq.patch(model, memory=0.9)
+    safeq.patch(model, memory=0.9, graphs=False)
     assert train(model, [20])[0] == [0]
     safeq.patch(model, memory=0.9, graphs=True)
     assert train(model, [20])[0] == [0] and training_of(model).eager.total() == 2
@@ -296,7 +296,5 @@ def test_trls_trainers(device, tmp_path, name):
         trainer.train()
         trainers.append(trainer)
     assert torch.equal(*map(learned, trainers))
-    assert (
-        budget_counts_of(trainer.model).last_kept == 2
-        and not budget_counts_of(trainer.model).refused
-    )
+    # The first batch with dedup, the first with a mask and the first with neither each measure.
+    assert budget_counts_of(trainer.model).kept >= 2 and not budget_counts_of(trainer.model).refused

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import safeq
-from safeq.blocks import options_of
+from safeq.blocks import describe, options_of
 from safeq.fuse import cross_entropy
 from tests.builders import with_lora
 from tests.experts.models import STACKS, dense_model, load
@@ -105,6 +105,22 @@ def test_a_loss_that_needs_more_than_the_last_one(device, change, monkeypatch):
 
     [kept] = under_limits(squares(device, vocab_size=8192), job, 1)
     assert kept == [0, BLOCKS, 0]
+
+
+def test_as_many_distinct_tokens_in_fewer_and_longer_rows(device):
+    """Eager attention runs on the whole batch, whose size the row of distinct tokens hides."""
+
+    def job(model):
+        torch.manual_seed(1)
+        kept = []
+        for lengths in ([30] + [10] * 11, [30] + [10] * 11, [130, 5, 5]):
+            model(**padded_batch(device, lengths)).loss.backward()
+            kept.append(budget_counts_of(model).last_kept if options_of(model).memory else 0)
+        assert "3 calls ran attention on the whole batch" in "".join(describe(model))
+        return kept, gradients(model)
+
+    [kept] = under_limits(squares(device, family="gemma2", layer_types=None), job, 2)
+    assert kept[1] > 0 and kept[2] == 0
 
 
 def test_an_optimizers_state_that_appears_after_the_first_step(device):
