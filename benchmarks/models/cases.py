@@ -63,7 +63,7 @@ class ModelCase(NamedTuple):
         return "nf4" if self.activity == "startup" else self.label.split()[0]
 
 
-WARM_UP_STEPS = 16  # on a GPU, where graphs="auto" captures a shape once it has recurred
+WARM_UP_STEPS = 6  # on a GPU, where graphs="auto" captures a shape once it has recurred
 EAGER, MEMORY = "safeq+no-graphs", "safeq+memory"
 INT8_BACKWARD, INT8_MEMORY = "safeq+int8-backward", "safeq+int8+memory"
 UNCHECKPOINTED, UNSLOTH_UNCHECKPOINTED = "safeq+uncheckpointed", "unsloth+uncheckpointed"

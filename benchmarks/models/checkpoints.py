@@ -25,9 +25,11 @@ def configure(model: Model) -> Any:
     config = transformers.AutoConfig.for_model(
         **model.sizes, **tokens, dtype=model.dtype, max_position_embeddings=4 * LONGEST
     )
-    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
     if model.format == "int8":  # or transformers would quantize every weight through the host
         config.quantization_config = transformers.BitsAndBytesConfig(load_in_8bit=True).to_dict()
+    elif model.format == "mxfp4":
+        config.quantization_config = {"quant_method": "mxfp4"}
     return config
 
 
@@ -39,8 +41,10 @@ def in_memory(model: Model, device: torch.device, listed: bool) -> Iterator[str]
     """
     config, load = configure(model), transformers.PreTrainedModel._load_pretrained_model
 
+    make = _published_weights if model.format == "mxfp4" else _weights
+
     def load_random(model: Any, _state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        return load(model, _weights(config, device), *args, **kwargs)
+        return load(model, make(config, device), *args, **kwargs)
 
     with (
         _folder(config) as folder,
@@ -51,7 +55,8 @@ def in_memory(model: Model, device: torch.device, listed: bool) -> Iterator[str]
         mock.patch("transformers.modeling_utils.caching_allocator_warmup"),
     ):
         if listed:  # torch's format stores an expanded tensor's one value
-            stubs = {name: torch.zeros(()).expand(shape) for name, shape in _shapes(config).items()}
+            shapes = _published_shapes(config) if model.format == "mxfp4" else _shapes(config)
+            stubs = {name: torch.zeros(()).expand(shape) for name, shape in shapes.items()}
             torch.save(stubs, f"{folder}/pytorch_model.bin")
         else:
             stubs = {"model.norm.weight": torch.ones(config.hidden_size)}
@@ -139,6 +144,30 @@ def _shapes(config: Any) -> dict[str, torch.Size]:
     with torch.device("meta"):
         skeleton = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
     return {name: tensor.shape for name, tensor in skeleton.state_dict().items()}
+
+
+def _published_shapes(config: Any) -> dict[str, torch.Size]:
+    """gpt-oss has each stack as MXFP4's blocks and scales."""
+    shapes = _shapes(config)
+    for name in [name for name in shapes if name.endswith("_proj")]:
+        count, inputs, outputs = shapes.pop(name)
+        shapes[f"{name}_scales"] = torch.Size([count, outputs, inputs // 32])
+        shapes[f"{name}_blocks"] = torch.Size([count, outputs, inputs // 32, 16])
+    return shapes
+
+
+def _published_weights(config: Any, device: torch.device) -> dict[str, torch.Tensor]:
+    """Constants, for counting memory. The blocks share their stacks, which the loader copies."""
+    stacks: dict[torch.Size, torch.Tensor] = {}
+    weights = {}
+    for name, shape in _published_shapes(config).items():
+        if not name.endswith(("_blocks", "_scales")):
+            weights[name] = torch.full(shape, 0.01, dtype=config.dtype, device=device)
+            continue
+        if shape not in stacks:
+            stacks[shape] = torch.full(shape, 120, dtype=torch.uint8, device=device)
+        weights[name] = stacks[shape]
+    return weights
 
 
 def _weights(config: Any, device: torch.device) -> dict[str, torch.Tensor]:

@@ -25,7 +25,7 @@ def build(contender: str, model: Model, device: torch.device) -> Any:
 
         apply_liger_kernel_to_llama()
     lora: dict[str, Any] = dict(r=model.rank, lora_alpha=model.rank, lora_dropout=model.dropout)
-    lora["target_modules"] = ATTENTION if "num_experts" in model.sizes else ATTENTION + MLP
+    lora["target_modules"] = ATTENTION if _has_experts(model) else ATTENTION + MLP
     if "num_experts" in model.sizes and contender != EXPERTS4BIT:
         lora["target_parameters"] = [f"mlp.experts.{stack}" for stack in STACKS]
     checkpointing = "uncheckpointed" not in contender
@@ -69,7 +69,11 @@ def load(folder: str, contender: str, model: Model, device: torch.device) -> Any
 
 
 def _through_safeq(contender: str, model: Model) -> bool:
-    return contenders.is_ours(contender) and "num_experts" in model.sizes
+    return contenders.is_ours(contender) and _has_experts(model)
+
+
+def _has_experts(model: Model) -> bool:
+    return bool(model.sizes.keys() & {"num_experts", "num_local_experts"})
 
 
 def set_mode(model: Any, contender: str, training: bool) -> None:

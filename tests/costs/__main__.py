@@ -2,19 +2,21 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from tests.costs import table
 from tests.virtual_gpu import build
 
 
-def measure(model: str, environment: dict[str, str]) -> table.Costs:
-    command = [str(build.python_and_torch()[0]), "-m", "tests.costs.measure", model]
+def measure(model: str, settings: list[str], environment: dict[str, str]) -> table.Costs:
+    command = [str(build.python_and_torch()[0]), "-m", "tests.costs.measure", model, *settings]
     worker = subprocess.run(command, env=environment, capture_output=True, text=True)
     if worker.returncode:
-        sys.exit(f"Counting {table.MODELS[model]} failed:\n{worker.stdout}{worker.stderr}")
+        sys.exit(f"Counting {table.MODELS[model].title} failed:\n{worker.stdout}{worker.stderr}")
     rows = map(json.loads, worker.stdout.splitlines())
     return {(model, setting, case): cost and table.Cost(*cost) for setting, case, cost in rows}
 
@@ -23,11 +25,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="make costs ARGS=...", description=__doc__)
     add = parser.add_argument
     add("--models", nargs="+", choices=table.MODELS, default=list(table.MODELS))
+    ours = [setting for setting in table.SETTINGS if setting != table.STOCK]
+    add("--settings", nargs="+", choices=table.SETTINGS, default=ours, help="default: safeq's")
     add("--record", action="store_true", help="make the counts the budgets, and redraw the docs")
     options = parser.parse_args()
     environment, costs = build.environment(["H100"], "counts"), table.Costs()
-    with ThreadPoolExecutor() as pool:
-        for found in pool.map(lambda model: measure(model, environment), options.models):
+    count = partial(measure, settings=options.settings, environment=environment)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for found in pool.map(count, options.models):
             costs |= found
     print(table.render(costs))
     print("No time passes on the virtual device, so none of this is a GPU's speed.")

@@ -3,36 +3,102 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import groupby, product
 from pathlib import Path
 from typing import NamedTuple
+
+from benchmarks.models import cases
+from benchmarks.models.cases import Model
 
 BUDGETS = Path(__file__).with_name("budgets.json")
 PAGE = Path(__file__).parents[2] / "docs" / "costs.md"
 _FIGURES = re.compile(r"(?<=<!-- costs -->\n).*(?=<!-- end -->)", re.DOTALL)
 
-MODELS = {"nf4": "Llama-3-8B", "A3B": "Qwen3-30B-A3B"}  # by the benchmarks' names
-SHORT, LONG, VERY_LONG, TOKEN = "Step, 2 x 256", "Step, 4 x 2048", "Step, 1 x 32,768", "Token"
-CASES = {SHORT: (2, 256), LONG: (4, 2048), VERY_LONG: (1, 32768), TOKEN: (1, 32)}
-# Each in the cases that it changes. Graphs are last, since their streams' workspaces stay.
+LOADED, TOKEN = "Loaded", "Token"
+SHORT, PADDED, SINGLE = "Step, 2 x 256", "Step, 8 x 384, padded", "Step, 1 x 2048"
+LONG, VERY_LONG = "Step, 4 x 2048", "Step, 1 x 32,768"
+CASES = {  # the rows' lengths
+    LOADED: [],
+    SHORT: [256] * 2,
+    PADDED: [384, 300, 240, 200, 160, 120, 80, 52],
+    SINGLE: [2048],
+    LONG: [2048] * 4,
+    VERY_LONG: [32768],
+    TOKEN: [32],
+}
+
+STOCK, PLAIN, EAGER = "peft", "safeq", "safeq+no-graphs"  # as the benchmarks name them
+OFF, OFFLOADED = "safeq+no-dedup+no-fuse+no-graphs", "safeq+offloaded"
+MEMORY, INT8, UNCHECKPOINTED = "safeq+memory", "safeq+int8", "safeq+uncheckpointed"
+SMALL_CARD, SMALL_CARD_GIB = "safeq+small-card", 16
 SETTINGS = {
-    "peft": ("peft + bitsandbytes", list(CASES)),
-    "safeq": ("`patch(model)`", list(CASES)),
-    "safeq+memory": ("`memory=0.9`", [SHORT, LONG, VERY_LONG]),
-    "safeq+int8-backward": ('`matmul="int8-backward"`', [LONG, VERY_LONG]),
-    "safeq+int8": ('`matmul="int8"`', [LONG, VERY_LONG]),
-    "safeq+graphs": ("`graphs=True`", [SHORT, TOKEN]),
-    "safeq+graphs+uncheckpointed": ("`graphs=True`, no checkpointing", [SHORT]),
+    STOCK: "peft + bitsandbytes",
+    OFF: "No `dedup`, `fuse` or `graphs`",
+    EAGER: "`graphs=False`",
+    PLAIN: "`patch(model)`",
+    SMALL_CARD: f"With {SMALL_CARD_GIB} GiB to use",
+    OFFLOADED: "Offloaded checkpoints",
+    UNCHECKPOINTED: "No checkpointing",
+    MEMORY: "`memory=0.9`",
+    INT8: '`matmul="int8"`',
+}
+
+
+class Counted(NamedTuple):
+    title: str
+    model: Model
+    rows: dict[str, list[str]]  # each setting's cases
+
+
+def _gpt_oss(blocks: int, experts: int) -> Model:
+    sizes = dict(model_type="gpt_oss", num_hidden_layers=blocks, num_local_experts=experts)
+    return Model(sizes, "mxfp4")
+
+
+# In this order. Graphs are last, since their streams' workspaces stay.
+MODELS = {
+    "nf4": Counted(
+        "Llama-3-8B",
+        cases.MODELS["nf4"],
+        {
+            STOCK: [SHORT, LONG, VERY_LONG, TOKEN],
+            OFF: [SHORT, PADDED, LONG, TOKEN],
+            EAGER: [SHORT, TOKEN],
+            OFFLOADED: [LONG, VERY_LONG],
+            MEMORY: [LONG],
+            INT8: [LONG],
+            PLAIN: [LONG, VERY_LONG, SHORT, PADDED, TOKEN],
+            UNCHECKPOINTED: [SHORT],
+        },
+    ),
+    "A3B": Counted(
+        "Qwen3-30B-A3B",
+        cases.MODELS["A3B"],
+        {STOCK: [SHORT, LONG, TOKEN], PLAIN: [LONG, SHORT, TOKEN]},
+    ),
+    "qwen3.5": Counted(
+        "Qwen3.5-9B",
+        Model(dict(model_type="qwen3_5_text", num_hidden_layers=32)),
+        {EAGER: [TOKEN], PLAIN: [TOKEN]},
+    ),
+    "oss-20b": Counted(
+        "gpt-oss-20b", _gpt_oss(24, 32), {PLAIN: [LOADED, SINGLE], SMALL_CARD: [SINGLE]}
+    ),
+    "oss-120b": Counted("gpt-oss-120b", _gpt_oss(36, 128), {PLAIN: [LOADED, SINGLE]}),
 }
 
 
 class Cost(NamedTuple):
     launches: int
     graphs: int
+    in_graphs: int
     waits: int
     peak_gib: float
-    host_ms: float  # it varies, and so has no budget
+    host_ms: float  # these two vary, and so have no budget
+    own_share: float  # of the host's time, in safeq's own Python
 
 
+_BUDGETED = Cost._fields[:-2]
 Costs = dict[tuple[str, str, str], Cost | None]  # by model, setting and case; None: out of memory
 
 
@@ -42,6 +108,8 @@ def recorded() -> Costs:
 
 
 def record(costs: Costs) -> None:
+    """The rows that are no longer counted are dropped."""
+    costs = {key: costs[key] for key in _keys() if key in costs}
     rows = ",\n".join(json.dumps([*key, cost]) for key, cost in costs.items())
     BUDGETS.write_text(f"[\n{rows}\n]\n")
     PAGE.write_text(_FIGURES.sub(lambda _: f"\n{render(costs)}\n", PAGE.read_text()))
@@ -49,32 +117,45 @@ def record(costs: Costs) -> None:
 
 def over_budget(costs: Costs, budgets: Costs) -> Iterator[str]:
     """Stock's rows are there for comparison."""
-    for (model, setting, case), cost in costs.items():
-        budget, name = budgets[model, setting, case], f"{MODELS[model]}, {setting}, {case}"
-        if setting == "peft" or budget is None:
+    for key, cost in costs.items():
+        model, setting, case = key
+        name = f"{MODELS[model].title}, {setting}, {case}"
+        if setting == STOCK:
             continue
-        if cost is None:
-            yield f"{name}: out of memory"
+        if cost is None or (budget := budgets.get(key)) is None:
+            yield f"{name}: {'no budget is recorded' if cost else 'out of memory'}"
             continue
-        for field, found, allowed in zip(Cost._fields[:-1], cost, budget, strict=False):
+        for field, found, allowed in zip(_BUDGETED, cost, budget, strict=False):
             if found > allowed:
                 yield f"{name}: {field} is {found:,}, over the budget of {allowed:,}"
 
 
 def render(costs: Costs) -> str:
     lines = []
-    for model in dict.fromkeys(model for model, _, _ in costs):
+    for model, keys in groupby((key for key in _keys() if key in costs), lambda key: key[0]):
         lines += [
-            f"### {MODELS[model]} (simulated)\n",
-            "| Case | Setting | Launches | Graphs | Waits | Peak GiB | Host ms |",
-            "|---|---|--:|--:|--:|--:|--:|",
+            f"### {MODELS[model].title} (simulated)\n",
+            "| Case | Setting | Launches | Graphs | In graphs | Per block | Waits | Peak GiB "
+            "| Host ms | safeq's share |",
+            "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|",
         ]
-        for case in CASES:
-            for setting, (label, cases) in SETTINGS.items():
-                if case in cases:
-                    cost = costs[model, setting, case]
-                    form = "{:,} | {:,} | {:,} | {:.2f} | {:,.0f}"
-                    figures = form.format(*cost) if cost else "- | - | - | over 80 | -"
-                    lines.append(f"| {case} | {label} | {figures} |")
+        for key in keys:
+            figures = " | ".join(_cells(costs[key], *key))
+            lines.append(f"| {key[2]} | {SETTINGS[key[1]]} | {figures} |")
         lines.append("")
     return "\n".join(lines)
+
+
+def _cells(cost: Cost | None, model: str, setting: str, case: str) -> list[str]:
+    if cost is None or case == LOADED:
+        return [*"-----", f"{cost.peak_gib:.2f}" if cost else "too much", *"--"]
+    blocks = MODELS[model].model.sizes["num_hidden_layers"]
+    counts = *cost[:3], (cost.in_graphs or cost.launches) // blocks, cost.waits
+    share = "-" if setting == STOCK else f"{cost.own_share:.0%}"
+    return [*(f"{n:,}" for n in counts), f"{cost.peak_gib:.2f}", f"{cost.host_ms:,.0f}", share]
+
+
+def _keys() -> Iterator[tuple[str, str, str]]:
+    for (name, counted), case, setting in product(MODELS.items(), CASES, SETTINGS):
+        if case in counted.rows.get(setting, ()):
+            yield name, setting, case

@@ -9,8 +9,9 @@ def test_the_docs_show_the_budgets():
 def test_counts_and_memory_have_budgets_and_host_time_has_none():
     def faults(cost, setting="safeq"):
         key = "nf4", setting, SHORT
-        return list(table.over_budget({key: cost}, {key: Cost(100, 2, 1, 6.5, 50)}))
+        return list(table.over_budget({key: cost}, {key: Cost(100, 2, 30, 1, 6.5, 50, 0.1)}))
 
-    assert faults(Cost(100, 1, 0, 6.5, 900)) == faults(Cost(900, 9, 9, 9, 9), "peft") == []
-    assert len(faults(Cost(101, 3, 2, 6.51, 50))) == 4
+    assert not faults(Cost(100, 1, 30, 0, 6.5, 900, 0.9))
+    assert not faults(Cost(900, 9, 90, 9, 9, 9, 0), "peft")
+    assert len(faults(Cost(101, 3, 31, 2, 6.51, 50, 0.1))) == 5
     assert "out of memory" in faults(None)[0]
