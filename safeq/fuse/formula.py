@@ -65,7 +65,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 class _InFloat32(torch.autograd.Function):
-    """A slice of the vocabulary at a time, which is the longest side of each of a head's matmuls."""
+    """A slice of the vocabulary at a time, which is the longest side in a head's matmuls."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
