@@ -129,7 +129,7 @@ class DeferredLogits(Tensor):
             return result
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         with private.no_subclass_overrides():
             if func.overloadpacket in _COMPOSITES:
@@ -141,7 +141,7 @@ class DeferredLogits(Tensor):
             plain_args, plain_kwargs = private.tree_unflatten(leaves, structure)
             if torch.Tag.inplace_view in func.tags and type(args[0]) is cls:  # such as `squeeze_`
                 plain = func(*plain_args, **plain_kwargs)
-                if plain.untyped_storage() is not args[0].contents.matrix.untyped_storage():
+                if plain.untyped_storage() is not _read(args[0]).untyped_storage():
                     raise RuntimeError(f"safeq's logits do not support {func}. Clone them first.")
                 with private.no_dispatch_modes():
                     aten.as_strided_(args[0], plain.shape, plain.stride(), plain.storage_offset())
@@ -204,10 +204,10 @@ def _deferred(func: Any, args: Any, kwargs: dict[str, Any]) -> DeferredLogits | 
     """The operator's result, if that can be had without the values."""
     if not (func in _VIEWS or func in _COPIES or func in _ARITHMETIC):
         return None
-    operands = [arg for arg in args if isinstance(arg, Tensor)]
+    operands: list[Any] = [arg for arg in args if isinstance(arg, Tensor)]
     if not all(type(each) is DeferredLogits and each.contents.matrix is None for each in operands):
         return None
-    first: Any = operands[0]
+    first = operands[0]
     if func in _VIEWS:
         shape = func(torch.empty(first.shape, device="meta"), *args[1:]).shape
         if shape[-1:] != first.shape[-1:]:

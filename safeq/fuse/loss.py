@@ -27,6 +27,7 @@ from safeq.nn.hooks import forward_replaced
 from safeq.nn.optimization import Method, Stacks
 from safeq.private import torch as private
 from safeq.private.accelerate import OLD_FORWARD
+from safeq.report import counted
 from safeq.weights import compute_dtype, current_weight
 
 _PLAIN = (Tensor, nn.Parameter)
@@ -65,17 +66,18 @@ class ChunkedLoss:
         counts = self.counts
         if counts.losses:
             yield (
-                f"The loss ran without the logits in {_calls(counts.losses)}: {counts.labelled:,} "
-                f"of {counts.positions:,} positions went through the head."
+                f"The loss ran without the logits in {counted(counts.losses, 'call')}: "
+                f"{counts.labelled:,} of {counts.positions:,} positions went through the head."
             )
         elif self._reasons:
             yield "The loss has not run without the logits."
         elif self._models:
             yield "The loss will run without the logits, in calls that pass labels."
         if counts.read_later:
-            yield f"  The logits of {_calls(counts.read_later)} were read, and so computed later."
+            calls = counted(counts.read_later, "call")
+            yield f"  The logits of {calls} were read, and so computed later."
         for reason, count in self._reasons.most_common():
-            yield f"  {_calls(count)} computed all logits: {reason}."
+            yield f"  {counted(count, 'call')} computed all logits: {reason}."
 
     def _forward(self, model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # A model within this one, or another thread, finds the head taken.
@@ -200,7 +202,3 @@ def _product(layer: Any, x: Tensor) -> tuple[Product, torch.dtype]:
         weight = weight.to(dtype, copy=True) if is_copied else weight.detach()
     inputs = x.to(dtype, copy=True, memory_format=torch.contiguous_format).view(rows, -1)
     return Product(inputs, weight, None if bias is None else bias.to(dtype, copy=True)), result
-
-
-def _calls(count: int) -> str:
-    return f"{count:,} call{'s' * (count != 1)}"
