@@ -18,6 +18,7 @@ from safeq.dedup.layout import Layout
 from safeq.dedup.readers import head_of, noting_labels, parameters_of
 from safeq.dedup.stack import Counts, StackDedup
 from safeq.nn.optimization import Method, Stacks
+from safeq.report import counted
 
 __all__ = ["Counts", "Dedup", "Layout"]
 
@@ -51,7 +52,7 @@ class Dedup:
         elif counts.calls:
             yield (
                 f"Dedup computed {counts.distinct:,} of {counts.total:,} tokens "
-                f"({counts.distinct / counts.total:.0%}) in {_calls(counts.calls)}."
+                f"({counts.distinct / counts.total:.0%}) in {counted(counts.calls, 'call')}."
             )
         elif counts.ordinary:
             yield "Dedup has saved nothing so far."
@@ -63,7 +64,7 @@ class Dedup:
             ("took the ordinary pass", counts.ordinary),
         ):
             for reason, count in reasons.most_common():
-                yield f"  {_calls(count)} {what}: {reason}."
+                yield f"  {counted(count, 'call')} {what}: {reason}."
 
 
 def _is_decoder(stack: nn.Module) -> bool:
@@ -90,7 +91,3 @@ def _blocks_of(stack: nn.Module, stacks: Stacks) -> list[nn.Module]:
     lists = (child for child in stack.children() if isinstance(child, nn.ModuleList))
     callers = stack, *(item for each in lists for item in each)
     return [block for caller in callers for block in stacks.get(caller, ())]
-
-
-def _calls(count: int) -> str:
-    return f"{count:,} call{'s' * (count != 1)}"

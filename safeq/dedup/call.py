@@ -72,7 +72,7 @@ class Call:
         mask, positions = options.pop("attention_mask", None), options.pop("position_ids", None)
         if type(last := options.get("logits_to_keep")) is int and not last:  # which keeps them all
             del options["logits_to_keep"]
-        inputs = embeds if ids is None else ids if embeds is None else None
+        inputs: Any = embeds if ids is None else ids if embeds is None else None
         if not _is_plain(inputs) or inputs.ndim != 2 + (ids is None) or not inputs.numel():
             raise Unsupported("the inputs are not an ordinary batch")
 
@@ -189,7 +189,8 @@ class _PackedCache:
 
     @classmethod
     def spread(cls, cache: DynamicCache, config: Any, rectangle: Rectangle) -> DynamicCache:
-        for index, layer in enumerate(DynamicCache(config=config).layers):
+        layers: list[Any] = DynamicCache(config=config).layers
+        for index, layer in enumerate(layers):
             if type(layer) in cls.PLAIN:
                 packed: Any = cache.layers[index]
                 cache.layers[index] = layer

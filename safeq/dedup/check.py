@@ -138,7 +138,7 @@ class _Comparison:
         self._parts = {*blocks, *(part for owner in owners for part in owner.children())}
         self._recorded: defaultdict[nn.Module, deque[list[Any]]] = defaultdict(deque)
         self._wrong: list[tuple[str, Tensor]] = []  # how many tokens of each result are
-        dtypes = {parameter.dtype for parameter in stack.parameters()}
+        dtypes: set[Any] = {parameter.dtype for parameter in stack.parameters()}
         dtypes |= {vars(module).get("compute_dtype") for module in stack.modules()}
         kind = placeholder.rectangle.kept.device.type
         is_coarse = dtypes & {torch.float16, torch.bfloat16} or torch.is_autocast_enabled(kind)
@@ -241,11 +241,11 @@ class _Attention(TorchFunctionMode):
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, layout: Layout,
         options: dict[str, Any],
     ) -> Tensor:  # fmt: skip
-        operands = (each[0].transpose(0, 1) for each in (query, key, value))
+        q, k, v = (each[0].transpose(0, 1) for each in (query, key, value))
         self.no_paths = (
             self.no_paths
             or mixers.special_option(module, options, layout)
-            or paths.unsupported(*operands, options.get("scaling"), layout.window is not None)
+            or paths.unsupported(q, k, v, options.get("scaling"), layout.window is not None)
         )
         output = mixers.attend_on_rectangle(module, query, key, value, layout, options)
         # In reverse, the first token is the padded position that sees no key.

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import re
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,11 +10,10 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from safeq.nn.hooks import FORWARD_SLOTS, Attached, detached, intercepted
+from safeq.nn.libraries import MODEL_LIBRARIES, is_hub_kernel
 from safeq.private.torch import CALL_HOOKS
 
-_LIBRARIES = {"torch", "transformers", "peft", "bitsandbytes", "accelerate", "safeq", "kernels"}
-_LIBRARIES |= {"liger_kernel", "fla", "swift"}
-_HUB_KERNEL = re.compile(r"[\\/]build[\\/]torch[\w-]+[\\/]")
+_LIBRARIES = MODEL_LIBRARIES | {"kernels", "fla", "swift"}
 _FSDP = "torch.distributed.fsdp."
 _CAPTURING, _REQUIRING = "output_capturing_hook", "make_inputs_require_grad"
 
@@ -103,7 +101,7 @@ def _name(function: Any) -> str:
 def _is_foreign(function: Any) -> bool:
     return not all(
         _origin(each).partition(".")[0] in _LIBRARIES
-        or _HUB_KERNEL.search(getattr(each, "__globals__", {}).get("__file__") or "")
+        or is_hub_kernel(getattr(each, "__globals__", {}).get("__file__"))
         for each in (function, inspect.unwrap(function))
     )
 

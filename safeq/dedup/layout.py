@@ -14,6 +14,8 @@ from torch import Tensor
 
 from safeq.dedup.tokens import Array, Tokens
 
+_GROUPS = 64
+
 
 class Unsupported(Exception):
     """The call takes the ordinary pass. The message says why, for the report."""
@@ -206,5 +208,20 @@ class _Repeat(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        wide = dy.to(torch.promote_types(dy.dtype, torch.float32))
-        return wide.new_zeros(ctx.shape).index_add_(0, *ctx.saved_tensors, wide).to(dy.dtype), None
+        (index,), wide = ctx.saved_tensors, dy.to(torch.promote_types(dy.dtype, torch.float32))
+        if dy.is_cuda:
+            return _sorted_sums(wide, index, ctx.shape[0]).to(dy.dtype), None
+        return wide.new_zeros(ctx.shape).index_add_(0, index, wide).to(dy.dtype), None
+
+
+def _sorted_sums(rows: Tensor, index: Tensor, count: int) -> Tensor:
+    """`index_add_` in a fixed order. On CUDA that uses atomics, as `index_put_` does on a CPU.
+
+    `index_put_` sorts without waiting for the device, and adds equal indices one after another. The
+    highest, the filler's, may occur thousands of times, so its rows are added in groups first.
+    """
+    highest = index.amax(0, keepdim=True)
+    groups = torch.arange(len(index), device=index.device) % _GROUPS + count
+    sums = rows.new_zeros(count + _GROUPS, *rows.shape[1:])
+    sums.index_put_((groups.where(index == highest, index),), rows, accumulate=True)
+    return sums.index_copy_(0, highest, sums[count:].sum(0, keepdim=True))[:count]

@@ -160,8 +160,8 @@ def attend(
 ) -> Tensor:  # fmt: skip
     if layout.paths is None or special_option(module, options, layout):
         return attend_on_rectangle(module, query, key, value, layout, options)
-    operands = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
-    return paths.attend(*operands, layout, options.get("scaling"))[None]  # type: ignore[call-arg]
+    query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+    return paths.attend(query, key, value, layout, options.get("scaling"))[None]
 
 
 def special_option(module: nn.Module, options: dict[str, Any], layout: Layout) -> str | None:

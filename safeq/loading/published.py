@@ -188,7 +188,7 @@ class Writer:
     def pieces(self, name: str, shape: Any) -> list[str]:
         """The keys of a stack's matrices in its own order, if checkpoints hold them one by one."""
         for converter in self.by_expert:
-            undo = converter.reverse_transform()
+            undo: Any = converter.reverse_transform()
             first, pattern = undo.rename_source_key(name)
             if pattern is not None:
                 undo.add_tensor(first, name, pattern, torch.empty(shape, device="meta"))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from safeq.dedup import paths
+from safeq.dedup.layout import repeat
 from tests import virtual_gpu
 from tests.dedup.models import batch_of, counts, deduplicated, ragged, step, tiny
 from tests.layers.paths import assert_as_accurate
@@ -77,3 +78,13 @@ def test_a_step_waits_for_the_device_once():
     before = device.counts()[2]
     step(model, batch)
     assert device.counts()[2] - before == 1 and counts(model).calls == 2
+
+
+@pytest.mark.parametrize("highest", [6, 9])
+def test_a_shared_tokens_gradients_are_added_without_atomics(highest, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "index_add_", None)
+    index = torch.cat([torch.randint(highest, (40,)), torch.full((150,), highest)])
+    index, dy = index[torch.randperm(190)], torch.randint(-9, 9, (190, 2, 4)).half()
+    rows = torch.zeros(10, 2, 4, dtype=torch.float16, device="cuda", requires_grad=True)
+    repeat(rows, index).backward(dy.cuda())
+    assert torch.equal(rows.grad.cpu(), torch.zeros(10, 2, 4).half().index_add(0, index, dy))
