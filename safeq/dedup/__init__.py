@@ -42,7 +42,7 @@ class Dedup:
             for mixer in mixers.mixers_in(blocks):
                 yield Method(mixer, "forward", partial(mixers.forward, mixer))
         for head in dict.fromkeys(heads.values()):
-            if isinstance(head, GenerationMixin):
+            if head is not None:
                 yield Method(head, "forward", partial(noting_labels, parameters_of(head)))
 
     def describe(self) -> Iterator[str]:

@@ -89,6 +89,9 @@ class Call:
             tuple(positions.shape[:-2]) if isinstance(positions, Tensor) else None,
         )
         refusal = _refusal(inputs.shape[:2], mask, positions, options)
+        # Spread copies would be outside the loss's graph. GradCache's two passes must agree.
+        if "hidden_states" in kind.outputs and (torch.is_grad_enabled() or stack.decoder.training):
+            refusal = "the call asks for every layer's hidden states, which may need gradients"
         if setting("output_attentions"):
             refusal = "the call asks for the attention weights"
         return cls(stack, inputs, mask, positions, options, kind, refusal)

@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
+from transformers import GenerationMixin
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from safeq.nn.hooks import FORWARD_SLOTS, Attached, detached, intercepted
@@ -61,6 +62,27 @@ class Contents(NamedTuple):
         if foreign := sorted(map(_name, filter(_is_foreign, set(code)))):
             watched = watched or f"{foreign[0]} is not from a library that safeq knows"
         return cls((wrapped, *code), watched, is_hooked)
+
+
+def other_reader(head: Any, stack: Iterable[nn.Module]) -> str | None:
+    """Why someone may see the stack's output itself, as is usual for embeddings."""
+    last = head.get_output_embeddings() if isinstance(head, GenerationMixin) else head.score
+    parts = [*last.modules()] if isinstance(last, nn.Module) else []
+    if not any(isinstance(part, nn.Linear) for part in parts):
+        return "the head is not a linear layer"
+    hooks = [hook for part in parts for hook in part._forward_pre_hooks.values()]
+    hooks += (hook for part in (*stack, *parts) for hook in part._forward_hooks.values())
+    return None if all(map(_is_harmless, hooks)) else "a hook sees the decoder's output"
+
+
+def has_dropout(stack: nn.Module) -> bool:
+    """Whether any is active. Attention and routers keep their rates as plain attributes."""
+    return any(
+        type(rate) is float and rate > 0 and (name == "p" or "drop" in name or "jitter" in name)
+        for module in stack.modules()
+        if module.training
+        for name, rate in vars(module).items()
+    )
 
 
 @contextlib.contextmanager

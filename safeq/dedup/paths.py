@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import current_flash_attention_impl
 from torch.nn.functional import scaled_dot_product_attention
 
 from safeq.dedup.layout import Layout, Placeholder, repeat
@@ -32,6 +33,8 @@ def unsupported(query: Tensor, key: Tensor, value: Tensor, scale: Any, window: b
         return "variable-length attention needs an Ampere GPU or later"
     if not torch.backends.cuda.flash_sdp_enabled():
         return "torch's FlashAttention is turned off"
+    if current_flash_attention_impl():  # some crash on empty sequences, even in the self-test
+        return "another release of FlashAttention has replaced torch's"
     heads = query.shape[1] // key.shape[1]
     return _self_test(query.device, dtype, heads, query.shape[2], scale, window)
 
@@ -102,10 +105,10 @@ def _self_test(
     device: torch.device, dtype: torch.dtype, heads: int, size: int, scale: Any, window: bool
 ) -> str | None:
     """The kernel against the loop in float64, both ways, on a layout as a graph would pad it."""
-    ids, real = np.arange(72).reshape(3, 24), np.arange(24) < np.array([[24], [17], [5]])
-    ids[1, :9] = ids[0, :9]
+    ids, real = np.arange(600).reshape(3, 200), np.arange(200) < np.array([[200], [170], [5]])
+    ids[1, :140] = ids[0, :140]  # more than one tile of the kernel
     tokens = Tokens(real, ids, np.zeros_like(ids)[None], np.zeros_like(real))
-    generator, count = torch.Generator().manual_seed(0), 64
+    generator, count = torch.Generator().manual_seed(0), 256
 
     def results(layout: Any, operands: list[Tensor], function: Any) -> list[Tensor]:
         inputs = [operand.clone().requires_grad_() for operand in operands[:3]]

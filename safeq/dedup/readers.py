@@ -16,6 +16,7 @@ from transformers.modeling_layers import GenericForSequenceClassification
 from safeq.dedup.call import Call
 from safeq.dedup.layout import send
 from safeq.dedup.tokens import Array
+from safeq.private.torch import is_batched_gradient
 
 READS_PADDING = "the loss reads padded positions that no labels name"
 _LABELS = ("labels", "shift_labels")
@@ -38,7 +39,7 @@ def parameters_of(module: nn.Module) -> list[str]:
 
 
 def noting_labels(names: list[str], stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """In place of the `forward` of a language model, whose stack never sees the labels."""
+    """In place of the `forward` of a model with a head, whose stack never sees the labels."""
     token = _labels.set(dict(zip(names, args, strict=False)) | kwargs)
     try:
         return stock(*args, **kwargs)
@@ -50,20 +51,25 @@ class Callers:
     """What the functions that led to this call say about it."""
 
     def __init__(self) -> None:
-        self.is_generation = False
+        self.is_generation = self.is_checkpointed = False
+        self.is_through_the_head = _labels.get(None) is not None
         self._of_model, self._of_trainers = _labels.get({}), list[dict[str, Any]]()
         frame = inspect.currentframe()
         while frame is not None:
             module = frame.f_globals.get("__name__") or ""
             if module.startswith("transformers.generation."):
                 self.is_generation = True
+            elif module == "torch.utils.checkpoint":
+                self.is_checkpointed = True
             elif module.startswith(_TRAINERS) and _computes_loss(frame.f_code):
                 self._of_trainers.append({name: frame.f_locals.get(name) for name in _LABELS})
             frame = frame.f_back
 
+    def have_labels(self, call: Call) -> bool:
+        return any(_labels_in(each, call) for each in (self._of_model, *self._of_trainers))
+
     def know_what_is_read(self, head: Any, call: Call) -> bool:
-        arguments = self._of_model, *self._of_trainers
-        return not isinstance(head, GenerationMixin) or any(_labels_in(a, call) for a in arguments)
+        return not isinstance(head, GenerationMixin) or self.have_labels(call)
 
     def read_positions(self, head: Any, call: Call) -> Tensor:
         """[batch, length]. Only its padded positions matter."""
@@ -104,7 +110,8 @@ class PaddingGradients:
         positions = send(unread, hidden_states.device)
 
         def note(gradient: Tensor | None) -> None:
-            if gradient is not None:  # loss scaling may have made it overflow
+            if gradient is not None and not is_batched_gradient(gradient):
+                # Loss scaling may have made it overflow.
                 sizes = torch.linalg.vector_norm(gradient.detach(), torch.inf, -1)
                 found = (sizes.nan_to_num(0, 0, 0) * positions).any()
                 self._evidence = found if self._evidence is None else found | self._evidence

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.attention import current_flash_attention_impl
 
 from safeq.backends.device import capturing
 from safeq.dedup import mixers
 from safeq.dedup.call import CACHES, Call, Stack, decided, is_decided
 from safeq.dedup.check import Verified, check
-from safeq.dedup.contents import Contents
+from safeq.dedup.contents import Contents, has_dropout, other_reader
 from safeq.dedup.layout import Placeholder, Unsupported
 from safeq.dedup.readers import READS_PADDING, Callers, PaddingGradients, parameters_of
 from safeq.dedup.tokens import Array, Tokens
@@ -22,6 +23,7 @@ from safeq.private.transformers import attention_name
 
 MOST_DISTINCT = 0.9  # above this share, moving the tokens may cost what it saves
 _LITTLE_TO_GAIN = "the batch has little padding and repetition"
+_SAMPLES = "equal rows get their own dropout masks"
 
 
 @dataclasses.dataclass
@@ -85,9 +87,13 @@ class StackDedup:
         known = self._verified(stock, call) if is_sharded(self._block) else None
         if call.refusal or (call.mask is None and (batch == 1 or call.kind.embeds)):
             raise Unsupported(call.refusal or _LITTLE_TO_GAIN)
-        host, keeps_padding = self._to_host(call, callers), self._keeps_padding(call)
+        host, keeps_padding = self._to_host(call, callers), self._keeps_padding(call, callers)
         wanted = ~host.real if keeps_padding else host.read & ~host.real
         tokens = _worth_it(Tokens(host.real, host.ids, host.positions, wanted))
+        # SimCSE, R-Drop and Monte Carlo dropout repeat a row in order to get another sample.
+        if tokens.has_equal_rows and has_dropout(self._stack.decoder):
+            host = host._replace(ids=None)
+            tokens = _worth_it(Tokens(host.real, None, host.positions, wanted), _SAMPLES)
 
         contents, verified = known or self._verified(stock, call)
         if contents.watched or isinstance(verified, str):
@@ -128,13 +134,19 @@ class StackDedup:
         is_unseen = self._gradients.are_nonzero is None
         return is_training and is_unseen and not callers.know_what_is_read(self._head, call)
 
-    def _keeps_padding(self, call: Call) -> str | None:
+    def _keeps_padding(self, call: Call, callers: Callers) -> str | None:
         """Diffusion models, for one, read a text encoder's states at padded positions."""
         if self._head is None:
             return "the model has no head that is known to ignore it"
         if "hidden_states" in call.kind.outputs:
             return "the call asks for every layer's hidden states"
-        return READS_PADDING if self._gradients.are_nonzero else None
+        if self._gradients.are_nonzero:
+            return READS_PADDING
+        if callers.is_checkpointed:  # what safeq learns in between must not change a recomputation
+            return "a checkpoint is around the model"
+        if not (callers.is_through_the_head or callers.have_labels(call)):
+            return "the decoder is called without its head"
+        return other_reader(self._head, self._stack)
 
     def _verified(self, stock: Callable[..., Any], call: Call) -> tuple[Contents, Verified | str]:
         (entry, decoder), kind, device = self._stack, call.kind, call.inputs.device
@@ -144,7 +156,8 @@ class StackDedup:
             return contents, reason
         embed_first = contents.embedding_is_hooked and not kind.embeds
         autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-        surroundings = device, autocast, decoder.dtype, torch.backends.cuda.flash_sdp_enabled()
+        flash = torch.backends.cuda.flash_sdp_enabled(), current_flash_attention_impl()
+        surroundings = device, autocast, decoder.dtype, flash
         common = contents.code, attention_name(config), surroundings, kind.cache, kind.outputs
         checks, inputs = self._checks.setdefault(common, {}), (kind, embed_first)
         if inputs not in checks:
@@ -186,7 +199,7 @@ class StackDedup:
         return HostBatch(real != 0, ids, positions, read)
 
 
-def _worth_it(tokens: Tokens) -> Tokens:
+def _worth_it(tokens: Tokens, reason: str = _LITTLE_TO_GAIN) -> Tokens:
     if len(tokens) > MOST_DISTINCT * tokens.real.size:
-        raise Unsupported(_LITTLE_TO_GAIN)
+        raise Unsupported(reason)
     return tokens

@@ -42,6 +42,7 @@ class Tokens:
         self.kept: Array = np.concatenate([*kept, padding, [positions.max(0).argmax()]])
         self.source[~real] = len(self.kept) - 1
         self.source.flat[padding] = count + np.arange(len(padding))
+        self.has_equal_rows = len(self.own) < real.any(1).sum()
         self.computes_padding = len(padding) > 0
         # Padding before a row's first token sees no key. Later padding sees a part of a path.
         self.padding_sees_keys = bool((real.cumsum(1).flat[padding] > 0).any())

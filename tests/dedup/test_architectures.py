@@ -117,6 +117,7 @@ def test_the_returned_cache_continues_the_rows(name):
     assert counts(model).calls == 1
 
 
+@torch.no_grad()
 def test_hidden_states_and_router_logits_are_right_at_every_position():
     stock = tiny("qwen3_moe")
     model, asked = deduplicated(stock), dict(output_hidden_states=True, output_router_logits=True)
