@@ -1,4 +1,4 @@
-"""Compiles attention's kernels for a card, at real sizes: `python -m tests.fuse.offline CARD`."""
+"""Compiles the fused kernels for a card, at real sizes: `python -m tests.fuse.offline CARD`."""
 
 import sys
 
@@ -7,6 +7,7 @@ import torch
 from safeq.backends import triton
 from safeq.backends.oracle import Samples
 from safeq.backends.specs.attention import AttendSpec, RopeSpec
+from safeq.backends.specs.fusion import NormSpec
 from tests.kernels.cards import profile
 from tests.kernels.offline import compile_only, spilled_bytes
 
@@ -20,6 +21,9 @@ def main():
         RopeSpec("rope_write", card, 256, 64, 64, dtype, dtype, dtype, one_token=True),
         AttendSpec("attend", card, 128, 4, dtype),
         AttendSpec("attend", card, 256, 16, dtype),
+        NormSpec("rms_norm_back", card, 128, dtype, dtype),
+        NormSpec("rms_norm_back", card, 5120, torch.float32, dtype),
+        NormSpec("rms_norm_back", card, 16384, dtype, torch.float32),
     ):
         triton.bind(spec, triton.choose(spec))(*Samples(card.device).operands(spec.miniature()))
     for binary in binaries.values():

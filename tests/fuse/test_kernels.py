@@ -10,9 +10,11 @@ import torch
 
 from safeq.backends import cpu, self_test, triton
 from safeq.backends.device import profile_of
+from safeq.backends.oracle import Samples
 from safeq.backends.specs import bind_torch
 from safeq.backends.specs.attention import AttendSpec, RopeSpec
 from safeq.backends.specs.fusion import GateSpec, NormSpec
+from tests.kernels import cards
 
 HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
 # Channels, those that turn, and the tables' width.
@@ -23,8 +25,10 @@ def specs(profile):
     for kernel in "rms_norm", "add_rms_norm", "rms_norm_back":
         yield NormSpec(kernel, profile, 72, HALF, SINGLE, trained=True)
     yield NormSpec("rms_norm_back", profile, 64, SINGLE, SINGLE)
+    yield NormSpec("rms_norm_back", profile, 2560, HALF, SINGLE)
     for kernel in "gate", "gate_back":
         yield from (GateSpec(kernel, profile, 72, HALF, name) for name in ("silu", "gelu_tanh"))
+        yield GateSpec(kernel, profile, 2**16 + 64, HALF, "silu")  # too wide for one program
     for sizes, dtype in zip(ROTATIONS, (HALF, SINGLE, HALF), strict=True):
         for kernel in "rope", "rope_back":
             yield RopeSpec(kernel, profile, *sizes, HALF, dtype, dtype, by_head=dtype == SINGLE)
@@ -60,6 +64,15 @@ def test_torch_and_triton_agree_with_the_oracle(device, monkeypatch):
             assert self_test.run(small, launcher, library=False) is None, spec
 
 
+def test_attentions_self_test_makes_a_split_take_several_tiles(monkeypatch):
+    """Or a wrong rescaling of the earlier tiles' sums would pass on a card with many SMs."""
+    compiled, grids = pytest.importorskip("safeq.backends.triton.compiled"), []
+    monkeypatch.setattr(compiled.Compiled, "__call__", lambda _, grid, *a: grids.append(grid))
+    small = AttendSpec("attend", cards.profile("H100"), 128, 4, HALF).miniature()
+    triton.bind(small, triton.choose(small))(*Samples(small.profile.device).operands(small))
+    assert 1 < grids[0][1] <= small.rows / 64
+
+
 def test_attention_reads_nothing_that_the_mask_hides(device):
     profile = profile_of(torch.empty(0, device=device).device)
     if reason := triton.unavailable(profile, True):
@@ -93,7 +106,7 @@ def test_the_cpus_kernels_agree_with_the_oracle(dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("card", ["A100", "RTX 5090"])
-def test_attentions_kernels_compile_and_fit(card):
+def test_the_fused_kernels_compile_and_fit(card):
     run = subprocess.run(
         [sys.executable, "-m", "tests.fuse.offline", card],
         env=os.environ | {"TRITON_INTERPRET": "0"},
@@ -102,4 +115,5 @@ def test_attentions_kernels_compile_and_fit(card):
         text=True,
     )
     assert run.returncode == 0, run.stderr
-    assert run.stdout.split() == ["attend_kernel", "merge_splits_kernel", "rope_kernel"]
+    names = ["attend", "merge_splits", "norm_back", "rope"]
+    assert run.stdout.split() == [f"{name}_kernel" for name in names]

@@ -61,7 +61,8 @@ class AttendSpec(NamedTuple):
         return (self.dtype,)
 
     def miniature(self) -> "AttendSpec":
-        return self._replace(rows=200)  # positions in the cache
+        """Its rows are the cache's positions. With few SMs, each split takes several tiles."""
+        return self._replace(rows=200, profile=self.profile._replace(sm_count=3))
 
 
 def rotated(spec: RopeSpec, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

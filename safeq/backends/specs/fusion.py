@@ -41,7 +41,9 @@ class NormSpec(NamedTuple):
         return (self.dtype,)
 
     def miniature(self) -> "NormSpec":
-        return self._replace(rows=2)  # a kernel is compiled for its width
+        """A kernel is compiled for its width. For a frozen weight, a program takes many rows."""
+        is_tiled = self.kernel == "rms_norm_back" and not self.trained
+        return self._replace(rows=2 + is_tiled * 2048 // self.width)
 
 
 class GateSpec(NamedTuple):

@@ -16,6 +16,7 @@ from safeq.backends.triton.tuning import MOST_SPLITS, splits_to_fill
 from safeq.triton_kernels.attention import attend_kernel, merge_splits_kernel, rope_kernel
 
 _HEADS = 8  # that one program rotates
+_RESIDENT = 3  # programs of `attend_kernel` that an SM's registers hold
 _NO_CACHE = None, None, None, None, 0, 0, 0, 0, 0
 
 
@@ -59,7 +60,7 @@ def attend(spec: AttendSpec, variant: Any) -> Launcher:
     def launch(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
         (batch, k_heads, length, _), heads = keys.shape, q.shape[1]
         most = min(ceil_div(length, positions), MOST_SPLITS)
-        splits = splits_to_fill(spec, batch * k_heads, most, 2)
+        splits = splits_to_fill(spec, batch * k_heads, most, _RESIDENT)
         rows = batch * heads * splits
         shares, logs = floats(device, rows, channels), floats(device, rows)
         in_splits(

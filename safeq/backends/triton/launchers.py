@@ -13,7 +13,7 @@ from safeq.backends.specs import Launcher, ceil_div
 from safeq.backends.specs.dora import ScaleSpec
 from safeq.backends.specs.moe import CombineSpec, MoveSpec, TransposeSpec, strides_of
 from safeq.backends.specs.weight import WeightSpec
-from safeq.backends.triton import attention, liger
+from safeq.backends.triton import attention, liger, norm
 from safeq.backends.triton.adapter import expand, outer, project, project_in_splits
 from safeq.backends.triton.compiled import (
     DTYPES,
@@ -325,6 +325,7 @@ LAUNCHERS: dict[str, Callable[[Any, Any], Launcher]] = {
     "scatter": move,
     "combine": combine,
     "transpose": transpose,
+    "rms_norm_back": norm.rms_norm_back,
     **attention.LAUNCHERS,
     **liger.LAUNCHERS,
 }

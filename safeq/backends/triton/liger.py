@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from safeq.backends.specs import Launcher
+from safeq.backends.specs import Launcher, ceil_div
 from safeq.backends.specs.fusion import GateSpec, Norm, NormSpec
 
 _IN_FLOAT32 = "gemma"  # Liger's name for rounding once, at the end
+_LONGEST_ROW = 2**14  # beyond it, the gated kernels spill registers
 
 
 def rms_norm(spec: NormSpec, variant: Any) -> Launcher:
@@ -49,12 +50,26 @@ def rms_norm_back(spec: NormSpec, variant: Any) -> Launcher:
     return launch
 
 
+def row_length(width: int) -> int:
+    """A program takes a whole row. An activation acts on each value, so wide rows can be cut."""
+    fewest = ceil_div(width, _LONGEST_ROW)
+    aligned = (parts for parts in range(fewest, 4 * fewest) if width % (16 * parts) == 0)
+    return width // next(aligned, 1)
+
+
 def gate(spec: GateSpec, variant: Any) -> Launcher:
     from liger_kernel.ops.geglu import geglu_forward
     from liger_kernel.ops.swiglu import swiglu_forward
 
     forward = swiglu_forward if spec.activation == "silu" else geglu_forward
-    return lambda gate, up: forward(gate, up)[2].detach()
+    length = row_length(spec.width)
+
+    def launch(gate: Tensor, up: Tensor) -> Tensor:
+        if length == spec.width:
+            return forward(gate, up)[2].detach()
+        return forward(gate.view(-1, length), up.view(-1, length))[2].view_as(gate).detach()
+
+    return launch
 
 
 def gate_back(spec: GateSpec, variant: Any) -> Launcher:
@@ -62,13 +77,18 @@ def gate_back(spec: GateSpec, variant: Any) -> Launcher:
     from liger_kernel.ops.swiglu import swiglu_backward
 
     backward = swiglu_backward if spec.activation == "silu" else geglu_backward
-    return lambda dy, gate, up: backward(gate.view(-1, spec.width), up.view(-1, spec.width), dy)
+    length = row_length(spec.width)
+
+    def launch(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        dgate, dup = backward(gate.view(-1, length), up.view(-1, length), dy.view(-1, length))
+        return dgate.view_as(dy), dup.view_as(dy)
+
+    return launch
 
 
 LAUNCHERS: dict[str, Callable[[Any, Any], Launcher]] = {
     "rms_norm": rms_norm,
     "add_rms_norm": add_rms_norm,
-    "rms_norm_back": rms_norm_back,
     "gate": gate,
     "gate_back": gate_back,
 }

@@ -228,13 +228,13 @@ _VARIANTS: dict[str, Callable[[Any], Any]] = {
     "scatter": lambda spec: Tile(16, 256, 0),
     "combine": lambda spec: Tile(1, 1024, 0),
     "transpose": _transpose,
-    # These have one variant. Liger chooses its own tiles, and attention.py the others.
+    # These have one variant. Liger, attention.py and norm.py choose their tiles.
     **dict.fromkeys(("rms_norm", "rms_norm_back", "add_rms_norm"), lambda spec: ()),
     **dict.fromkeys(("gate", "gate_back", "rope", "rope_back"), lambda spec: ()),
     **dict.fromkeys(("rope_write", "attend"), lambda spec: ()),
 }
 KERNELS: tuple[str, ...] = tuple(_VARIANTS)
-SHARED_KERNELS = "matmul", "matmul_int8", "project", "outer"
+SHARED_KERNELS: tuple[str, ...] = "matmul", "matmul_int8", "project", "outer"
 
 
 def choose(spec: Any) -> Any:
