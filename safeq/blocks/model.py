@@ -145,7 +145,9 @@ class HookForOneCall(Hook):
     """So that generation and compilers do not find it, and graphs see the block as they will."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and vars(self.module).get("forward") is self:
+        # A call without gradients, such as the check of `dedup`, is not the one that it waits for.
+        is_due = torch.is_grad_enabled() and not is_compiling()
+        if is_due and vars(self.module).get("forward") is self:
             _set(self.module, "forward", self.previous)
         return super().__call__(*args, **kwargs)
 

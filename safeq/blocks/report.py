@@ -14,6 +14,7 @@ from safeq.graphs.cache import ReplayCounts
 from safeq.nn import QuantizedLinear
 from safeq.options import Options
 from safeq.private.transformers import CHECKPOINT_FUNCTION
+from safeq.report import counted
 from safeq.weights import last_weight
 
 _OFF = Options(dedup=False, fuse=False, graphs=False)
@@ -65,7 +66,7 @@ def _training(wrapper: ModelWrapper) -> Iterator[str]:
         reason = _NO_GPU if wrapper.blocks else _NO_BLOCKS
         yield f"CUDA graphs are off in training, because {reason}."
     else:
-        blocks = _count(len(wrapper.blocks), "block")
+        blocks = counted(len(wrapper.blocks), "block")
         yield f"CUDA graphs will replay {blocks} in training{_condition(wrapper)}."
 
 
@@ -85,17 +86,17 @@ def _condition(wrapper: ModelWrapper) -> str:
 
 def _replays(counts: ReplayCounts, where: str, unit: str, eager_unit: str) -> Iterator[str]:
     if counts.replayed:
-        captures = _count(counts.captured, "capture")
-        yield f"CUDA graphs replayed {_count(counts.replayed, unit)} {where}, from {captures}."
+        captures = counted(counts.captured, "capture")
+        yield f"CUDA graphs replayed {counted(counts.replayed, unit)} {where}, from {captures}."
     else:
         yield f"CUDA graphs replayed nothing {where}."
     if counts.recomputed:
-        calls = _count(counts.recomputed, unit)
+        calls = counted(counts.recomputed, unit)
         yield f"  {calls} recomputed the activations, to need no more memory than without graphs."
     if counts.waited:
-        yield f"  {_count(counts.waited, unit)} ran without a graph until a capture would pay."
+        yield f"  {counted(counts.waited, unit)} ran without a graph until a capture would pay."
     for reason, count in counts.eager.most_common():
-        yield f"  {_count(count, eager_unit)} ran without a graph: {reason}."
+        yield f"  {counted(count, eager_unit)} ran without a graph: {reason}."
 
 
 def _memory(wrapper: ModelWrapper, share: float) -> Iterator[str]:
@@ -111,13 +112,13 @@ def _memory(wrapper: ModelWrapper, share: float) -> Iterator[str]:
         yield f"{option}: no block has kept its activations."
     elif checkpointed:
         yield (
-            f"{option}: of {_count(checkpointed, 'checkpointed block')}, those that fit in "
+            f"{option}: of {counted(checkpointed, 'checkpointed block')}, those that fit in "
             f"{share:.0%} of the memory will keep their activations."
         )
     else:
         yield f"{option} does nothing: {CHECKPOINTING_OFF if wrapper.blocks else _NO_BLOCKS}."
     for reason, count in counts.refused.most_common():
-        yield f"  {_count(count, 'block call')} had to be recomputed: {reason}."
+        yield f"  {counted(count, 'block call')} had to be recomputed: {reason}."
 
 
 def _matmul(model: nn.Module) -> Iterator[str]:
@@ -139,7 +140,3 @@ def _int8_layers(model: nn.Module) -> list[QuantizedLinear]:
 def _has_a_use(wrapper: ModelWrapper) -> bool:
     """Nobody asked for "auto", so it says nothing where graphs cannot exist."""
     return bool(wrapper.blocks or wrapper.generations) and wrapper.is_on_gpu()
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

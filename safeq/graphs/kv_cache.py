@@ -185,7 +185,7 @@ class _BucketLayer(DynamicLayer):
         return self.keys.shape[2], 0
 
 
-class _HybridBucketLayer(_BucketLayer, LinearAttentionLayer):
+class _HybridBucketLayer(_BucketLayer, LinearAttentionLayer):  # type: ignore[misc]
     """For a block that has both attention and a recurrent mixer."""
 
 

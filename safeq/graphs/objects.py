@@ -24,6 +24,7 @@ from typing import Any
 import torch
 
 from safeq.nn.hooks import Attached
+from safeq.nn.libraries import MODEL_LIBRARIES, is_hub_kernel
 
 PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.Enum)
 
@@ -36,12 +37,10 @@ _IMMUTABLE = (
 _INERT = (logging.Logger, type(threading.Lock()), type(threading.RLock()), torch.finfo, torch.iinfo)
 _CONTAINERS = {object, dict, list, set, tuple, frozenset, types.SimpleNamespace}
 _CONTAINERS |= {collections.OrderedDict, collections.defaultdict}
-_LIBRARIES = {"torch", "transformers", "peft", "bitsandbytes", "accelerate", "liger_kernel"}
-_LIBRARIES |= {"safeq", "math"}
+_LIBRARIES = MODEL_LIBRARIES | {"math"}
 # They wrap those libraries' methods.
 _TRUSTED = _LIBRARIES | {"trl", "kernels", "huggingface_hub", "triton", "typing_extensions"}
 _INSTALLED = re.compile(r"\b(site|dist)-packages\b")
-_HUB_KERNEL = re.compile(r"[\\/]build[\\/]torch[\w-]+[\\/]")
 _ESCAPES = {"globals", "eval", "exec", "open", "__import__"}
 _MOST_VALUES = 20_000  # behind one attribute. Each is compared on every call.
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # bits of a class's `__flags__`
@@ -266,7 +265,7 @@ def _file_of(package: str) -> str:
 def _is_trusted(package: str) -> bool:
     if package in _TRUSTED or package in sys.stdlib_module_names:
         return True
-    return bool(_HUB_KERNEL.search(_file_of(package)))
+    return is_hub_kernel(_file_of(package))
 
 
 def _is_library(module: str | None) -> bool:

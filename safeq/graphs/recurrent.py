@@ -46,7 +46,7 @@ def tensors_of(cache: Any) -> list[Tensor]:
 
 
 def layout_of(cache: Any) -> Hashable:
-    def described(value: Any) -> Hashable:
+    def described(value: Any) -> Any:
         if isinstance(value, Tensor):
             return value.shape, value.dtype, value.device
         return value if isinstance(value, PLAIN) else type(value)

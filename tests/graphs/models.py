@@ -149,8 +149,8 @@ def generation_of(model):
 
 def assert_replayed(counts, replayed, captured=None):
     assert not counts.eager, counts
-    assert counts.replayed == replayed
-    assert captured is None or counts.captured == captured
+    assert counts.replayed == replayed, counts
+    assert captured is None or counts.captured == captured, counts
 
 
 def assert_eager(counts, reason):

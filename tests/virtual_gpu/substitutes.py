@@ -75,7 +75,8 @@ def _histc(x: Tensor, *bins: int) -> Tensor:
 @substitute("_conv_depthwise2d")
 def _depthwise(x: Tensor, weight: Tensor, size: Any, bias: Tensor | None, *rest: Any) -> Tensor:
     wide = None if bias is None else bias.float()
-    return torch.conv2d(x.float(), weight.float(), wide, *rest, x.shape[1])
+    stride, padding, dilation = rest
+    return torch.conv2d(x.float(), weight.float(), wide, stride, padding, dilation, x.shape[1])
 
 
 class Attention:

@@ -31,8 +31,8 @@ def _sequences(
         for distance, limit in (age, window_size_left), (-age, 0 if causal else window_size_right):
             if limit is not None and limit >= 0:
                 bias[distance > limit] = -torch.inf
-        parts = map(_heads_first, (q[queries], k[keys], v[keys]))
-        yield queries, keys, Attention(*parts, bias, 0, False, scale, (), flash=True)  # type: ignore[call-arg]
+        query, key, value = map(_heads_first, (q[queries], k[keys], v[keys]))
+        yield queries, keys, Attention(query, key, value, bias, 0, False, scale, (), flash=True)
 
 
 def _heads_first(tensor: Tensor) -> Tensor:
