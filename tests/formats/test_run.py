@@ -1,6 +1,7 @@
 """What `from_pretrained` does with a published checkpoint under `safeq run`, and training on it."""
 
 import functools
+import types
 
 import datasets
 import pytest
@@ -8,6 +9,7 @@ import torch
 import transformers
 
 from safeq.cli.run import hooks
+from safeq.cli.run.startup.sitecustomize import HOOKS
 from tests.builders import quantization_config, relative_error, token_batch
 from tests.experts.models import logits
 from tests.formats.published import stock
@@ -41,6 +43,17 @@ def test_an_adapters_folder_loads_its_published_base(published, under_run, tmp_p
 def test_a_program_that_asks_for_dense_weights_gets_them(published, under_run):
     config = transformers.Mxfp4Config(dequantize=True)
     assert not kinds(under_run(published("mxfp4").folder, quantization_config=config))
+
+
+@pytest.mark.parametrize("case", ["mxfp4", "int4"])
+def test_trl_keeps_a_model_that_it_loads_by_name_as_published(case, published, under_run):
+    utils = pytest.importorskip("trl.trainer.utils")
+    hooked = types.SimpleNamespace(create_model_from_path=utils.create_model_from_path)
+    getattr(hooks, HOOKS[utils.__name__])(hooked)
+    load = functools.partial(hooked.create_model_from_path, str(published(case).folder))
+    assert {*kinds(load()).values()} == {case}
+    if case == "mxfp4":
+        assert not kinds(load(quantization_config=transformers.Mxfp4Config(dequantize=True)))
 
 
 def test_fp8_is_quantized_only_on_request(published, under_run):

@@ -21,6 +21,23 @@ def load_transformers_models(modeling_utils: Any) -> None:
     _wrap(modeling_utils.PreTrainedModel, "from_pretrained", load)
 
 
+def keep_trls_models_quantized(utils: Any) -> None:
+    """Given a model's name and no `quantization_config`, TRL asks for MXFP4 to be dequantized."""
+    stock = getattr(utils, "create_model_from_path", None)
+    if stock is None:
+        return
+
+    @functools.wraps(stock)
+    def create(model_id: str, *args: Any, **kwargs: Any) -> Any:
+        from safeq.cli.run.pretrained import trains_as_published
+
+        if trains_as_published(model_id, kwargs):
+            kwargs.setdefault("quantization_config", None)
+        return stock(model_id, *args, **kwargs)
+
+    utils.create_model_from_path = create
+
+
 def patch_diffusers_models(modeling_utils: Any) -> None:
     _wrap(modeling_utils.ModelMixin, "from_pretrained", _load_and_patch)
 

@@ -58,6 +58,11 @@ def from_pretrained(
     return patch_if_quantized(stock(**kwargs))
 
 
+def trains_as_published(name: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether `from_pretrained` keeps the checkpoint's values, unless it is told otherwise."""
+    return method_of(_saved(name, kwargs)) in (MXFP4, INT4) and not _uses_zero3()
+
+
 def _is_for_safeq(saved: Any, given: Any) -> bool:
     """`safeq.load`'s own calls name another method."""
     if method_of(saved) in (MXFP4, INT4):

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # For each module, the function of safeq.cli.run.hooks that gets it once it has been imported.
 HOOKS = {
     "transformers.modeling_utils": "load_transformers_models",
+    "trl.trainer.utils": "keep_trls_models_quantized",
     "diffusers.models.modeling_utils": "patch_diffusers_models",
     "diffusers.loaders.single_file_model": "patch_single_files",
     "safeq.patching": "patch_with_flags",
