@@ -34,6 +34,7 @@ _PLAIN = (Tensor, nn.Parameter)
 _FORWARDS = (nn.Linear.forward, QuantizedLinear.forward)
 _NEEDED = "the model's code needs the logits themselves"
 _HOOKED = "hooks on the logits wanted their gradient in two steps in a row"
+_BYPASSED = "the head does not call its linear layer"
 _OWN_LOSS = "the model has a loss_function of its own"
 
 _running: ContextVar["_Call | None"] = ContextVar("running", default=None)
@@ -102,8 +103,9 @@ class ChunkedLoss:
             outputs = stock(*args, **kwargs)
         if call.has_loss and torch.is_grad_enabled():
             self._latest.append(call)
-        if call.reason and not call.has_loss:
-            self._reasons[call.reason] += 1
+        has_logits = isinstance(outputs, dict) and "logits" in outputs  # TRL's own head has none
+        if not call.has_loss and (call.reason or has_logits):
+            self._reasons[call.reason or _BYPASSED] += 1
         return outputs
 
 
@@ -119,11 +121,17 @@ def _widest_layers(head: Any) -> list[nn.Linear]:
     """The head, or in an adapted one all layers whose output is as wide as the vocabulary."""
     modules = head.modules() if isinstance(head, nn.Module) else ()
     layers = [module for module in modules if isinstance(module, nn.Linear)]
-    width = max((layer.out_features for layer in layers), default=0)
-    widest = [layer for layer in layers if layer.out_features == width]
+    width = max(map(_width, layers), default=0)
+    widest = [layer for layer in layers if _width(layer) == width]
     return [
         each for each in widest if type(each).forward in _FORWARDS and not forward_replaced(each)
     ]
+
+
+def _width(layer: nn.Linear) -> int:
+    """peft's copy of a tied head has its `in_features` and `out_features` the wrong way round."""
+    is_whole = type(layer) is nn.Linear and layer.weight.ndim == 2
+    return layer.weight.shape[0] if is_whole else layer.out_features
 
 
 @contextlib.contextmanager
@@ -161,7 +169,7 @@ def _product(layer: Any, x: Tensor) -> tuple[Product, torch.dtype]:
     rows, kind = x.shape[:-1].numel(), x.device.type
     if kind not in ("cpu", "cuda"):
         raise _WholeLogits(f"the head is on {kind}")
-    if kind == "cuda" and rows * layer.out_features <= cross_entropy.CHUNK:
+    if kind == "cuda" and rows * _width(layer) <= cross_entropy.CHUNK:
         raise _WholeLogits("they fit in one chunk")  # finding the labelled rows would cost a wait
     if tracer() or (kind == "cuda" and torch.cuda.is_current_stream_capturing()):
         raise _WholeLogits("the call is being traced, transformed or captured")

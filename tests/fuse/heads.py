@@ -20,6 +20,11 @@ HEADS = {
     "tied": ("llama", dict(tie_word_embeddings=True), None),
     "biased": ("phi", {}, None),
     "saved": ("llama", {}, dict(modules_to_save=["lm_head"])),
+    "saved and tied": (
+        "llama",
+        dict(tie_word_embeddings=True),
+        dict(modules_to_save=["embed_tokens"], ensure_weight_tying=True),
+    ),
     "adapted": ("llama", {}, dict(target_modules=["v_proj", "lm_head"])),
     "capped": ("gemma2", dict(head_dim=16, final_logit_softcapping=0.7), {}),
     "scaled": ("granite", dict(logits_scaling=0.3), {}),

@@ -347,3 +347,12 @@ def test_memory_does_not_grow_with_the_vocabulary(device, monkeypatch):
             assert meter.used - held < 2048  # a loss that is kept holds no activations
         peaks.append(meter.peak)
     assert peaks[1] - peaks[0] < 2 * LENGTHS[0] * 2**10  # the logits would add 28 times that
+
+
+def test_a_head_that_bypasses_its_linear_layer_is_reported(device):
+    stock = with_lora(
+        pair(device, "tied")[0], target_modules=["v_proj"], trainable_token_indices=[9]
+    )
+    model = patched(copy.deepcopy(stock))
+    assert_same(lambda each: loss_and_gradients(each, batch_for(device)), stock, model, losses=0)
+    assert "does not call its linear layer" in "".join(chunked_loss_of(model).describe())
