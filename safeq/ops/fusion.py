@@ -166,7 +166,8 @@ class _Rope(torch.autograd.Function):
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         (cos, sin), spec = ctx.saved_tensors, ctx.spec
         dtypes = spec.out_dtype, spec.table_dtype, spec.dtype
-        back = RopeSpec._make(("rope_back", *spec[1:5], *dtypes, False, False, 0))
+        sizes = spec.channels, spec.rotated, spec.table_width
+        back = RopeSpec("rope_back", spec.profile, *sizes, *dtypes)
         if _needs_torch(dq, dk):
             dq, dk = (rotated(back, each.float(), cos, sin) for each in (dq, dk))
             return None, dq, dk, None, None
