@@ -54,9 +54,12 @@ class Callers:
         self.is_generation = self.is_checkpointed = False
         self.is_through_the_head = _labels.get(None) is not None
         self._of_model, self._of_trainers = _labels.get({}), list[dict[str, Any]]()
+        self._loss_is_from: str | None = None  # the module of the innermost `compute_loss`
         frame = inspect.currentframe()
         while frame is not None:
             module = frame.f_globals.get("__name__") or ""
+            if self._loss_is_from is None and frame.f_code.co_name == "compute_loss":
+                self._loss_is_from = module
             if module.startswith("transformers.generation."):
                 self.is_generation = True
             elif module == "torch.utils.checkpoint":
@@ -68,8 +71,13 @@ class Callers:
     def have_labels(self, call: Call) -> bool:
         return any(_labels_in(each, call) for each in (self._of_model, *self._of_trainers))
 
+    def have_own_loss(self) -> bool:
+        """A trainer's subclass may add a term over all logits, as distillation often does."""
+        return self._loss_is_from is not None and not self._loss_is_from.startswith(_TRAINERS)
+
     def know_what_is_read(self, head: Any, call: Call) -> bool:
-        return not isinstance(head, GenerationMixin) or self.have_labels(call)
+        is_known = self.have_labels(call) and not self.have_own_loss()
+        return is_known or not isinstance(head, GenerationMixin)
 
     def read_positions(self, head: Any, call: Call) -> Tensor:
         """[batch, length]. Only its padded positions matter."""

@@ -130,9 +130,11 @@ class StackDedup:
         return call.as_asked(output)
 
     def _has_unknown_loss(self, call: Call, callers: Callers) -> bool:
-        is_training = self._stack.decoder.training and torch.is_grad_enabled()
         is_unseen = self._gradients.are_nonzero is None
-        return is_training and is_unseen and not callers.know_what_is_read(self._head, call)
+        return self._is_training() and is_unseen and not callers.know_what_is_read(self._head, call)
+
+    def _is_training(self) -> bool:
+        return self._stack.decoder.training and torch.is_grad_enabled()
 
     def _keeps_padding(self, call: Call, callers: Callers) -> str | None:
         """Diffusion models, for one, read a text encoder's states at padded positions."""
@@ -144,6 +146,9 @@ class StackDedup:
             return READS_PADDING
         if callers.is_checkpointed:  # what safeq learns in between must not change a recomputation
             return "a checkpoint is around the model"
+        is_unseen = self._gradients.are_nonzero is None and not self._is_training()  # a teacher
+        if is_unseen and callers.have_own_loss():
+            return "a trainer's own loss may read it"
         if not (callers.is_through_the_head or callers.have_labels(call)):
             return "the decoder is called without its head"
         return other_reader(self._head, self._stack)

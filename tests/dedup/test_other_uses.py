@@ -106,3 +106,24 @@ def test_checkpoints_around_the_whole_model():
     model = deduplicated(stock)
     assert_same(step(model), step(stock))
     assert counts(model).calls and not counts(model).ordinary
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_trainers_own_distillation_loss(is_masked):
+    def compute_loss(student, teacher):
+        outputs = student(**ragged())
+        with torch.no_grad():
+            target = teacher(**ragged()).logits
+        distance = (outputs.logits - target).square().mean(-1)
+        loss = outputs.loss + (distance * (MASK | (not is_masked))).mean()
+        student.zero_grad()
+        loss.backward()
+        return loss, gradients(student)
+
+    stock = tiny().train(), tiny()
+    student, teacher = map(deduplicated, stock)
+    for _ in range(2):
+        assert_same(compute_loss(student, teacher), compute_loss(*stock))
+    assert counts(student).distinct == 26 + 6 * (not is_masked)
+    assert counts(teacher).distinct == 2 * (26 + 6)
