@@ -7,18 +7,31 @@
 namespace safeq {
 namespace {
 
+// e^x to about a unit in the last place, from -87 to 88. Above that it is infinity.
+inline Floats exponential(Floats x) {
+  using Integers = decltype(x < x);
+  constexpr float kLeast = -87, kMost = 88, kRounder = 0x1.8p23f;
+  const Floats inside = x < kMost ? (x > kLeast ? x : kLeast) : kMost;
+  // x = n ln 2 + r. The first part of ln 2 is so short that its product with n is exact.
+  const Floats n = inside * 1.44269504f + kRounder - kRounder;
+  const Floats r = inside - n * 0.693359375f + n * 2.12194440e-4f;
+  Floats series = Floats{} + 1.f / 5040;
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+    series = series * r + term;
+  const Floats power = Floats((__builtin_convertvector(n, Integers) + 127) << 23);
+  return x > kMost ? INFINITY : series * power;
+}
+
 // g = activation(g) * u, with each step but the last rounded to that dtype as torch would.
 inline void gate(float* g, const float* u, int count, Activation activation, Dtype dtype) {
   with_type<void>(nullptr, dtype, [&](auto typed) {
     using Out = std::remove_pointer_t<decltype(typed)>;
     for (int i = 0; i < count; i += kFloats) {
-      store(g + i, rounded<Out>(load(g + i)));
-      for (float* x = g + i; x < g + i + kFloats; ++x) {
-        // Half of 1 + tanh(z) is the sigmoid of 2 z.
-        const float gelu = 1.5957691216f * (*x + 0.044715f * *x * *x * *x);
-        *x /= 1 + std::exp(activation == Activation::silu ? -*x : -gelu);
-      }
-      store(g + i, rounded<Out>(load(g + i)) * rounded<Out>(load(u + i)));
+      const Floats x = rounded<Out>(load(g + i));
+      // Half of 1 + tanh(z) is the sigmoid of 2 z.
+      const Floats z =
+          activation == Activation::silu ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
+      store(g + i, rounded<Out>(x / (1 + exponential(-z))) * rounded<Out>(load(u + i)));
     }
   });
 }
@@ -59,8 +72,10 @@ struct Forward : Worker<T> {
 
   void add_base(int first, int count) const {
     const int k = p.weight.in_features;
+    // At least a page ahead, or short rows would be needed before they have arrived.
+    const int ahead = std::max(kFeatures, kPage * 8 / p.weight.bits / k);
     if (range.rows <= kStreamTokens)
-      return for_packed<T>(p.weight, this->window(first, 0, kFeatures), count,
+      return for_packed<T>(p.weight, this->window(first, 0, ahead), count,
                            [&](const auto& w, int f) {
                              matmul_tile<kStreamTokens>(w, AlongLanes<T>{x}, range.rows,
                                                         k / kLanes<T>, totals.from(0, f));
@@ -96,8 +111,16 @@ struct Forward : Worker<T> {
     add_panel(count, xa, ranks);
   }
 
+  // B's rows then arrive while the base is multiplied.
+  void prefetch_adapter(int first, int count) const {
+    with_type(p.B, p.adapter_dtype, [&](auto B) {
+      prefetch(B + int64_t(first) * p.rank, B + int64_t(first + count) * p.rank);
+    });
+  }
+
   // At most kPanel outputs, into the totals.
   void sum(int first, int count) const {
+    if (p.rank && !p.groups.count) prefetch_adapter(first, count);
     this->clear();
     add_base(first, count);
     if (p.rank) add_adapter(first, count);

@@ -28,9 +28,19 @@ inline Floats rounded(Floats values) {
   return load(narrow);
 }
 
+constexpr int kPage = 4096, kCacheLine = 64;  // bytes
+
+inline void prefetch(const void* begin, const void* end) {
+  // GCC removes a loop that does nothing but prefetch, unless it has a side effect.
+  for (auto at = static_cast<const char*>(begin); at < end; at += kCacheLine) {
+    __builtin_prefetch(at, 0, 2);
+    asm volatile("");
+  }
+}
+
 // The processor's own prefetching stops at the end of each page.
 inline void prefetch_next_page(const void* address) {
-  __builtin_prefetch(static_cast<const char*>(address) + 4096, 0, 2);
+  __builtin_prefetch(static_cast<const char*>(address) + kPage, 0, 2);
 }
 
 // Calls `body(i, count)` for each vector of a range. Only the last one's count is not a constant.
@@ -44,7 +54,9 @@ template <class Body>
 // `count` values, then zeros up to `length`, which is whole vectors.
 template <class T, class From>
 inline void copy_padded(const From* from, int count, T* out, int length) {
-  for (int i = 0; i < length; i += kFloats) store(out + i, load(from + i, count - i));
+  int i = 0;
+  for (; i + kFloats <= count; i += kFloats) store(out + i, load(from + i));
+  for (; i < length; i += kFloats) store(out + i, load(from + i, count - i));
 }
 
 // Likewise for values that lie `stride` apart.
@@ -74,7 +86,7 @@ struct Rows {
 // Rows for each of several threads.
 template <class T>
 class Buffer {
-  static constexpr int kLine = 64 / sizeof(T);
+  static constexpr int kLine = kCacheLine / sizeof(T);
   struct alignas(64) Line {
     T values[kLine];
   };

@@ -123,6 +123,22 @@ def test_the_epilogue_rounds_as_separate_operations(backend, activation, rows):
     assert_close(outputs, want)
 
 
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@torch.no_grad()
+def test_the_cpus_epilogue_is_accurate_for_each_value(activation):
+    """With x = 0 the biases are the activation's inputs."""
+    if reason := backends.availability(torch.device("cpu"))["cpu"]:
+        pytest.skip(reason)
+    case = Case("nf4", torch.device("cpu"), shape=(512, 64))
+    extremes = torch.tensor([-1e30, -1e4, 1e4, 1e30, torch.inf, torch.nan])
+    values = torch.cat([torch.linspace(-100, 100, 206), torch.linspace(-5, 5, 300), extremes])
+    layers = [(case.weight, bias, None) for bias in (values, torch.ones(512))]
+    [[got]] = ops.shared_linear(torch.zeros(1, 64), layers, None, activation=activation)
+    want = ACTIVATIONS[activation](values.double()).float()
+    eps = torch.finfo(torch.float32).eps
+    torch.testing.assert_close(got, want, rtol=2 * eps, atol=eps, equal_nan=True)
+
+
 def test_weights_of_different_formats_get_a_launch_each(device):
     cases = Case("nf4_nested", device, bias=True), Case("int8", device, shape=(64, 192), rank=4)
     layers = [(case.weight, case.bias, Adapter(case.A, case.B, SCALING)) for case in cases]
