@@ -29,7 +29,8 @@ class Adapter(NamedTuple):
         A: torch.Tensor, B: torch.Tensor, drawn: torch.Tensor | None, scaling: float, dropout: float
     ) -> "Adapter":
         """A resolved adapter, from the tensors and numbers that autograd keeps."""
-        return Adapter(A, B, scaling, dropout, mask=None if drawn is None else Mask(drawn, dropout))
+        mask = None if drawn is None else Mask(drawn, dropout)
+        return Adapter(A, B, scaling, dropout, None, mask)
 
     @property
     def headroom(self) -> float:

@@ -151,8 +151,8 @@ def _shared_matmul(extension: ModuleType, spec: WeightSpec, variant: Variant) ->
         if scratch_size:
             scratch = torch.empty(rows * scratch_size, dtype=torch.uint8, device=device)
             start = scratch.data_ptr()
-        for segment, (xa_at, partial_at) in zip(launch.segments, starts, strict=True):
-            out, weight, bias, adapter, xa, own = segment
+        for i, (out, weight, bias, adapter, xa, own) in enumerate(launch.segments):
+            xa_at, partial_at = starts[i]
             tables, A, B, scaling = weight.tables, 0, 0, 0.0
             if adapter is not None:
                 A, B, scaling = adapter.A.data_ptr(), adapter.B.data_ptr(), adapter.scaling

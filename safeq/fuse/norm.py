@@ -40,15 +40,16 @@ class FusedNorm:
         self._reads, self._shape, self.constants = reads, (width,), constants
 
     def __call__(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1 or type(x := args[0]) is not Tensor or x.ndim < 2:
+        if kwargs or len(args) != 1 or type(x := args[0]) is not Tensor:
             return stock(*args, **kwargs)
-        if not fusion.has_kernels(x, x.ndim == 3 and x.shape[1] == 1):
+        shape = (*x.shape,)
+        if len(shape) < 2 or not fusion.has_kernels(x, len(shape) == 3 and shape[1] == 1):
             return stock(x)
-        weight = parameter(self.module, "weight")
-        if not (fusion.are_plain(x.device, x, weight) and weight.shape == x.shape[-1:]):
+        weight, row = parameter(self.module, "weight"), shape[-1:]
+        if not (fusion.are_plain(x.device, x, weight) and weight.shape == row):
             return stock(x)
-        if weight.shape != self._shape or not self._reads.hold():
-            self._observe(x.shape[-1])
+        if row != self._shape or not self._reads.hold():
+            self._observe(shape[-1])
         if self.constants is None or not weight.is_contiguous():
             return stock(x)
         norm, dtype = Norm(weight, *self.constants), self._dtype(stock, x, weight)

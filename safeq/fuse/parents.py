@@ -119,7 +119,8 @@ class _SharedCall:
     __slots__ = ("_parent", "_ready")
 
     def __init__(self, parent: FusedParent) -> None:
-        self._parent, self._ready = parent, dict[nn.Module, tuple[Tensor, Tensor]]()
+        self._parent = parent
+        self._ready: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, layer: nn.Module, x: Tensor) -> Tensor | None:
         if (ready := self._ready.pop(layer, None)) is not None:
@@ -134,8 +135,8 @@ class _SharedCall:
                     parent.refusal = outputs
                     return None
                 parent.refusal = None
-                for other, output in zip(layers[1:], outputs[1:], strict=True):
-                    self._ready[other] = x, output
+                for i in range(1, len(layers)):
+                    self._ready[layers[i]] = x, outputs[i]
                 return outputs[0]
         return None
 

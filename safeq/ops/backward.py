@@ -174,12 +174,12 @@ def gradients(
     dx = first.new_empty(*first.shape[:-1], x_shape[-1], dtype=x_dtype) if wants_x else None
     segments: tuple[Segment, ...] = ()
     i, is_shared = -1, len(outputs) > 1  # i counts the adapters
-    for (_, weight, adapter, wants_a, wants_b, _), dy in zip(outputs, dys, strict=True):
+    for j, (_, weight, adapter, wants_a, wants_b, _) in enumerate(outputs):
         i += adapter is not None
         factors += dAs[i] if wants_a else None, dBs[i] if wants_b else None
         if dx is not None:
             own, back = (None, None) if adapter is None else (adapters[i], backs[i])
-            segments += (Segment(dx, weight, None, own, back, dy if is_shared else None),)
+            segments += (Segment(dx, weight, None, own, back, dys[j] if is_shared else None),)
     if dx is None:
         return None, factors
     if is_shared:

@@ -131,22 +131,27 @@ def _exact_expand(
 # In plain torch
 
 
+def _as(t: Tensor, dtype: torch.dtype) -> Tensor:
+    """`t.to(dtype)`, which takes microseconds even when it does nothing."""
+    return t if t.dtype is dtype else t.to(dtype)
+
+
 def narrowed_xa(
     xa: Tensor, dtype: torch.dtype, adapter: Adapter, is_a: bool
 ) -> tuple[Tensor, float]:
     """xa in that dtype, and what to multiply its product by. What meets A is a gradient."""
     headroom = adapter.headroom if dtype == torch.float16 and not is_a else 1.0
-    return (xa if headroom == 1 else xa / headroom).to(dtype), headroom
+    return _as(xa if headroom == 1 else xa / headroom, dtype), headroom
 
 
 def _matrix(spec: AdapterSpec, t: Tensor, adapter: Adapter) -> Tensor:
     """Under the mask, if the spec has one."""
-    return _masked(spec, t.view(-1, spec.width).to(spec.dtypes.adapter), adapter)
+    return _masked(spec, _as(t.view(-1, spec.width), spec.dtypes.adapter), adapter)
 
 
 def _thin(spec: AdapterSpec, adapter: Adapter) -> Tensor:
     """A or B as [width, rank]."""
-    return (adapter.A.mT if spec.is_a else adapter.B).to(spec.dtypes.adapter)
+    return _as(adapter.A.mT if spec.is_a else adapter.B, spec.dtypes.adapter)
 
 
 def _times(t: Tensor, matrices: Tensor, groups: Groups | None) -> Tensor:
@@ -160,7 +165,7 @@ def _times(t: Tensor, matrices: Tensor, groups: Groups | None) -> Tensor:
 
 
 def _projection(spec: AdapterSpec, wide: Tensor, adapter: Adapter, groups: Groups | None) -> Tensor:
-    return _times(wide, _thin(spec, adapter), groups).float().mul_(adapter.scaling)
+    return _as(_times(wide, _thin(spec, adapter), groups), torch.float32).mul_(adapter.scaling)
 
 
 def _project(spec: AdapterSpec, t: Tensor, adapter: Adapter, groups: Groups | None) -> Tensor:
@@ -176,7 +181,7 @@ def _outer(
     wide = _matrix(spec, t, adapter)
     thin, headroom = narrowed_xa(xa, spec.dtypes.adapter, adapter, spec.is_a)
     if groups is None:
-        gradient = product(wide, thin).to(spec.factor_dtype)
+        gradient = _as(product(wide, thin), spec.factor_dtype)
     else:
         factor = adapter.A if spec.is_a else adapter.B
         gradient = factor.new_zeros(factor.shape)
