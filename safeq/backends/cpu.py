@@ -12,7 +12,7 @@ from torch import Tensor
 
 from safeq.backends import native
 from safeq.backends.adapter import Adapter
-from safeq.backends.device import DeviceProfile
+from safeq.backends.device import DeviceProfile, empty
 from safeq.backends.native import DTYPES, addresses, format_of
 from safeq.backends.specs import Launcher, Spec
 from safeq.backends.specs.attention import RopeSpec
@@ -23,7 +23,7 @@ from safeq.backends.specs.weight import WeightSpec
 from safeq.weights import QuantizedWeight
 
 _FRESH_PAGES = 2**24  # from so many weights on, the system pages a dense copy in on every call
-_MOST_GATED_ROWS = 16  # the epilogue takes one exponential at a time
+_MOST_GATED_ROWS = 16  # the epilogue saves calls, which count only for a few
 
 
 def _extension() -> ModuleType:
@@ -89,7 +89,7 @@ def choose(spec: Spec) -> native.Variant | str:
         return "its second-level scales are too close together"
     rows = spec.rows if spec.groups is None else spec.groups.rows_each(spec.rows)
     if spec.activation and rows > _MOST_GATED_ROWS:
-        return "torch's activation is faster"
+        return "its epilogue is for a few rows"
     if rows > min(map(_most_rows, spec.each())):
         return "dequantizing for torch's matmul is faster"
     return native.Variant(xa_splits=0)
@@ -169,7 +169,7 @@ def _rms_norm(spec: NormSpec) -> Launcher:
 
     def launch(x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         rows = x.numel() // width
-        y, factors = torch.empty_like(x), x.new_empty(rows, dtype=torch.float32)
+        y, factors = empty(x, (*x.shape,), spec.dtype), empty(x, (rows,), torch.float32)
         operands = (x.data_ptr(), of_x), (norm.weight.data_ptr(), of_weight)
         run(y.data_ptr(), factors.data_ptr(), *operands, norm.eps, norm.offset, rows, width)
         return y, factors

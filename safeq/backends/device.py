@@ -5,6 +5,7 @@ kernels of any card from its profile alone.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, NamedTuple
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from safeq.private import torch as private
+from safeq.private.dynamo import empty_on_cpu
 
 # Values that plain torch works on at once. On a CPU the float32 steps then stay in the cache; on a
 # GPU they stay small beside the result.
@@ -88,6 +90,18 @@ def gpu_profile(device: torch.device, properties: Any, rocm: bool) -> DeviceProf
         l2_bytes=properties.L2_cache_size,
         memory_bytes_per_second=bandwidth,
     )
+
+
+def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """`like.new_empty`, for a call that nothing traces. On a CPU it takes a fifth of the time."""
+    if like.is_cpu:
+        return empty_on_cpu(shape, _strides(shape), dtype)
+    return like.new_empty(shape, dtype=dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(size or 1 for size in shape[i + 1 :]) for i in range(len(shape)))
 
 
 def stream_of(device: torch.device) -> Callable[[], int]:

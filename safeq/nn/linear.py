@@ -13,7 +13,9 @@ from safeq.nn import swap
 from safeq.nn.dora import are_few, dora_output, scaled_output
 from safeq.nn.hooks import siblings
 from safeq.nn.merged import Merged, MergeTarget, merged_bias
+from safeq.nn.records import Operands, is_due, recall, remember
 from safeq.options import Matmul
+from safeq.private.accelerate import HOOK
 from safeq.weights import (
     QuantizedWeight,
     compute_dtype,
@@ -36,6 +38,16 @@ def parameter(module: torch.nn.Module, name: str) -> Any:
     return parameters[name] if name in parameters else getattr(module, name)
 
 
+def shortcut(layer: torch.nn.Module, base: torch.nn.Module, x: torch.Tensor) -> torch.Tensor | None:
+    """The layer's output, if it shares a launch or its operands are on record."""
+    if (ask := siblings.get()) and (y := ask(layer, x)) is not None:
+        return y
+    if (operands := recall((layer,), base)) is None:
+        return None
+    layers, dtype, matmul, move_to = operands
+    return ops.shared_linear(x if move_to is None else x.to(move_to), layers, dtype, matmul)[0]
+
+
 class QuantizedLinear(MergeTarget, torch.nn.Linear):
     """What safeq's 4-bit and int8 layers share."""
 
@@ -43,18 +55,22 @@ class QuantizedLinear(MergeTarget, torch.nn.Linear):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         compiling = torch.compiler.is_compiling()
-        if not compiling and (ask := siblings.get()) and (y := ask(self, x)) is not None:
+        if not compiling and (y := shortcut(self, self, x)) is not None:
             return y
         weight = self.traced() if compiling else current_weight(self)
         if weight is None:
             self.unmerged_weight(None)  # forgets a merge into a weight that has been replaced
             return self._dense(x)
-        return self.adapted(x, weight, ())
+        return self.adapted(x, weight, (), None if compiling else self)
 
     def adapted(
-        self, x: torch.Tensor, weight: QuantizedWeight, adapters: Sequence[Adapter]
-    ) -> torch.Tensor:
-        """The output with `adapters` added, or with the merged ones if there are any."""
+        self, x: torch.Tensor, weight: QuantizedWeight, adapters: Sequence[Adapter],
+        layer: torch.nn.Module | None = None,
+    ) -> torch.Tensor:  # fmt: skip
+        """The output with `adapters` added, or with the merged ones if there are any.
+
+        If that is the output of a `layer`, its later calls may take the same operands.
+        """
         try:  # as `parameter` does, without the call
             bias = self._parameters["bias"]
         except KeyError:
@@ -75,7 +91,11 @@ class QuantizedLinear(MergeTarget, torch.nn.Linear):
             if each.magnitude is not None:
                 return dora_output(x, weight, bias, adapters, compute_dtype(self, x), self.matmul)
         adapter = join(adapters) if len(adapters) > 1 else adapters[0] if adapters else None
-        return ops.linear(x, weight, bias, adapter, compute_dtype(self, x), self.matmul)
+        layers, dtype = ((weight, bias, adapter),), compute_dtype(self, x)
+        if layer is not None and len(adapters) < 2 and not self.merged_terms and is_due(self):
+            move_to = weight.data.device if layer is not self and HOOK in self.__dict__ else None
+            remember((layer,), (self,), Operands(layers, dtype, self.matmul, move_to))
+        return ops.shared_linear(x, layers, dtype, self.matmul)[0]
 
     def traced(self) -> QuantizedWeight | None:
         """`current_weight`, in a form that torch.compile can follow."""

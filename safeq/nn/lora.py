@@ -11,8 +11,8 @@ from torch import nn
 from safeq import ops
 from safeq.backends.adapter import Adapter
 from safeq.nn import swap
-from safeq.nn.hooks import intercepted, siblings
-from safeq.nn.linear import QuantizedLinear, parameter
+from safeq.nn.hooks import intercepted
+from safeq.nn.linear import QuantizedLinear, parameter, shortcut
 from safeq.nn.merged import MergingLayer
 from safeq.nn.multi_lora import batch_of
 from safeq.private.accelerate import HOOK
@@ -22,10 +22,7 @@ STOCK_LAYERS = (stock.Linear4bit, stock.Linear8bitLt)
 
 
 class LoraLinear(MergingLayer):
-    """What safeq's 4-bit and int8 LoRA layers share.
-
-    Nothing about the adapters is cached: peft edits them in place, without notice.
-    """
+    """What safeq's 4-bit and int8 LoRA layers share."""
 
     lora_variant: dict[str, Any]
     scaling: dict[str, Any]
@@ -35,20 +32,20 @@ class LoraLinear(MergingLayer):
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         adapters: list[Adapter] | str = "the call has arguments for peft"
         owners, compiling = None, torch.compiler.is_compiling()
+        base: Any = self._modules["base_layer"]
         if not (args or kwargs):
-            if not compiling and (ask := siblings.get()) and (y := ask(self, x)) is not None:
+            if not compiling and (y := shortcut(self, base, x)) is not None:
                 return y
             adapters = self.fused_adapters()
         elif not args and len(kwargs) == 1 and kwargs.get("adapter_names") is not None:
             adapters, owners = batch_of(self, x, kwargs["adapter_names"]) or (adapters, None)
         if type(adapters) is list:
-            base: Any = self._modules["base_layer"]
             weight = base.traced() if compiling else current_weight(base)
             if weight is not None:
                 if HOOK in base.__dict__:  # the move that the skipped hook would make
                     x = x.to(weight.data.device)
                 if owners is None or not adapters:
-                    return base.adapted(x, weight, adapters)
+                    return base.adapted(x, weight, adapters, None if compiling or kwargs else self)
                 y = base.adapted(x, weight, ())
                 return ops.add_multi_lora(y, x, adapters, owners, compute_dtype(base, x))
         return super().forward(x, *args, **kwargs)
@@ -56,7 +53,7 @@ class LoraLinear(MergingLayer):
     def fused_adapters(self, names: list[str] | None = None) -> list[Adapter] | str:
         """The adapters in effect, or the named ones, or why they need peft's forward.
 
-        `multi_lora.py` lists the entries that this reads for a LoRA adapter.
+        `read_for_adapters` and `multi_lora.py` list what this reads for a LoRA adapter.
         """
         children: Any = self._modules
         base = children["base_layer"]
@@ -113,6 +110,17 @@ class LoraLinear(MergingLayer):
                 f"{'its base layer' if intercepted(base) else 'the adapter'} is hooked or offloaded"
             )
         return adapters
+
+    def read_for_adapters(self) -> tuple[list[nn.Module], list[Any]]:
+        """The modules, and the dictionaries and lists, on which `fused_adapters()` depends."""
+        children: Any = self._modules
+        holders = [children[part] for part in ("lora_A", "lora_B", "lora_dropout")]
+        active = self._active_adapter
+        names = [active] if isinstance(active, str) else active
+        parts = [holder[name] for holder in holders for name in names if name in holder]
+        tables = [table for holder in holders for table in (vars(holder), holder._modules)]
+        own = [children, self.scaling, self.lora_variant, self.merged_adapters, names]
+        return parts, own + tables
 
 
 class Linear4bit(LoraLinear, stock.Linear4bit):

@@ -16,6 +16,7 @@ from safeq.backends.launch import Activation
 from safeq.nn.hooks import intercepted
 from safeq.nn.linear import QuantizedLinear, parameter
 from safeq.nn.lora import LoraLinear
+from safeq.nn.records import Operands, is_due, recall, remember
 from safeq.ops.linear import Layer
 from safeq.private.accelerate import HOOK
 from safeq.weights import compute_dtype, current_weight
@@ -46,10 +47,22 @@ def gated_output(
 def _outputs(
     modules: Sequence[nn.Module], x: Tensor, activation: Activation | None
 ) -> tuple[Tensor, ...] | str:
+    first, compiling = modules[0], torch.compiler.is_compiling()
+    base: Any = first._modules.get("base_layer", first)
+    operands = (not compiling and recall(modules, base)) or _validated(modules, x, compiling)
+    if isinstance(operands, str):
+        return operands
+    layers, dtype, matmul, move_to = operands
+    x = x if move_to is None else x.to(move_to)
+    return ops.shared_linear(x, layers, dtype, matmul, None, activation)
+
+
+def _validated(modules: Sequence[nn.Module], x: Tensor, compiling: bool) -> Operands | str:
     if intercepted(*modules):
         return "a layer is hooked or offloaded"
     layers: list[Layer] = []
-    common, moves, compiling = None, False, torch.compiler.is_compiling()
+    bases: list[nn.Module] = []
+    common, moves, joins = None, False, False
     for module in modules:
         base: Any = module
         adapters: Any = ()
@@ -72,9 +85,12 @@ def _outputs(
         if own != (common := common or own):
             return "the layers differ in format, compute dtype or device"
         moves = moves or HOOK in base.__dict__ or HOOK in module.__dict__
+        joins = joins or len(adapters) > 1
         adapter = join(adapters) if len(adapters) > 1 else adapters[0] if adapters else None
         layers.append((weight, parameter(base, "bias"), adapter))
+        bases.append(base)
     dtype, matmul, device, _, _ = own
-    if moves:  # as the skipped hooks would
-        x = x.to(device)
-    return ops.shared_linear(x, layers, dtype, matmul, None, activation)
+    operands = Operands(layers, dtype, matmul, device if moves else None)
+    if not (compiling or joins) and is_due(bases[0]):
+        remember(modules, bases, operands)
+    return operands

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from safeq.backends.adapter import Adapter
+from safeq.backends.device import empty
 from safeq.ops.backward import Output, bias_gradient, gradients, gradients_in_torch
 from safeq.private import torch as private
 from safeq.weights import QuantizedWeight
@@ -24,18 +25,22 @@ class _SaveAndAllocate(torch.autograd.Function):
         *trained: Tensor | None,  # each layer's bias, A and B
     ) -> tuple[Tensor, ...]:
         layers, xas, outputs, dtypes, in_int8 = rest
-        wanted, shape = ctx.needs_input_grad, x.shape
+        wanted, shape = ctx.needs_input_grad, (*x.shape,)
         saved: list[Any] = [x if True in wanted[3::3] or True in wanted[4::3] else None]
-        ys, ctx.layers, ctx.call = [], [], (shape, x.dtype, dtypes, in_int8)
-        for i, ((weight, _, adapter), (n, dtype)) in enumerate(zip(layers, outputs, strict=True)):
-            A = B = drawn = None
+        ys: list[Tensor] = []
+        kept: list[Any] = []
+        ctx.call = kept, shape, x.dtype, dtypes, in_int8
+        for weight, _, adapter in layers:
+            A = B = drawn = numbers = None
             if adapter is not None:
-                A, B, drawn = adapter.A, adapter.B, adapter.mask.drawn if adapter.mask else None
+                A, B, scaling, dropout, _, mask, _ = adapter
+                drawn, numbers = mask and mask.drawn, (scaling, dropout)
+            i = len(ys)
             saved += A, B, drawn, xas and xas[i], weight.data, weight.scales
             # No offloading or sharding takes the tables away.
-            numbers = adapter and (adapter.scaling, adapter.dropout)
-            ctx.layers.append((weight.format, weight.tables, numbers))
-            ys.append(x.new_empty(*shape[:-1], n, dtype=dtype))
+            kept.append((weight.format, weight.tables, numbers))
+            n, dtype = outputs[i]
+            ys.append(empty(x, (*shape[:-1], n), dtype))
         ctx.save_for_backward(*saved)
         if len(ys) > 1:
             ctx.set_materialize_grads(False)
@@ -46,28 +51,30 @@ class _SaveAndAllocate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
-        (x, *saved), (_, wants_x, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
-        x_shape, x_dtype, dtypes, in_int8 = ctx.call
-        outputs: dict[int, Output] = {}
-        in_torch = torch.is_grad_enabled()
-        for i, (dy, (form, tables, numbers)) in enumerate(zip(dys, ctx.layers, strict=True)):
+        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
+        layers, x_shape, x_dtype, dtypes, in_int8 = ctx.call
+        found: list[Tensor | None] = [None] * len(wanted)
+        places: list[int] = []
+        outputs, in_torch = [], torch.is_grad_enabled()
+        for i, dy in enumerate(dys):
             if dy is not None:
-                A, B, drawn, xa, data, scales = saved[_SAVED * i : _SAVED * (i + 1)]
+                (form, tables, numbers), at = layers[i], 3 * i + 3  # where its A is
+                A, B, drawn, xa, data, scales = saved[_SAVED * i + 1 : _SAVED * (i + 1) + 1]
                 weight = QuantizedWeight.trusted(form, data, scales, tables)
                 adapter = numbers and Adapter.saved(A, B, drawn, *numbers)
-                outputs[i] = Output(dy, weight, adapter, wanted[3 * i + 1], wanted[3 * i + 2], xa)
+                outputs.append(Output(dy, weight, adapter, wanted[at], wanted[at + 1], xa))
+                places += at, at + 1
                 in_torch = in_torch or private.is_batched_gradient(dy)
-        found: list[Tensor | None] = [None] * len(wanted)
-        if not outputs:
-            return None, None, *found
-        operands = [*outputs.values()], x, x_shape, x_dtype, wants_x, dtypes
-        dx, factors = (
-            gradients_in_torch(*operands) if in_torch else gradients(*operands, in_int8=in_int8)
-        )
-        for j, (i, output) in enumerate(outputs.items()):
-            dbias = bias_gradient(output.dy) if wanted[3 * i] else None
-            found[3 * i : 3 * i + 3] = dbias, factors[2 * j], factors[2 * j + 1]
-        return None, dx, *found
+                if wanted[at - 1]:
+                    found[at - 1] = bias_gradient(dy)
+        if outputs:
+            operands = outputs, saved[0], x_shape, x_dtype, wanted[1], dtypes
+            found[1], factors = (
+                gradients_in_torch(*operands) if in_torch else gradients(*operands, in_int8=in_int8)
+            )
+            for i, at in enumerate(places):
+                found[at] = factors[i]
+        return tuple(found)
 
 
 # `Function.apply` is this, after some Python for torch.func, whose calls never come here.

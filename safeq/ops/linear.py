@@ -1,6 +1,6 @@
 """The differentiable operation of a layer, or of several that read one input."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from safeq.backends import dropout
 from safeq.backends.adapter import Adapter, with_biases
-from safeq.backends.device import PLAIN_TENSORS, tracer
+from safeq.backends.device import PLAIN_TENSORS, empty, tracer
 from safeq.backends.dispatch import dispatcher
 from safeq.backends.launch import (
     ALIGNMENT,
@@ -43,6 +43,15 @@ from safeq.options import Matmul
 from safeq.weights import QuantizedWeight
 
 Layer = tuple[QuantizedWeight, Tensor | None, Adapter | None]  # with its bias and its adapter
+
+
+class Described(list[Layer]):
+    """Layers, and what a call reads from their tensors. It holds while those stay as they are."""
+
+    __slots__ = ("are_ready", "key", "trained")
+    key: Hashable  # the formats, shapes, dtypes and devices
+    are_ready: bool  # whether kernels take the tensors as they are
+    trained: list[Tensor | None]  # each layer's bias, A and B
 
 
 class _Call(NamedTuple):
@@ -106,7 +115,9 @@ def shared_linear(
     With an activation there are two layers, and if a kernel has that epilogue and no gradient is
     needed, the one output is activation(first) * second. Only `_resolved` passes `xas`.
     """
-    if tracer(x):
+    if tracer(x) or not (
+        known := layers if type(layers) is Described else described(layers, xas is not None)
+    ):
         return _resolved(x, layers, compute_dtype, matmul, out_dtype, activation)
     # Python's share decides a short batch's time. So this only reads what the checks would, and
     # operands that are like some that have passed them go straight to their plan.
@@ -116,37 +127,13 @@ def shared_linear(
     # Reading a type is slow, and torch has no autocast state for a meta input, which is refused.
     device_type = "cuda" if x.is_cuda else "cpu" if x.is_cpu else layers[0][0].data.device.type
     autocast = torch.is_autocast_enabled(device_type) and autocast_state(device_type)
-    key: tuple[Any, ...] = rows, k, x.dtype, device, compute_dtype, out_dtype, matmul, autocast
-    addresses, in_order = x.data_ptr(), x.is_contiguous()
-    for weight, bias, adapter in layers:
-        data = weight.data
-        addresses |= data.data_ptr() | weight.scales.data_ptr()
-        if adapter is None:
-            key += weight.format, data.device
-        else:
-            A, B, scaling, probability, own_bias, mask, magnitude = adapter
-            dtype = A.dtype
-            if xas is None and not (
-                type(A) in PLAIN_TENSORS and type(B) in PLAIN_TENSORS and type(scaling) is float
-                and not probability and own_bias is mask is None and B.dtype is dtype
-            ):  # fmt: skip
-                return _resolved(x, layers, compute_dtype, matmul, out_dtype, activation)
-            key += (
-                weight.format, data.device, A.shape, B.shape, dtype, A.device, B.device,
-                mask and mask.kind, magnitude is None,
-            )  # fmt: skip
-            addresses |= A.data_ptr() | B.data_ptr()
-            in_order = in_order and A.is_contiguous() and B.is_contiguous()
-        if bias is not None:
-            if type(bias) not in PLAIN_TENSORS:
-                return _resolved(x, layers, compute_dtype, matmul, out_dtype, activation)
-            key += "bias", bias.shape, bias.dtype, bias.device
-            addresses, in_order = addresses | bias.data_ptr(), in_order and bias.is_contiguous()
+    key: Any = known.key, rows, k, x.dtype, device, compute_dtype, out_dtype, matmul, autocast
     differentiates = False
     if torch.is_grad_enabled():
-        trained = _trained(layers)
-        for t in x, *trained:
-            differentiates = differentiates or (t is not None and t.requires_grad)
+        for t in x, *known.trained:
+            if t is not None and t.requires_grad:
+                differentiates = True
+                break
     if activation and not differentiates:
         key += (activation,)
     call: _Call | None = dispatcher.plans.get(key)
@@ -159,29 +146,60 @@ def shared_linear(
 
     dtypes, outputs, plan, epilogue = call
     if differentiates:
-        ys = save_and_allocate((layers, xas, outputs, dtypes, matmul is not None), x, *trained)
+        rest = layers, xas, outputs, dtypes, matmul is not None
+        ys = save_and_allocate(rest, x, *known.trained)
     else:
         ys = ()
         for n, dtype in outputs:
-            ys += (x.new_empty(*shape, n, dtype=dtype),)
+            ys += (empty(x, (*shape, n), dtype),)
     if plan is not None:
         segments: tuple[Segment, ...] = ()
         for i, layer in enumerate(layers):
             # As the constructor does, without its Python call. An activation has one output.
             fields = ys[0 if epilogue else i], *layer, xas and xas[i], None
             segments += (tuple.__new__(Segment, fields),)
-        if addresses % ALIGNMENT or not in_order:
+        if not (known.are_ready and x.is_contiguous()) or x.data_ptr() % ALIGNMENT:
             x, segments = ready(x), tuple(map(ready_segment, segments))
         plan.run(tuple.__new__(Launch, (x, segments, None, epilogue)))
     return ys
 
 
-def _trained(layers: Sequence[Layer]) -> list[Tensor | None]:
-    """Each layer's bias, A and B."""
-    tensors: list[Tensor | None] = []
-    for _, bias, adapter in layers:
-        tensors += (bias, None, None) if adapter is None else (bias, adapter.A, adapter.B)
-    return tensors
+def described(layers: Sequence[Layer], are_resolved: bool = False) -> Described | None:
+    """None if a tracer must see one of the tensors, or an adapter has options to resolve."""
+    key: tuple[Any, ...] = ()
+    trained: list[Tensor | None] = []
+    addresses, in_order = 0, True
+    for weight, bias, adapter in layers:
+        data = weight.data
+        addresses |= data.data_ptr() | weight.scales.data_ptr()
+        if adapter is None:
+            key += weight.format, data.device
+            trained += bias, None, None
+        else:
+            A, B, scaling, probability, own_bias, mask, magnitude = adapter
+            dtype = A.dtype
+            if not are_resolved and not (
+                type(A) in PLAIN_TENSORS and type(B) in PLAIN_TENSORS and type(scaling) is float
+                and not probability and own_bias is mask is None and B.dtype is dtype
+            ):  # fmt: skip
+                return None
+            key += (
+                weight.format, data.device, A.shape, B.shape, dtype, A.device, B.device,
+                mask and mask.kind, magnitude is None,
+            )  # fmt: skip
+            trained += bias, A, B
+            addresses |= A.data_ptr() | B.data_ptr()
+            in_order = in_order and A.is_contiguous() and B.is_contiguous()
+        if bias is not None:
+            if type(bias) not in PLAIN_TENSORS:
+                return None
+            key += "bias", bias.shape, bias.dtype, bias.device
+            addresses, in_order = addresses | bias.data_ptr(), in_order and bias.is_contiguous()
+    known = Described(layers)
+    # An object that stands for the key is quicker to hash and to compare than the key itself.
+    known.key = dispatcher.plans.setdefault(key, object())
+    known.trained, known.are_ready = trained, in_order and not addresses % ALIGNMENT
+    return known
 
 
 def _resolved(
@@ -196,7 +214,8 @@ def _resolved(
             bias = with_biases(bias, [adapter])
             adapter = resolve(adapter, x)._replace(magnitude=adapter.magnitude)
         layers.append((weight, bias, adapter))
-    if traced := tracer(x, *_trained(layers)):
+    factors = [t for _, _, adapter in layers if adapter for t in adapter[:2]]
+    if traced := tracer(x, *[bias for _, bias, _ in layers], *factors):
         dtypes, outputs, _, _ = _checked(x, layers, compute_dtype, out_dtype)
         return tuple(
             _traced(traced, x, layer, dtypes, dtype, matmul)

@@ -9,6 +9,7 @@ import torch
 import safeq
 from safeq import backends, ops
 from safeq.backends.adapter import Adapter
+from safeq.nn.records import CALLS_BEFORE_RECORD
 from tests.builders import lora_model
 from tests.kernels.oracle import Case
 
@@ -31,14 +32,15 @@ def test_a_warm_call_makes_few_python_calls(device, kind, training):
             calls.append(frame.f_code.co_name)
 
     with torch.set_grad_enabled(training), backends.record() as launched:
-        layer(x)
+        for _ in range(CALLS_BEFORE_RECORD):
+            layer(x)
         sys.setprofile(note)
         try:
             layer(x)
         finally:
             sys.setprofile(None)
-    assert launched == [("matmul", compiled)] * 2
-    assert len(calls) <= 16, calls
+    assert launched == [("matmul", compiled)] * (CALLS_BEFORE_RECORD + 1)
+    assert len(calls) <= 15, calls
 
 
 CHANGES = {

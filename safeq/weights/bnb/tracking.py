@@ -45,6 +45,10 @@ _BYTES = 1 << 15
 _CALLS_BETWEEN_COPIES = 4
 
 
+class Lease:
+    """Lives for as long as a view is current. Whoever keeps the view lets go when this dies."""
+
+
 class Watch:
     """What was last validated in one layer."""
 
@@ -59,6 +63,9 @@ class Watch:
         self.pinned: list[Any] = []
         self.parameter: weakref.ref[torch.Tensor] | None = None
         self.reusable: tuple[Any, ...] | None = None  # what a view of lent bytes is made from
+        self.lease = Lease()
+        self.records: dict[Any, Any] = {}  # see `nn/records.py`
+        self.calls = 0  # towards the next record
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of the layer validates its own tensors.
@@ -67,11 +74,12 @@ class Watch:
     def let_go(self, _: object = None) -> None:
         """Stop holding the packed bytes, so that offloading frees them."""
         self.signature = self.weight = self.sentinel = None
+        self.lease, self.calls = Lease(), 0
 
     def hold(self, layer: Any, weight: QuantizedWeight | None, signed: Signature) -> None:
         if is_partitioned(layer):  # the parameter lives on, but its gathered bytes must not
             return self.let_go()
-        self.sentinel = None
+        self.sentinel, self.lease, self.calls = None, Lease(), 0
         self.parameter = weakref.ref(layer.weight, self.let_go)
         self.weight = weight
         self.signature = signed
@@ -242,6 +250,7 @@ def signature(layer: Any) -> Signature:
     It reads no tensor values, so edits through `.data`, to inference tensors or by some of CUDA's
     `_foreach` operations leave it as it is: see `Sentinel`.
     Identities can be reused once their objects die: see `signed_objects`.
+    A record in `nn/records.py` must cover all that this reads.
     """
     attributes = layer.__dict__
     weight = attributes["_parameters"].get("weight")
