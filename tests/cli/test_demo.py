@@ -46,7 +46,7 @@ def test_the_demo_learns_and_agrees_with_stock(folder, quant, device, capsys):
         assert re.search(rf"{name} time +[\d.]+ ms with safeq, [\d.]+ ms with stock", out)
     assert re.search(r"Kernels +.*matmul.* on \w", out)
     if device.type == "cpu" and not backends.availability(device)["cpu"]:
-        assert re.search(rf"matmul on cpu \({cpu.instruction_set()}\)", out)
+        assert re.search(rf"matmul[\w, ]* on cpu \({cpu.instruction_set()}\)", out)
     assert "12/12" in err
     assert re.search(r"Step memory [\d.]+ GiB with safeq, [\d.]+ GiB with stock", out)
     tuned, by_stock, by_safeq = map(float, re.findall(r"loss .*is (\d+\.\d+)", out))

@@ -113,13 +113,14 @@ def test_a_fine_tune_and_a_generation_match_the_oracle(device, card):
     targets = ["q_proj", "up_proj", "down_proj"]
     model = with_lora(model, r=job.rank, lora_dropout=job.dropout, target_modules=targets)
     with backends.record() as launched:
-        safeq.patch(model, fuse=False)  # shared launches would go past the oracle
+        safeq.patch(model)
         twin = copy.deepcopy(model)
+        safeq.patch(twin, dedup=False, fuse=False, graphs=False)  # each layer calls the oracle
         found, tokens = fine_tune_and_generate(model, job, shapes)
         with mock.patch.object(ops, "linear", exact_linear):
             exact, _ = fine_tune_and_generate(twin, job, shapes, tokens)
         assert backends.disabled() == []
-    assert set(launched) == job.kernels
+    assert set(launched) == job.kernels, set(launched) ^ job.kernels
     # A block's rounding errors add up over its seven products and what lies between them.
     errors = [relative_error(*pair) for pair in zip(found, exact, strict=True)]
     assert max(errors) <= 2 * torch.finfo(job.dtype).eps, errors
