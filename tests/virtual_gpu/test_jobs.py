@@ -44,8 +44,9 @@ class Job(NamedTuple):
 
 
 ADAPTER = {("project", "triton"), ("outer", "triton")}
-FOLDED = ADAPTER | {("matmul", "cuda"), ("fold", "cuda"), ("dequantize", "cuda")}  # bare layers
-UNFOLDED = ADAPTER | {("matmul", "cuda"), ("dequantize", "cuda"), ("expand", "triton")}
+FUSED = {(f"{k}{back}", "triton") for k in ("rms_norm", "rope", "gate") for back in ("", "_back")}
+FOLDED = ADAPTER | FUSED | {("matmul", "cuda"), ("fold", "cuda"), ("dequantize", "cuda")}
+UNFOLDED = ADAPTER | FUSED | {("matmul", "cuda"), ("dequantize", "cuda"), ("expand", "triton")}
 OPERATORS = {("matmul", "bitsandbytes"), ("dequantize", "bitsandbytes")}
 OPERATORS |= {(kernel, "torch") for kernel in ("project", "outer", "expand")}
 JOBS = {
@@ -120,7 +121,7 @@ def test_a_fine_tune_and_a_generation_match_the_oracle(device, card):
         with mock.patch.object(ops, "linear", exact_linear):
             exact, _ = fine_tune_and_generate(twin, job, shapes, tokens)
         assert backends.disabled() == []
-    assert set(launched) == job.kernels, set(launched) ^ job.kernels
+    assert set(launched) == job.kernels
     # A block's rounding errors add up over its seven products and what lies between them.
     errors = [relative_error(*pair) for pair in zip(found, exact, strict=True)]
     assert max(errors) <= 2 * torch.finfo(job.dtype).eps, errors
