@@ -25,7 +25,8 @@ def configure(model: Model) -> Any:
     config = transformers.AutoConfig.for_model(
         **model.sizes, **tokens, dtype=model.dtype, max_position_embeddings=4 * LONGEST
     )
-    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+    causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    config.architectures = [causal.__name__]
     if model.format == "int8":  # or transformers would quantize every weight through the host
         config.quantization_config = transformers.BitsAndBytesConfig(load_in_8bit=True).to_dict()
     elif model.format == "mxfp4":

@@ -66,7 +66,8 @@ class Contents(NamedTuple):
 
 def other_reader(head: Any, stack: Iterable[nn.Module]) -> str | None:
     """Why someone may see the stack's output itself, as is usual for embeddings."""
-    last = head.get_output_embeddings() if isinstance(head, GenerationMixin) else head.score
+    generates = isinstance(head, GenerationMixin)
+    last = head.get_output_embeddings() if generates else head.score
     parts = [*last.modules()] if isinstance(last, nn.Module) else []
     if not any(isinstance(part, nn.Linear) for part in parts):
         return "the head is not a linear layer"

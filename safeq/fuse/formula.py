@@ -87,7 +87,8 @@ class _InFloat32(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return linear_gradients(dy, *ctx.saved_tensors, ctx.needs_input_grad)
+        x, weight = ctx.saved_tensors
+        return linear_gradients(dy, x, weight, ctx.needs_input_grad)
 
 
 def linear_gradients(

@@ -106,7 +106,7 @@ class _Record:
         self._versions = sum(map(dict_version, self._tables))  # they only ever rise
         self._lists = [(each, each[:]) for each in containers if each and isinstance(each, list)]
         self._classes = [(weakref.ref(part, drop), type(part)) for part in parts]
-        self._forwards = [(cls, cls.forward) for cls in set(map(type, modules))]
+        self._forwards = [(cls, cls.forward) for cls in set[Any](map(type, modules))]
 
         watches = [vars(base)[WATCH] for base in bases]
         self._leases = [weakref.ref(watch.lease, drop) for watch in watches]
