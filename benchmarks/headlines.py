@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from statistics import geometric_mean
 
 from benchmarks import contenders, tables, targets
-from benchmarks.contenders import SAFEQ
+from benchmarks.contenders import LAYERS_ONLY, SAFEQ
 from benchmarks.layers.cases import EXPERT_GROUPS
 from benchmarks.records import Run
+from benchmarks.trainers.cases import TRL
 
 NOT_RUN = "not run"
 # What a contender's name means to a reader who has not met the suite.
@@ -100,11 +101,12 @@ def _cases(runs: Sequence[Run], group: str, pattern: str = "") -> str:
     return tables.markdown(["Case", "On", *(CONFIGURATIONS.get(n, n) for n in names)], rows)
 
 
-def _trainers(runs: Sequence[Run]) -> str:
+def _trainers(runs: Sequence[Run], trainer: str = "", leave_out: str = "") -> str:
     """Of the first run that has any."""
     for run in runs:
-        if outcomes := [o for o in run.outcomes if o.group == "trainers" and o.us(SAFEQ)]:
-            names = tables.columns(outcomes)
+        outcomes = [o for o in run.outcomes if o.group == "trainers" and o.us(SAFEQ)]
+        if outcomes := [o for o in outcomes if o.label.endswith(trainer)]:
+            names = [name for name in tables.columns(outcomes) if name != leave_out]
             rows = [
                 [
                     o.label.partition(" ")[2],
@@ -144,6 +146,7 @@ def blocks(runs: Sequence[Run]) -> dict[str, str]:
         "cpu layers": _layers(cpus, CPU_LAYERS),
         "cpu steps": _cases(cpus, "model", r"\S+ step"),
         "cpu models": _cases(cpus, "model", r"\S+ token"),
+        "trl steps": _trainers(cpus, TRL, leave_out=LAYERS_ONLY),
         "cpu trainers": _trainers(cpus),
         "gpu trainers": _trainers(gpus),
         "experts model": _cases(gpus, "model", "A3B"),

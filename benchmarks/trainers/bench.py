@@ -24,7 +24,7 @@ TIMED_STEPS = 3  # in each round on a GPU. A CPU takes one.
 
 
 class Clock(transformers.TrainerCallback):
-    """Times each step, from fetching its batch to the end of the optimizer's update."""
+    """Times each step, from its forward pass to the end of the optimizer's update."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.us = device, list[float]()
