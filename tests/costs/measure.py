@@ -20,10 +20,12 @@ from benchmarks import contenders
 from benchmarks.models import loaders
 from benchmarks.models.cases import ModelCase
 from benchmarks.models.session import GIB, Session
+from safeq import blocks
 from safeq.backends import disabled, self_test
 from safeq.backends.memory import idle_in_pools
 from safeq.dedup import stack
 from safeq.dedup.readers import PaddingGradients
+from safeq.diagnosis import adapters, patch_report
 from safeq.graphs import auto, training, validation
 from safeq.ops import autotune
 from safeq.weights.mxfp4 import Microscaled
@@ -45,6 +47,8 @@ def trust_kernels() -> None:
     mock.patch.object(training, "padding_is_invisible", lambda *_: True).start()
     mock.patch.object(stack, "check", lambda *_: stack.Verified(None, True)).start()
     mock.patch.object(PaddingGradients, "learn", lambda *_: None).start()
+    mock.patch.object(adapters, "_not_finite", lambda _: ()).start()
+    mock.patch.object(patch_report, "_trained_values", lambda *_: None).start()
     mock.patch.object(Microscaled, "validate", lambda *_: None).start()
     mock.patch.object(
         autotune.Autotuned, "_time", lambda *_: autotune.AutotuneResult(0, "assumed")
@@ -129,10 +133,11 @@ class CountingSession(Session):
             offload = contender == table.OFFLOADED
             self.model.activation_checkpointing_enable({"use_reentrant": False}, offload=offload)
         device.compute_at_most(**LOADING)
-        self._patch(options=False)  # which frees the last case's graphs
+        blocks.remove(self.model)  # which frees the last case's graphs
         self._patch(options=True)
         self.model.zero_grad()
         gc.collect()
+        gc.disable()  # a collection would be most of a token's time
         torch.cuda.empty_cache()
         if contender == table.SMALL_CARD:  # as the last of a model's settings
             share = table.SMALL_CARD_GIB * GIB / torch.cuda.mem_get_info()[1]
