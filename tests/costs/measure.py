@@ -111,7 +111,13 @@ class CountingSession(Session):
         if case == TOKEN:  # the difference leaves the prompt out
             generate = partial(self._generate, ModelCase(case, "tokens", (), 1, lengths[0]))
             generate(2 + TOKENS + auto.DECODING_STEPS * self._may_replay())
-            short, long = (counted(partial(generate, n), replays) for n in (2, 2 + TOKENS))
+
+            def least(tokens: int) -> list[float]:
+                """Without the work that a layer does only once in many calls."""
+                tries = [counted(partial(generate, tokens), replays) for _ in range(3)]
+                return list(map(min, *tries))
+
+            short, long = least(2), least(2 + TOKENS)
             figures = [(b - a) / TOKENS for a, b in zip(short, long, strict=True)]
             figures.append(own_share(partial(generate, 2 + TOKENS)))
         elif case != LOADED:

@@ -1,6 +1,7 @@
 """A hook in place of a method behaves as that method does, under whatever other libraries do."""
 
 import copy
+import functools
 import inspect
 import io
 import pickle
@@ -65,6 +66,8 @@ def test_it_shows_the_methods_name_code_and_signature(model):
 
 def test_under_accelerates_mixed_precision_a_copy_runs_its_own_weights(model, calls):
     expected = model(IDS).logits
+    forget = functools.partial(accelerate.state.AcceleratorState._reset_state, True)
+    forget()  # an earlier test's trainer may have chosen the GPU
     try:
         accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
         model.is_loaded_in_4bit = False  # accelerate would look for its GPU
@@ -74,7 +77,7 @@ def test_under_accelerates_mixed_precision_a_copy_runs_its_own_weights(model, ca
         assert not twin(IDS).logits.any() and model(IDS).logits.any()
         accelerator.unwrap_model(model, keep_fp32_wrapper=False)
     finally:
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        forget()
     calls.clear()
     assert torch.equal(model(IDS).logits, expected) and calls.count(model) == 1
 
