@@ -126,30 +126,30 @@ class Call:
 
     def spread(self, output: Any, rectangle: Rectangle) -> Any:
         """The stack's output, changed in place to what the ordinary pass would give."""
-        count, known = len(rectangle.kept), dict[int, Any]()
-
-        def spread(value: Any) -> Any:
-            if value is None:
-                return None
-            if type(value) in (tuple, list):
-                return type(value)(map(spread, value))
-            if type(value) is DynamicCache:
-                return _PackedCache.spread(value, self.stack.decoder.config, rectangle)
-            shape = value.shape if isinstance(value, Tensor) else ()
-            if id(value) not in known and shape[:2] == (1, count):
-                known[id(value)] = value, rectangle.spread(value)
-            elif id(value) not in known and len(shape) == 2 and shape[0] == count:
-                known[id(value)] = value, rectangle.spread(value[None]).flatten(0, 1)
-            elif id(value) not in known:
-                raise Unsupported("the model returns something that is not one value a token")
-            return known[id(value)][1]
-
+        known: dict[int, Any] = {}
         if not set(self.kind.outputs) <= output.keys():
             raise Unsupported("the stack does not return all the outputs that are asked for")
         for name, value in list(output.items()):
             if value is not vars(self.stack.entry).get(name):  # or it is left from an earlier call
-                output[name] = spread(value)
+                output[name] = self._spread(value, rectangle, known)
         return output
+
+    def _spread(self, value: Any, rectangle: Rectangle, known: dict[int, Any]) -> Any:
+        """Not a closure, whose cycle would hold the outputs until a garbage collection."""
+        if value is None:
+            return None
+        if type(value) in (tuple, list):
+            return type(value)(self._spread(item, rectangle, known) for item in value)
+        if type(value) is DynamicCache:
+            return _PackedCache.spread(value, self.stack.decoder.config, rectangle)
+        count, shape = len(rectangle.kept), value.shape if isinstance(value, Tensor) else ()
+        if id(value) not in known and shape[:2] == (1, count):
+            known[id(value)] = value, rectangle.spread(value)
+        elif id(value) not in known and len(shape) == 2 and shape[0] == count:
+            known[id(value)] = value, rectangle.spread(value[None]).flatten(0, 1)
+        elif id(value) not in known:
+            raise Unsupported("the model returns something that is not one value a token")
+        return known[id(value)][1]
 
 
 def _refusal(shape: torch.Size, mask: Any, positions: Any, options: dict[str, Any]) -> str | None:

@@ -1,6 +1,7 @@
 """With checkpointing, safeq's other options, experts and TRL's trainers."""
 
 import copy
+import gc
 
 import peft
 import pytest
@@ -118,3 +119,20 @@ def test_trls_trainers_take_the_fast_path(name, tmp_path):
     torch.testing.assert_close(ours, theirs)
     assert all(relative_error(*pair) < 1e-4 for pair in zip(learned, expected, strict=True))
     assert counts(model).calls == (2 if kind == "SFT" else 4) and not counts(model).ordinary
+
+
+def test_a_step_leaves_no_tensor_to_the_garbage_collector():
+    """It runs rarely, and knows nothing of a tensor's size."""
+    model = with_lora(tiny_llama("nf4", "cpu"), target_modules="all-linear", task_type="CAUSAL_LM")
+    safeq.patch(model.train())
+    model(**ragged()).loss.backward()
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        model(**ragged()).loss.backward()
+        gc.collect()
+        left = [each.shape for each in gc.garbage if issubclass(type(each), torch.Tensor)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert left == [] and counts(model).calls == 2
