@@ -72,17 +72,18 @@ def test_what_has_no_figure_comes_first_and_a_failure_is_recorded(device, in_thi
 
 @pytest.mark.gpu
 def test_the_graphs_contender_replays(device):
+    """Unfused, since a virtual GPU interprets the fused kernels slowly."""
     activities = ["steps", "random_lengths", "tokens"]
-    cases = [ModelCase(f"nf4 {a}", a, ("safeq+graphs",), 2, 24, 4) for a in activities]
+    cases = [ModelCase(f"nf4 {a}", a, ("safeq+graphs+no-fuse",), 2, 24, 4) for a in activities]
     records = run(device, *cases)
     for record in records.values():
         assert re.search(r"graphs replayed \d+ ", report_of(record))
-    assert records["nf4 random_lengths", "safeq+graphs"].facts["steps"] == 4
+    assert records["nf4 random_lengths", "safeq+graphs+no-fuse"].facts["steps"] == 4
 
 
 @pytest.mark.gpu
 def test_graphs_replay_without_checkpointing(device):
-    case = ModelCase("nf4 step", "steps", ("safeq+graphs+uncheckpointed",), 2, 24, 1)
+    case = ModelCase("nf4 step", "steps", ("safeq+graphs+no-fuse+uncheckpointed",), 2, 24, 1)
     [record] = run(device, case).values()
     assert "CUDA graphs replayed 6 block calls in training, from 2 captures." in report_of(record)
 
