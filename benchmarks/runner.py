@@ -19,7 +19,7 @@ from benchmarks.records import Record
 from benchmarks.trainers.cases import TrainerCase
 from benchmarks.workers import Failure, Worker
 
-ROUNDS, TRAINER_ROUNDS = 5, 3
+ROUNDS, TRAINER_ROUNDS = 5, 2
 CASE_SECONDS = 3  # no round starts later: on a CPU, one call can take longer
 
 Wanted = Callable[[str, str, str], bool]  # of a group, a case's label and a contender

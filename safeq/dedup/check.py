@@ -36,6 +36,7 @@ _CLOSE_CALLS = 4  # tokens for which rounding may have chosen another expert
 class Verified(NamedTuple):
     no_paths: str | None  # why attention has to run on the rectangle
     unseeing_is_zero: bool  # for a query whose keys are all masked. Eager attention sees them all
+    has_other_mixers: bool = False  # than attention
 
 
 def check(stock: Callable[..., Any], call: Call, embed_first: bool) -> Verified | str:
@@ -91,7 +92,7 @@ def _compare(stock: Callable[..., Any], like: Call, embed_first: bool) -> Verifi
     comparison.finish(call.spread(output, placeholder.rectangle), expected)
     if attention.counts_tokens:
         raise Unsupported("attention numbers the tokens by itself")
-    return Verified(attention.no_paths, attention.unseeing_is_zero)
+    return Verified(attention.no_paths, attention.unseeing_is_zero, placeholder.is_padding_mask)
 
 
 def _made_up(like: Call, embed_first: bool) -> tuple[Call, Tokens]:

@@ -106,8 +106,10 @@ class Placeholder:
         self._paths = functools.cache(functools.partial(_paths, tokens, device))
         self.rectangle = self._rectangle(len(tokens), tokens.real.shape[1])
         self._use_paths = use_paths
+        self.is_padding_mask = False  # until a mixer takes it as one
 
     def as_padding_mask(self) -> Layout:
+        self.is_padding_mask = True
         return Layout(self.rectangle, None, False, None, self)
 
     def as_causal_mask(self, window: int | None) -> Layout:

@@ -99,6 +99,9 @@ class StackDedup:
         if contents.watched or isinstance(verified, str):
             raise Unsupported(contents.watched or verified)
         unread = ~host.real & ~wanted
+        # The check has several rows, and transformers 5.6's recurrent layers ignore a lone mask.
+        if verified.has_other_mixers and batch == 1 and (unread[:, :-1] & ~unread[:, 1:]).any():
+            raise Unsupported("a single row has padding before a token")
         if unread.any() and self._has_unknown_loss(call, callers):
             self._counts.ordinary["its gradients show whether the loss reads the padding"] += 1
             output = call.run(stock)

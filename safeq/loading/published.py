@@ -16,7 +16,7 @@ from safeq.errors import CheckpointError
 from safeq.experts.interface import STACK_NAMES, builds_stacks
 from safeq.loading.encodings import Encoding, Fp8, Int4, Packed
 from safeq.loading.keys import only_lines_up, pattern_for, weight_of
-from safeq.loading.readers import LoadOp, ReadStack, copy_scope, stopping
+from safeq.loading.readers import LoadOp, ReadStack, copy_scope, require_shape, stopping
 from safeq.weights import QuantizedWeight, is_sharded, layers_and_stacks, row_range
 from safeq.weights.bnb.checks import fault, naming
 from safeq.weights.bnb.stacks import STATE_SUFFIXES, join
@@ -54,7 +54,11 @@ class ReadPublished(LoadOp):
             return ReadStack(quantizer, self.stock, self.sources).convert(by_pattern, **context)
         if self.stock:
             return self.run_stock(dense, **context | {"source_patterns": self.sources})
-        return {name: dense[self.sources[0]][0]}
+        value = dense[self.sources[0]][0]
+        if name in quantizer.saved.scaled:
+            with stopping():
+                require_shape(name, value.shape, model.get_parameter(name).shape)
+        return {name: value}
 
     def _groups(self, tensors: Any, source: str, name: str) -> list[dict[str, Tensor]]:
         """For each expert, or else once, the tensors of `source` by their suffixes."""

@@ -101,7 +101,7 @@ class Quantize(LoadOp):
                     result |= self.run_stock({name: value}, **context)
             else:
                 with stopping():
-                    _require_shape(name, value.shape, shape)
+                    require_shape(name, value.shape, shape)
                     result[name] = self.pack(value, shape)
         return result
 
@@ -160,7 +160,7 @@ class ReadStack(LoadOp):
             if wanted and only_lines_up(self.stock):  # no dense stack is ever built
                 pieces = self._in_order(tensors, name, shape)
                 for piece in pieces:
-                    _require_shape(name, piece.shape, self._piece_shape(shape))
+                    require_shape(name, piece.shape, self._piece_shape(shape))
                 return {name: self.pack(pieces, shape, self.dense_dtype(model, name))}
 
             saved = {
@@ -169,7 +169,7 @@ class ReadStack(LoadOp):
             (value,) = self.run_stock(saved, **context | {"source_patterns": self.sources}).values()
             value = self.dense(model, name, _only(value))
             if wanted:
-                _require_shape(name, value.shape, shape)
+                require_shape(name, value.shape, shape)
             return {name: self.pack(value, shape) if wanted else value}
 
     def _piece_shape(self, shape: Shape) -> tuple[int, int]:
@@ -249,7 +249,7 @@ def _only(value: Any) -> Any:
     return value[0] if isinstance(value, list) else value
 
 
-def _require_shape(name: str, found: Any, expected: Any) -> None:
+def require_shape(name: str, found: Any, expected: Any) -> None:
     if tuple(found) != tuple(expected):  # transformers checks no shape that will be quantized
         raise CheckpointError(
             f"{name} needs the shape {list(expected)}, but the checkpoint has {list(found)}."

@@ -73,7 +73,10 @@ def test_random_batches(name, attention, seeds):
     for seed in range(seeds):
         assert_same(step(model, random_batch(seed)), step(stock, random_batch(seed)))
     assert counts(model).calls > 0.6 * seeds
-    assert list(counts(model).ordinary) in ([], ["the batch has little padding and repetition"])
+    assert counts(model).ordinary.keys() <= {
+        "the batch has little padding and repetition",
+        "a single row has padding before a token",
+    }
 
 
 @pytest.mark.parametrize("dora", [False, True])

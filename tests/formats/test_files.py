@@ -136,7 +136,7 @@ SHAPES = {
 @pytest.mark.parametrize("case", SHAPES)
 def test_a_valid_weight_of_another_shape_is_refused(case, published, tmp_path):
     damaged = published(case).copy(tmp_path / "damaged", SHAPES[case])
-    with pytest.raises((QuantStateError, RuntimeError), match=r"down_proj|ignore_mismatched_sizes"):
+    with pytest.raises((QuantStateError, CheckpointError), match="down_proj"):
         damaged.load()
     assert {code for code, _ in errors(check_checkpoint(damaged.folder))} == {"wrong-shape"}
 

@@ -8,6 +8,7 @@ import torch
 
 import safeq
 from safeq import backends, ops
+from safeq.backends import cuda, triton
 from safeq.backends.adapter import Adapter
 from safeq.weights import Format, QuantizedWeight
 from tests import virtual_gpu
@@ -120,10 +121,13 @@ def test_a_chain_of_overlapping_kernels_replays_exactly(rows, rank):
         assert torch.equal(chain(static), want)
 
 
+@pytest.mark.usefixtures("fresh_dispatcher")
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("tokens", [1, 9, 40, 1000])
-def test_experts_replay_under_new_routings(tokens, transposed):
+def test_experts_replay_under_new_routings(tokens, transposed, monkeypatch):
     """Only bfloat16 reaches torch's grouped kernel. Two experts leave one of its launches empty."""
+    for backend in cuda, triton:  # or experts this narrow would be fused at every length
+        monkeypatch.setattr(backend.tuning, "NARROW_EXPERT", 0)
     fused = tokens < 1000
     if not (fused or backends.dispatcher.profile(GPU).grouped_matmul_on_device):
         pytest.skip("torch's grouped product reads the routing on the host")
