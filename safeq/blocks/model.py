@@ -27,16 +27,17 @@ from safeq.blocks.methods import Replacement
 from safeq.dedup import Dedup
 from safeq.fuse.loss import ChunkedLoss
 from safeq.fuse.operations import FusedOperations
+from safeq.fuse.trl_head import TrlHead
 from safeq.graphs.auto import Pass, Room
 from safeq.graphs.decode import Generation, is_decoding, longest_text
 from safeq.graphs.training import TrainingGraphs
 from safeq.nn.hooks import FORWARD_SLOTS, Attached
-from safeq.nn.optimization import Optimization
+from safeq.nn.optimization import Method, Optimization
 from safeq.options import Options
 from safeq.private.torch import call_hook_tables
 from safeq.private.transformers import CHECKPOINT_FUNCTION
 
-_ATTRIBUTE = "_safeq_wrapper"
+_ATTRIBUTE, _REPLICATE = "_safeq_wrapper", "_replicate_for_data_parallel"
 _WHEN_UNNAMED: dict[str, Any] = {"dedup": False, "fuse": False, "graphs": False}  # in a pickle
 _RESTORING = threading.RLock()  # DataParallel's threads share their hooks
 
@@ -276,15 +277,19 @@ class ModelWrapper(Placed):
         self.optimizations: list[Optimization] = []
         if options.fuse:
             self.optimizations += FusedOperations(model, stacks), ChunkedLoss(model, stacks)
+            self.optimizations.append(TrlHead(model, self._attach))
         if options.dedup:
             self.optimizations.append(Dedup(model, stacks))
-        methods = [method for each in self.optimizations for method in each.methods()]
-        for module, name, function in methods:
-            Hook(self, module, function, name).attach()
-        for module in dict.fromkeys(method.module for method in methods):
-            Hook(self, module, _replicate, "_replicate_for_data_parallel").attach()
+        for optimized in [found for each in self.optimizations for found in each.methods()]:
+            self._attach(optimized)
         for host in self.hosts:
             vars(host)[_ATTRIBUTE] = self
+
+    def _attach(self, method: Method) -> None:
+        module, name, function = method
+        Hook(self, module, function, name).attach()
+        if not isinstance(vars(module).get(_REPLICATE), Hook):
+            Hook(self, module, _replicate, _REPLICATE).attach()
 
     def origin(self) -> tuple[list[nn.Module], dict[str, Any]]:
         return self.hosts, asdict(self.options)

@@ -24,7 +24,6 @@ from tests.fuse.heads import (
     small_chunks,  # noqa: F401
     trained,
 )
-from tests.integration.test_training import learned, make_trainer
 
 
 @pytest.mark.parametrize("head", HEADS)
@@ -211,14 +210,3 @@ def test_trainer_trains_and_evaluates(device, tmp_path):
 
     stock, model = pair(device, "saved")
     assert_same(job, stock, model, losses=8, read=2)
-
-
-def test_trls_own_head_is_left_alone(device, tmp_path):
-    weights = []
-    for fuse in False, True:
-        trainer = make_trainer("SFT", "nf4", device, tmp_path, prepare=True, patch=True)
-        safeq.patch(trainer.model, fuse=fuse)
-        trainer.train()
-        weights.append(learned(trainer))
-    assert "forward" not in vars(trainer.model.get_output_embeddings())
-    assert device.type == "cuda" or torch.equal(*weights)  # a GPU fuses the blocks' operations
