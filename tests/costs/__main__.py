@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 from tests.costs import table
 from tests.virtual_gpu import build
@@ -30,9 +29,11 @@ def main() -> None:
     add("--record", action="store_true", help="make the counts the budgets, and redraw the docs")
     options = parser.parse_args()
     environment, costs = build.environment(["H100"], "counts"), table.Costs()
-    count = partial(measure, settings=options.settings, environment=environment)
+    # Stock has a process of its own, since what it leaves in the allocator moves safeq's peaks.
+    groups = [[s for s in options.settings if s in group] for group in (ours, [table.STOCK])]
+    jobs = [(model, group) for group in groups if group for model in options.models]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for found in pool.map(count, options.models):
+        for found in pool.map(lambda job: measure(*job, environment), jobs):
             costs |= found
     print(table.render(costs))
     print("No time passes on the virtual device, so none of this is a GPU's speed.")

@@ -169,9 +169,8 @@ def main(name: str, *settings: str) -> None:
     if model.format == "mxfp4":  # a stack's tables are checked, and 120b's are long
         LOADING["floats"] = 2**19
     for contender in filter(settings.__contains__, rows):
-        if session is None or session.contender == table.STOCK:
+        if session is None:
             session = CountingSession(contender, GPU)
-            gc.collect()
             device.compute_at_most(**LOADING)
             session.model = loaders.build(contender, model, GPU)
         for case in rows[contender]:
