@@ -53,10 +53,11 @@ def load(folder, kind="nf4_nested", skip=None, storage=None, **options):
 
 def rounded(weight, quant_type="nf4", double=True):
     """`weight` after bitsandbytes has quantized it whole, and decoded it."""
+    # As one row, since 0.50's AVX512 kernel misplaces the scales of blocks that straddle rows.
     packed = bnb.functional.quantize_4bit(
-        weight.data.contiguous(), quant_type=quant_type, compress_statistics=double
+        weight.data.reshape(1, -1), quant_type=quant_type, compress_statistics=double
     )
-    return bnb.functional.dequantize_4bit(*packed)
+    return bnb.functional.dequantize_4bit(*packed).reshape(weight.shape)
 
 
 def packed_names(model):
