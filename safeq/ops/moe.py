@@ -3,7 +3,6 @@
 A row is one of a token's choices. Rows stay in that order, token by token, and are never sorted.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +12,10 @@ from safeq.backends.adapter import Adapter
 from safeq.backends.device import tracer
 from safeq.backends.dispatch import dispatcher
 from safeq.backends.launch import Groups, ready
-from safeq.backends.specs.moe import CombineSpec, Order
+from safeq.backends.specs.moe import CombineSpec
 from safeq.ops import custom_ops
 from safeq.ops.checks import FLOATS, dtypes_of, refuse_compute_dtype, require
-from safeq.ops.expert_plans import order_of, reordered
+from safeq.ops.expert_plans import order_of, reads_b_in_place, reordered
 from safeq.private import torch as private
 from safeq.weights import QuantizedWeight
 
@@ -58,11 +57,27 @@ def _stacked(
     return Adapter(B.mT, A.mT, scaling) if transposed else Adapter(A, B, scaling)
 
 
-def _as_stored(order: Order, gradient: Tensor | None) -> Tensor | None:
-    """Kernels write a gradient with the expert first. In its factor's order it needs no copy."""
-    if gradient is None or gradient.requires_grad or private.is_batched_gradient(gradient):
-        return None
-    return None if tracer(gradient) else reordered(gradient, order)
+class _ExpertFirst(torch.autograd.Function):
+    """Between peft's order of a factor and the kernels', which has the expert first."""
+
+    @staticmethod
+    def forward(ctx: Any, factor: Tensor, copies: bool) -> Tensor:
+        ctx.order = order_of(factor)
+        return reordered(factor) if copies else factor.view_as(factor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        """In its factor's order, a gradient needs no further copy."""
+        if gradient.requires_grad or private.is_batched_gradient(gradient) or tracer(gradient):
+            return gradient, None
+        return reordered(gradient, ctx.order), None
+
+
+def _for_both_passes(factor: Tensor, room: int) -> Tensor:
+    """If a trained factor's copy fits in `room` bytes, one copy serves the backward pass too."""
+    if factor.requires_grad and not factor.is_contiguous():
+        return _ExpertFirst.apply(factor, factor.nbytes <= room)
+    return factor
 
 
 def grouped_linear(
@@ -105,12 +120,14 @@ def grouped_linear(
     if transposed and dtypes.adapter == torch.float16:  # `Adapter.headroom` guards the other side
         dtypes = dtypes._replace(adapter=torch.float32)
     operands = custom_ops.Operands(weight, adapter, dtypes, groups, transposed)
-    if _needs_operator(x, bias, A, B):
-        for factor in () if tracer(x, bias, A, B) else (A, B):
-            if factor is not None and factor.requires_grad and not factor.is_contiguous():
-                factor.register_hook(partial(_as_stored, order_of(factor)))
-        return custom_ops.linear(x, bias, x.dtype, *custom_ops.flatten(*operands))
-    return custom_ops.output(x, bias, x.dtype, operands)
+    if not _needs_operator(x, bias, A, B):
+        return custom_ops.output(x, bias, x.dtype, operands)
+    if adapter is not None and not tracer(x, bias, A, B):
+        # What is kept for the backward pass grows by no more than the result, for each factor.
+        room = 0 if reads_b_in_place(groups, transposed) else rows * outputs * x.element_size()
+        A, B = _for_both_passes(adapter.A, room), _for_both_passes(adapter.B, room)
+        operands = operands._replace(adapter=adapter._replace(A=A, B=B))
+    return custom_ops.linear(x, bias, x.dtype, *custom_ops.flatten(*operands))
 
 
 def _combine(y: Tensor, weights: Tensor) -> Tensor:

@@ -1,11 +1,13 @@
 """Products with a stack of experts, on every backend, against float64."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import safeq
 from safeq import QuantizedWeight, backends, ops
@@ -120,15 +122,33 @@ def test_a_plan_that_waits_for_the_device_refuses_a_capture(backend, monkeypatch
         Stack(backend.device).assert_right(ROUTINGS["ragged"]())
 
 
-@pytest.mark.parametrize(("tokens", "copies"), [(96, 2), (97, 3)])
+@pytest.mark.parametrize(
+    ("tokens", "recomputes", "copies"),
+    [(96, False, 2), (96, True, 2), (97, False, 2), (97, True, 3)],
+)
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
-def test_a_short_batch_reorders_b_only_going_back(backend, monkeypatch, tokens, copies):
+def test_how_often_a_step_reorders_b(backend, monkeypatch, tokens, recomputes, copies):
+    """One of the copies is its gradient's."""
     on_a_gpu = SimpleNamespace(
         profile=lambda device: profile("A100", device), kernel=backends.dispatcher.kernel
     )
     monkeypatch.setattr("safeq.ops.expert_plans.dispatcher", on_a_gpu)
-    Stack(backend.device).assert_right(torch.rand(tokens, EXPERTS).topk(CHOICES).indices)
+    stack = Stack(backend.device)
+    function = partial(checkpoint, stack.ours, use_reentrant=False) if recomputes else None
+    stack.assert_right(torch.rand(tokens, EXPERTS).topk(CHOICES).indices, function=function)
     assert backend.launched.count(("transpose", "triton")) == copies
+
+
+@pytest.mark.parametrize(("tokens", "keeps_a_copy"), [(47, False), (100, True)])
+def test_a_copy_of_b_is_kept_only_if_the_result_is_as_large(device, tokens, keeps_a_copy):
+    stack, saved = Stack(device), []
+    choices = torch.rand(tokens, EXPERTS, device=device).topk(CHOICES).indices
+    x = stack.random(tokens, stack.inputs, dtype=stack.dtype)
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        y = stack.ours(x, choices)
+    assert (stack.B.nbytes <= y.nbytes) == keeps_a_copy
+    [B] = [t for t in saved if t.shape == (EXPERTS, len(stack.B), RANK)]
+    assert (B.data_ptr() != stack.B.data_ptr()) == keeps_a_copy
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -140,10 +160,11 @@ def test_a_factors_gradient_is_copied_once(device, monkeypatch, transposed):
         addresses.append((result := reorder(gradient, order)).data_ptr())
         return result
 
-    monkeypatch.setattr(ops.moe, "reordered", noting)
     with safeq.use_backend("torch"):
         x = stack.random(len(choices), stack.inputs, dtype=stack.dtype)
-        stack.ours(x, choices).sum().backward()
+        loss = stack.ours(x, choices).sum()
+        monkeypatch.setattr(ops.moe, "reordered", noting)
+        loss.backward()
     factors = [stack.A, stack.B] if transposed else [stack.B]
     assert {factor.grad.data_ptr() for factor in factors} == set(addresses)
 
