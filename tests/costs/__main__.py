@@ -33,7 +33,7 @@ def main() -> None:
     groups = [[s for s in options.settings if s in group] for group in (ours, [table.STOCK])]
     jobs = [(model, group) for group in groups if group for model in options.models]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for found in pool.map(lambda job: measure(*job, environment), jobs):
+        for found in pool.map(lambda job: measure(job[0], job[1], environment), jobs):
             costs |= found
     print(table.render(costs))
     print("No time passes on the virtual device, so none of this is a GPU's speed.")
