@@ -22,6 +22,7 @@ from safeq.graphs.cache import NotYet, ReplayCounts
 from safeq.graphs.capture import NotReplayable
 from safeq.graphs.training import TrainingGraphs
 from safeq.nn.hooks import Attached
+from safeq.nn.libraries import defining_module
 from safeq.private.torch import saved_tensor_hooks
 from safeq.private.transformers import CHECKPOINT_FUNCTION
 
@@ -162,7 +163,7 @@ def is_ordinary(function: Any) -> bool:
 def _unwrapped(function: Any) -> Any:
     while isinstance(function, Attached):
         function = function.previous
-    while getattr(function, "__globals__", {}).get("__name__") in _TRAINERS:
+    while defining_module(function) in _TRAINERS:
         if not hasattr(function, "__wrapped__"):
             break
         function = function.__wrapped__

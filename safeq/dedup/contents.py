@@ -11,7 +11,7 @@ from transformers import GenerationMixin
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from safeq.nn.hooks import FORWARD_SLOTS, Attached, detached, intercepted
-from safeq.nn.libraries import MODEL_LIBRARIES, is_hub_kernel
+from safeq.nn.libraries import MODEL_LIBRARIES, defining_module, is_hub_kernel
 from safeq.private.torch import CALL_HOOKS
 
 _LIBRARIES = MODEL_LIBRARIES | {"kernels", "fla", "swift"}
@@ -112,8 +112,7 @@ def _function(forward: Any) -> Any:
 
 
 def _origin(function: Any) -> str:
-    """Where the code is, since a decorator copies `__module__`."""
-    return getattr(_function(function), "__globals__", {}).get("__name__", "")
+    return defining_module(_function(function))
 
 
 def _name(function: Any) -> str:

@@ -18,6 +18,7 @@ from peft.tuners import lora
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from safeq.nn.libraries import defining_module
 from safeq.nn.swap import base_of
 from safeq.private.diffusers import ACE_STEP_QUANTIZER
 from safeq.weights.bnb.layers import sharers
@@ -99,8 +100,7 @@ def _descend(module: Any, path: list[str]) -> Any:
 
 
 def package_of(function: FunctionType) -> str:
-    """Where it was written. `functools.wraps` replaces its `__module__`."""
-    return function.__globals__.get("__name__", "").partition(".")[0]
+    return defining_module(function).partition(".")[0]
 
 
 def own_names(function: FunctionType) -> set[str]:

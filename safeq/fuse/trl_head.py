@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from safeq.nn.hooks import detached
+from safeq.nn.libraries import defining_module
 from safeq.nn.optimization import Method
 from safeq.report import counted
 
@@ -92,8 +93,8 @@ def _has_backbone(module: nn.Module) -> bool:
 
 def _is_trls(forward: Any) -> bool:
     function: Any = getattr(forward, "__func__", None)
-    origin = getattr(function, "__globals__", {}).get("__name__", "")
-    return origin.startswith("trl.") and set(function.__code__.co_varnames) >= _SWITCHES
+    is_from_trl = defining_module(function).startswith("trl.")
+    return is_from_trl and set(function.__code__.co_varnames) >= _SWITCHES
 
 
 def _is_plain(arguments: dict[str, Any]) -> bool:

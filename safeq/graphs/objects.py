@@ -24,7 +24,7 @@ from typing import Any
 import torch
 
 from safeq.nn.hooks import Attached
-from safeq.nn.libraries import MODEL_LIBRARIES, is_hub_kernel
+from safeq.nn.libraries import MODEL_LIBRARIES, defining_module, is_hub_kernel
 
 PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.Enum)
 
@@ -275,7 +275,7 @@ def _is_library(module: str | None) -> bool:
 
 
 def _is_library_code(function: types.FunctionType) -> bool:
-    return _is_library(function.__globals__.get("__name__"))  # a decorator copies `__module__`
+    return _is_library(defining_module(function))
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
