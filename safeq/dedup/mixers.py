@@ -23,6 +23,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterf
 
 from safeq.dedup import paths
 from safeq.dedup.layout import Layout, Placeholder, Unsupported
+from safeq.nn.libraries import defining_module
 from safeq.private.transformers import attention_name, with_attention
 
 NAME = "safeq_dedup"
@@ -232,9 +233,9 @@ def replaced_attention(config: Any) -> str | None:
     if not inspect.isbuiltin(torch.nn.functional.scaled_dot_product_attention):
         return "torch's attention function has been replaced"
     if name in ALL_ATTENTION_FUNCTIONS:
-        home = getattr(ALL_ATTENTION_FUNCTIONS[name], "__globals__", {})
-        functions = [each for each in home.values() if type(each) is FunctionType]
-        names = [each.get("__name__", "") for each in (home, *(f.__globals__ for f in functions))]
-        if {each.partition(".")[0] for each in names} - _HOMES:
+        attention = ALL_ATTENTION_FUNCTIONS[name]
+        home = getattr(attention, "__globals__", {})
+        functions = [attention, *(each for each in home.values() if type(each) is FunctionType)]
+        if {defining_module(each).partition(".")[0] for each in functions} - _HOMES:
             return "transformers' attention function has been replaced"
     return None
