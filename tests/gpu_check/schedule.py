@@ -94,6 +94,8 @@ def _started(step: Step, deadline: float):
         errors="replace",
     )
 
+    killed: list[psutil.Process] = []
+
     def kill() -> None:
         # Not a process group: the benchmark's workers each have their own.
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -101,6 +103,7 @@ def _started(step: Step, deadline: float):
             for member in [root, *root.children(recursive=True)]:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     member.kill()
+                    killed.append(member)
 
     timer = threading.Timer(deadline - time.monotonic(), kill)
     timer.start()
@@ -109,5 +112,17 @@ def _started(step: Step, deadline: float):
             yield process
         finally:
             timer.cancel()
+            timer.join()
             if process.poll() is None:
                 kill()
+            # A killed process takes time to free its memory, which the next step needs.
+            while any(map(_is_alive, killed)):
+                time.sleep(0.01)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    """A zombie is not. `psutil.wait_procs` would wait for it, and some containers reap none."""
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,6 +1,7 @@
 """The check's own logic, on steps that take no time."""
 
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -12,11 +13,20 @@ from tests.gpu_check import __main__ as command
 from tests.gpu_check.schedule import FAILED, GREEN, UNFINISHED, Step, run
 
 HANG = "exec sleep 600"
+DEAD = psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD
 
 
 def step(name, script="true", **options):
     """It leaves its name in the file `ran`."""
     return Step(name, ["sh", "-c", f"echo {name} >> ran; {script}"], **options)
+
+
+def child_has_ended():
+    """The one whose number is in the file `child`. A zombie holds nothing."""
+    try:
+        return psutil.Process(int(Path("child").read_text())).status() in DEAD
+    except psutil.NoSuchProcess:
+        return True
 
 
 @pytest.fixture
@@ -52,9 +62,21 @@ def test_a_crash_is_a_failure(check):
 def test_the_budget_ends_a_step_with_its_children_and_the_next_run_goes_on(check):
     long = step("long", "test -e child && exit; setsid sleep 600 & echo $! > child; wait")
     assert check(long, step("b"), budget=2) == (UNFINISHED, ["long"], ["unfinished"])
-    child = int(Path("child").read_text())
-    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+    assert child_has_ended()
     assert check(long, step("b")) == (GREEN, ["long", "b"], ["passed"] * 2)
+
+
+def test_a_step_is_over_only_when_its_children_have_freed_their_memory(check):
+    Path("hold.py").write_text(
+        "import os, pathlib, time\n"
+        "held = b'x' * 2**29\n"  # which makes it slow to die
+        "pathlib.Path('child').write_text(str(os.getpid()))\n"
+        "print('refused')\n"
+        "time.sleep(600)\n"
+    )
+    large = step("large", f"setsid {shlex.quote(sys.executable)} hold.py & wait", refusal="refused")
+    assert check(large) == (GREEN, ["large"], ["skipped: refused"])
+    assert child_has_ended()
 
 
 def test_a_fault_outlasts_the_run_that_saw_it(check, capsys):
