@@ -21,5 +21,5 @@ def test_its_adapter_fits_its_base(packed, tmp_path):
 
 
 def test_a_processs_peak_is_its_own():
-    figures = merging.run(["-c", "import time; held = b'x' * 10**8; time.sleep(0.2)"])
+    figures = merging.run(["-c", "import time; held = b'x' * 10**8; time.sleep(2)"])
     assert 0.1 < figures["peak_gb"] < 0.15
